@@ -1,0 +1,139 @@
+from google.protobuf.internal import containers as _containers
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Run(_message.Message):
+    __slots__ = ("steps", "tensors", "origins", "references", "counters", "last")
+    class CountersEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    STEPS_FIELD_NUMBER: _ClassVar[int]
+    TENSORS_FIELD_NUMBER: _ClassVar[int]
+    ORIGINS_FIELD_NUMBER: _ClassVar[int]
+    REFERENCES_FIELD_NUMBER: _ClassVar[int]
+    COUNTERS_FIELD_NUMBER: _ClassVar[int]
+    LAST_FIELD_NUMBER: _ClassVar[int]
+    steps: _containers.RepeatedCompositeFieldContainer[Step]
+    tensors: _containers.RepeatedCompositeFieldContainer[Tensor]
+    origins: Origins
+    references: _containers.RepeatedScalarFieldContainer[str]
+    counters: _containers.ScalarMap[str, int]
+    last: bool
+    def __init__(self, steps: _Optional[_Iterable[_Union[Step, _Mapping]]] = ..., tensors: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., origins: _Optional[_Union[Origins, _Mapping]] = ..., references: _Optional[_Iterable[str]] = ..., counters: _Optional[_Mapping[str, int]] = ..., last: bool = ...) -> None: ...
+
+class Step(_message.Message):
+    __slots__ = ("epoch", "number", "tokens", "loss_tokens", "records", "position", "rows", "filler_rows")
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    LOSS_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    RECORDS_FIELD_NUMBER: _ClassVar[int]
+    POSITION_FIELD_NUMBER: _ClassVar[int]
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    FILLER_ROWS_FIELD_NUMBER: _ClassVar[int]
+    epoch: int
+    number: int
+    tokens: int
+    loss_tokens: int
+    records: int
+    position: bytes
+    rows: int
+    filler_rows: int
+    def __init__(self, epoch: _Optional[int] = ..., number: _Optional[int] = ..., tokens: _Optional[int] = ..., loss_tokens: _Optional[int] = ..., records: _Optional[int] = ..., position: _Optional[bytes] = ..., rows: _Optional[int] = ..., filler_rows: _Optional[int] = ...) -> None: ...
+
+class Origins(_message.Message):
+    __slots__ = ("files", "row_examples", "file_indices", "records", "lengths")
+    FILES_FIELD_NUMBER: _ClassVar[int]
+    ROW_EXAMPLES_FIELD_NUMBER: _ClassVar[int]
+    FILE_INDICES_FIELD_NUMBER: _ClassVar[int]
+    RECORDS_FIELD_NUMBER: _ClassVar[int]
+    LENGTHS_FIELD_NUMBER: _ClassVar[int]
+    files: _containers.RepeatedCompositeFieldContainer[File]
+    row_examples: Integers
+    file_indices: Integers
+    records: Integers
+    lengths: Integers
+    def __init__(self, files: _Optional[_Iterable[_Union[File, _Mapping]]] = ..., row_examples: _Optional[_Union[Integers, _Mapping]] = ..., file_indices: _Optional[_Union[Integers, _Mapping]] = ..., records: _Optional[_Union[Integers, _Mapping]] = ..., lengths: _Optional[_Union[Integers, _Mapping]] = ...) -> None: ...
+
+class File(_message.Message):
+    __slots__ = ("source", "name")
+    SOURCE_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    source: str
+    name: str
+    def __init__(self, source: _Optional[str] = ..., name: _Optional[str] = ...) -> None: ...
+
+class Tensor(_message.Message):
+    __slots__ = ("name", "dtype", "dimensions", "shapes", "integers", "ramps", "scatter", "selection", "intervals")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    DIMENSIONS_FIELD_NUMBER: _ClassVar[int]
+    SHAPES_FIELD_NUMBER: _ClassVar[int]
+    INTEGERS_FIELD_NUMBER: _ClassVar[int]
+    RAMPS_FIELD_NUMBER: _ClassVar[int]
+    SCATTER_FIELD_NUMBER: _ClassVar[int]
+    SELECTION_FIELD_NUMBER: _ClassVar[int]
+    INTERVALS_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    dtype: str
+    dimensions: int
+    shapes: Integers
+    integers: Integers
+    ramps: Ramps
+    scatter: Scatter
+    selection: Selection
+    intervals: Intervals
+    def __init__(self, name: _Optional[str] = ..., dtype: _Optional[str] = ..., dimensions: _Optional[int] = ..., shapes: _Optional[_Union[Integers, _Mapping]] = ..., integers: _Optional[_Union[Integers, _Mapping]] = ..., ramps: _Optional[_Union[Ramps, _Mapping]] = ..., scatter: _Optional[_Union[Scatter, _Mapping]] = ..., selection: _Optional[_Union[Selection, _Mapping]] = ..., intervals: _Optional[_Union[Intervals, _Mapping]] = ...) -> None: ...
+
+class Integers(_message.Message):
+    __slots__ = ("width", "data")
+    WIDTH_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    width: int
+    data: bytes
+    def __init__(self, width: _Optional[int] = ..., data: _Optional[bytes] = ...) -> None: ...
+
+class Ramps(_message.Message):
+    __slots__ = ("lengths", "firsts", "slopes")
+    LENGTHS_FIELD_NUMBER: _ClassVar[int]
+    FIRSTS_FIELD_NUMBER: _ClassVar[int]
+    SLOPES_FIELD_NUMBER: _ClassVar[int]
+    lengths: Integers
+    firsts: Integers
+    slopes: Integers
+    def __init__(self, lengths: _Optional[_Union[Integers, _Mapping]] = ..., firsts: _Optional[_Union[Integers, _Mapping]] = ..., slopes: _Optional[_Union[Integers, _Mapping]] = ...) -> None: ...
+
+class Scatter(_message.Message):
+    __slots__ = ("lengths", "values", "fill")
+    LENGTHS_FIELD_NUMBER: _ClassVar[int]
+    VALUES_FIELD_NUMBER: _ClassVar[int]
+    FILL_FIELD_NUMBER: _ClassVar[int]
+    lengths: Integers
+    values: Integers
+    fill: int
+    def __init__(self, lengths: _Optional[_Union[Integers, _Mapping]] = ..., values: _Optional[_Union[Integers, _Mapping]] = ..., fill: _Optional[int] = ...) -> None: ...
+
+class Selection(_message.Message):
+    __slots__ = ("lengths", "tensor", "fill")
+    LENGTHS_FIELD_NUMBER: _ClassVar[int]
+    TENSOR_FIELD_NUMBER: _ClassVar[int]
+    FILL_FIELD_NUMBER: _ClassVar[int]
+    lengths: Integers
+    tensor: str
+    fill: int
+    def __init__(self, lengths: _Optional[_Union[Integers, _Mapping]] = ..., tensor: _Optional[str] = ..., fill: _Optional[int] = ...) -> None: ...
+
+class Intervals(_message.Message):
+    __slots__ = ("firsts", "stops")
+    FIRSTS_FIELD_NUMBER: _ClassVar[int]
+    STOPS_FIELD_NUMBER: _ClassVar[int]
+    firsts: Ramps
+    stops: Ramps
+    def __init__(self, firsts: _Optional[_Union[Ramps, _Mapping]] = ..., stops: _Optional[_Union[Ramps, _Mapping]] = ...) -> None: ...

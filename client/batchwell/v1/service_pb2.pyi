@@ -1,0 +1,160 @@
+from batchwell.v1 import run_pb2 as _run_pb2
+from batchwell.v1 import spec_pb2 as _spec_pb2
+from google.protobuf.internal import containers as _containers
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class ResolveRequest(_message.Message):
+    __slots__ = ("spec", "resume")
+    SPEC_FIELD_NUMBER: _ClassVar[int]
+    RESUME_FIELD_NUMBER: _ClassVar[int]
+    spec: _spec_pb2.Spec
+    resume: Resume
+    def __init__(self, spec: _Optional[_Union[_spec_pb2.Spec, _Mapping]] = ..., resume: _Optional[_Union[Resume, _Mapping]] = ...) -> None: ...
+
+class Resume(_message.Message):
+    __slots__ = ("fingerprint", "position", "allow_changes")
+    class FingerprintEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    POSITION_FIELD_NUMBER: _ClassVar[int]
+    ALLOW_CHANGES_FIELD_NUMBER: _ClassVar[int]
+    fingerprint: _containers.ScalarMap[str, str]
+    position: bytes
+    allow_changes: bool
+    def __init__(self, fingerprint: _Optional[_Mapping[str, str]] = ..., position: _Optional[bytes] = ..., allow_changes: bool = ...) -> None: ...
+
+class ResolveResponse(_message.Message):
+    __slots__ = ("resolution", "position", "warnings")
+    RESOLUTION_FIELD_NUMBER: _ClassVar[int]
+    POSITION_FIELD_NUMBER: _ClassVar[int]
+    WARNINGS_FIELD_NUMBER: _ClassVar[int]
+    resolution: Resolution
+    position: bytes
+    warnings: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, resolution: _Optional[_Union[Resolution, _Mapping]] = ..., position: _Optional[bytes] = ..., warnings: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class Resolution(_message.Message):
+    __slots__ = ("fingerprint", "vocab_size", "files", "bytes")
+    class FingerprintEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    VOCAB_SIZE_FIELD_NUMBER: _ClassVar[int]
+    FILES_FIELD_NUMBER: _ClassVar[int]
+    BYTES_FIELD_NUMBER: _ClassVar[int]
+    fingerprint: _containers.ScalarMap[str, str]
+    vocab_size: int
+    files: int
+    bytes: int
+    def __init__(self, fingerprint: _Optional[_Mapping[str, str]] = ..., vocab_size: _Optional[int] = ..., files: _Optional[int] = ..., bytes: _Optional[int] = ...) -> None: ...
+
+class StreamBatchesRequest(_message.Message):
+    __slots__ = ("spec", "fingerprint", "rank", "world_size", "epoch", "position")
+    class FingerprintEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    SPEC_FIELD_NUMBER: _ClassVar[int]
+    FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    WORLD_SIZE_FIELD_NUMBER: _ClassVar[int]
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    POSITION_FIELD_NUMBER: _ClassVar[int]
+    spec: _spec_pb2.Spec
+    fingerprint: _containers.ScalarMap[str, str]
+    rank: int
+    world_size: int
+    epoch: int
+    position: bytes
+    def __init__(self, spec: _Optional[_Union[_spec_pb2.Spec, _Mapping]] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., epoch: _Optional[int] = ..., position: _Optional[bytes] = ...) -> None: ...
+
+class StreamBatchesResponse(_message.Message):
+    __slots__ = ("resolution", "run")
+    RESOLUTION_FIELD_NUMBER: _ClassVar[int]
+    RUN_FIELD_NUMBER: _ClassVar[int]
+    resolution: Resolution
+    run: _run_pb2.Run
+    def __init__(self, resolution: _Optional[_Union[Resolution, _Mapping]] = ..., run: _Optional[_Union[_run_pb2.Run, _Mapping]] = ...) -> None: ...
+
+class SurveyRequest(_message.Message):
+    __slots__ = ("spec", "world_size", "epoch", "compare_layouts")
+    SPEC_FIELD_NUMBER: _ClassVar[int]
+    WORLD_SIZE_FIELD_NUMBER: _ClassVar[int]
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    COMPARE_LAYOUTS_FIELD_NUMBER: _ClassVar[int]
+    spec: _spec_pb2.Spec
+    world_size: int
+    epoch: int
+    compare_layouts: bool
+    def __init__(self, spec: _Optional[_Union[_spec_pb2.Spec, _Mapping]] = ..., world_size: _Optional[int] = ..., epoch: _Optional[int] = ..., compare_layouts: bool = ...) -> None: ...
+
+class SurveyResponse(_message.Message):
+    __slots__ = ("progress", "counters", "examples", "tokens", "loss_tokens", "lengths", "layouts", "cache_bytes", "cache_capacity", "steps")
+    class CountersEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    class LengthsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: int
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[int] = ...) -> None: ...
+    class LayoutsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: LayoutTotals
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[LayoutTotals, _Mapping]] = ...) -> None: ...
+    PROGRESS_FIELD_NUMBER: _ClassVar[int]
+    COUNTERS_FIELD_NUMBER: _ClassVar[int]
+    EXAMPLES_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    LOSS_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    LENGTHS_FIELD_NUMBER: _ClassVar[int]
+    LAYOUTS_FIELD_NUMBER: _ClassVar[int]
+    CACHE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    CACHE_CAPACITY_FIELD_NUMBER: _ClassVar[int]
+    STEPS_FIELD_NUMBER: _ClassVar[int]
+    progress: float
+    counters: _containers.ScalarMap[str, int]
+    examples: int
+    tokens: int
+    loss_tokens: int
+    lengths: _containers.ScalarMap[int, int]
+    layouts: _containers.MessageMap[str, LayoutTotals]
+    cache_bytes: int
+    cache_capacity: int
+    steps: int
+    def __init__(self, progress: _Optional[float] = ..., counters: _Optional[_Mapping[str, int]] = ..., examples: _Optional[int] = ..., tokens: _Optional[int] = ..., loss_tokens: _Optional[int] = ..., lengths: _Optional[_Mapping[int, int]] = ..., layouts: _Optional[_Mapping[str, LayoutTotals]] = ..., cache_bytes: _Optional[int] = ..., cache_capacity: _Optional[int] = ..., steps: _Optional[int] = ...) -> None: ...
+
+class LayoutTotals(_message.Message):
+    __slots__ = ("steps", "tokens", "slots")
+    STEPS_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    SLOTS_FIELD_NUMBER: _ClassVar[int]
+    steps: int
+    tokens: int
+    slots: int
+    def __init__(self, steps: _Optional[int] = ..., tokens: _Optional[int] = ..., slots: _Optional[int] = ...) -> None: ...

@@ -1,0 +1,1 @@
+"""What every stage stands on: ragged arrays, examples, randomness and the checked spec."""

@@ -1,0 +1,112 @@
+"""Whole-array operations on flat values that are divided into sequences."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+Ints = NDArray[np.int64]
+Bools = NDArray[np.bool_]
+
+# From this mean length on, copying slice by slice beats building an index for every value.
+_SLICE_LENGTH = 24
+
+
+def starts_of(lengths: Ints) -> Ints:
+    """Where each sequence starts when they lie end to end.
+
+    >>> starts_of(np.array([3, 2, 4]))
+    array([0, 3, 5])
+    """
+    return np.cumsum(lengths, dtype=np.int64) - lengths
+
+
+def restart_positions(lengths: Ints) -> Ints:
+    """Count from zero inside each sequence.
+
+    >>> restart_positions(np.array([3, 2]))
+    array([0, 1, 2, 0, 1])
+    """
+    return indices_of(np.zeros_like(lengths), lengths)
+
+
+def indices_of(starts: Ints, lengths: Ints) -> Ints:
+    """The index of every value in the given ranges.
+
+    >>> indices_of(np.array([7, 2]), np.array([3, 2]))
+    array([7, 8, 9, 2, 3])
+    """
+    indices = np.repeat(starts - starts_of(lengths), lengths)
+    indices += np.arange(len(indices))
+    return indices
+
+
+def gather(values: Array, starts: Ints, lengths: Ints) -> Array:
+    """The given ranges of `values`, end to end. The result may be a view, so don't write to it.
+
+    >>> gather(np.arange(10, 20), np.array([7, 2]), np.array([3, 2]))
+    array([17, 18, 19, 12, 13])
+    """
+    if not len(starts):
+        return values[:0]
+    stops = starts + lengths
+    if np.array_equal(starts[1:], stops[:-1]):
+        return values[starts[0] : stops[-1]]
+    if lengths.sum() < _SLICE_LENGTH * len(lengths):
+        return values[indices_of(starts, lengths)]
+    view = np.ascontiguousarray(values).data
+    slices = [view[start:stop] for start, stop in zip(starts.tolist(), stops.tolist(), strict=True)]
+    return np.frombuffer(b"".join(slices), values.dtype)
+
+
+def sum_each(values: Array, lengths: Ints) -> Ints:
+    """The sum of each sequence, empty ones included.
+
+    >>> sum_each(np.array([1, 2, 3]), np.array([2, 0, 1]))
+    array([3, 0, 3])
+    """
+    totals = np.concatenate([[0], np.cumsum(values, dtype=np.int64)])
+    return np.diff(totals[np.cumsum(lengths)], prepend=0)
+
+
+def true_ranges(mask: Bools) -> tuple[Ints, Ints]:
+    """The starts and stops of the stretches of True.
+
+    >>> true_ranges(np.array([0, 1, 1, 0, 1], bool))
+    (array([1, 4]), array([3, 5]))
+    """
+    padded = np.zeros(len(mask) + 2, bool)
+    padded[1:-1] = mask
+    edges = np.flatnonzero(padded[1:] != padded[:-1])
+    return edges[::2], edges[1::2]
+
+
+def count_true(mask: Bools, starts: Ints, stops: Ints) -> Ints:
+    """How many values are True in each range. Ranges may overlap and come in any order.
+
+    >>> count_true(np.array([0, 1, 1, 0, 1], bool), np.array([2, 0]), np.array([5, 2]))
+    array([2, 1])
+    """
+    rises, falls = true_ranges(mask)
+    totals = np.concatenate([[0], np.cumsum(falls - rises)])
+    last_falls = np.concatenate([[0], falls])
+
+    def before(indices: Ints) -> Ints:
+        begun = np.searchsorted(rises, indices)
+        counts: Ints = totals[begun] - np.maximum(last_falls[begun] - indices, 0)
+        return counts
+
+    return before(stops) - before(starts)
+
+
+def weave(*arrays: Array) -> Array:
+    """One value of each array in turn.
+
+    >>> weave(np.array([1, 2]), np.array([8, 9]))
+    array([1, 8, 2, 9])
+    """
+    woven = np.empty(len(arrays[0]) * len(arrays), np.result_type(*arrays))
+    for index, array in enumerate(arrays):
+        woven[index :: len(arrays)] = array
+    return woven

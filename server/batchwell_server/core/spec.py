@@ -1,0 +1,187 @@
+"""The spec with its defaults filled in, checked as far as that needs no file, tokenizer or task."""
+
+import difflib
+import math
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from google.protobuf import json_format, struct_pb2
+
+from batchwell.errors import SpecError
+from batchwell.v1 import spec_pb2
+
+SOLE_SOURCE = "data"
+
+MAX_SPEC_BYTES = 1 << 20
+MAX_SOURCES = 256
+MAX_LENGTH = 1 << 24
+MAX_BATCH_SLOTS = 1 << 26
+MAX_SHUFFLE_WINDOW = 1 << 30
+MIN_SHUFFLE_WINDOW = 1 << 10
+
+_SOURCE_KEYWORDS = ("data", "columns", "format", "encoding", "split", "validation_share")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Source:
+    """Files, and how to read them. An empty `columns`, `format` or `encoding` is detected."""
+
+    name: str = SOLE_SOURCE
+    data: tuple[str, ...]
+    columns: Mapping[str, str | int] = field(default_factory=dict)
+    format: str = ""
+    encoding: str = ""
+    split: str = ""
+    validation_share: float = 0.0
+    weight: float = 1.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Spec:
+    """See `spec.proto`. An empty string or None is left to the task or the tokenizer."""
+
+    sources: tuple[Source, ...]
+    tokenizer: str
+    added_tokens: tuple[str, ...] = ()
+    pad_token_id: int | None = None
+    task: str
+    options: Mapping[str, Any] = field(default_factory=dict)
+    max_length: int
+    overlong: str = ""
+    layout: str = "pad"
+    isolate: bool = True
+    dense_mask: str = ""
+    position_offset: int | None = None
+    batch_size: int
+    padding_side: str = ""
+    pad_to_multiple_of: int = 1
+    shuffle: bool = True
+    seed: int = 0
+    shuffle_window: int = 32 << 20
+    repeat: bool = False
+    last_step: str = "fill"
+    on_error: str = "raise"
+
+
+def read_spec(message: spec_pb2.Spec) -> Spec:
+    if message.ByteSize() > MAX_SPEC_BYTES:
+        raise SpecError(
+            f"The spec takes {message.ByteSize():,} bytes and the limit is {MAX_SPEC_BYTES:,}. "
+            "Name many files by their folder or a glob."
+        )
+    given = {described.name: value for described, value in message.ListFields()}
+    for keyword, example in (
+        ("tokenizer", '"openai-community/gpt2"'),
+        ("task", '"sft"'),
+        ("max_length", "2048"),
+        ("batch_size", "8"),
+    ):
+        if keyword not in given:
+            raise SpecError(f"The spec has no {keyword}. Pass one, such as {keyword}={example}.")
+    apart = (*_SOURCE_KEYWORDS, "mixture", "task", "added_tokens")
+    spec = Spec(
+        sources=_read_sources(message, given),
+        task=message.task.name,
+        options=_read_struct(message.task.options),
+        added_tokens=tuple(message.added_tokens),
+        **{keyword: value for keyword, value in given.items() if keyword not in apart},
+    )
+    _check(spec)
+    return spec
+
+
+def check_choice(keyword: str, value: str, choices: Collection[str]) -> None:
+    """Refuse a value that is not among the choices, and point to the nearest."""
+    if value not in choices:
+        nearest = difflib.get_close_matches(value, list(choices), n=1)
+        hint = f' Did you mean "{nearest[0]}"?' if nearest else ""
+        raise SpecError(f'Unknown {keyword} "{value[:100]}".{hint} Choose from: {", ".join(choices)}.')
+
+
+def check_range(keyword: str, value: float, low: float, high: float) -> None:
+    if not low <= value <= high:
+        raise SpecError(f"{keyword} is {value}. Pass a value from {low:,} to {high:,}.")
+
+
+def _check(spec: Spec) -> None:
+    for keyword, choices in (
+        ("overlong", ("truncate", "truncate_left", "split", "drop")),
+        ("dense_mask", ("float32", "bfloat16", "float16", "float64")),
+        ("padding_side", ("right", "left")),
+        ("last_step", ("fill", "drop")),
+        ("on_error", ("raise", "skip")),
+    ):
+        if value := getattr(spec, keyword):
+            check_choice(keyword, value, choices)
+    check_range("max_length", spec.max_length, 2, MAX_LENGTH)
+    check_range("batch_size", spec.batch_size, 1, MAX_BATCH_SLOTS // spec.max_length)
+    check_range("pad_to_multiple_of", spec.pad_to_multiple_of, 1, spec.max_length)
+    check_range("shuffle_window (in bytes)", spec.shuffle_window, MIN_SHUFFLE_WINDOW, MAX_SHUFFLE_WINDOW)
+    if spare := spec.max_length % spec.pad_to_multiple_of:
+        raise SpecError(
+            f"max_length={spec.max_length} is no multiple of pad_to_multiple_of={spec.pad_to_multiple_of}, "
+            f"so padding would make rows too long. Pass max_length={spec.max_length - spare}."
+        )
+
+
+def _read_sources(message: spec_pb2.Spec, given: Collection[str]) -> tuple[Source, ...]:
+    if not message.mixture:
+        return (_read_source(SOLE_SOURCE, message, weight=1.0),)
+    if misplaced := [keyword for keyword in _SOURCE_KEYWORDS if keyword in given]:
+        raise SpecError(f"With a mixture, {misplaced[0]} belongs to each source. Move it into the mixture.")
+    if not message.repeat:
+        raise SpecError("A mixture has no epochs, as its sources end at different times. Pass repeat=True.")
+    check_range("The number of sources", len(message.mixture), 1, MAX_SOURCES)
+    sources = []
+    for name, source in sorted(message.mixture.items()):
+        if not (source.weight > 0 and math.isfinite(source.weight)):
+            raise SpecError(f'The source "{name}" needs a weight above 0. Give it one, or leave it out.')
+        sources.append(_read_source(name, source, source.weight))
+    return tuple(sources)
+
+
+def _read_source(name: str, message: spec_pb2.Spec | spec_pb2.Source, weight: float) -> Source:
+    if not message.data or not all(message.data):
+        owner = "The spec" if isinstance(message, spec_pb2.Spec) else f'The source "{name}"'
+        raise SpecError(f'{owner} has no data. Pass a path, folder, glob or URL: data="chats/*.jsonl".')
+    if message.split:
+        check_choice("split", message.split, ("train", "validation"))
+    if (message.split or message.HasField("validation_share")) and not (
+        message.split and 0 < message.validation_share < 1
+    ):
+        raise SpecError(
+            "split and validation_share go together, with a share between 0 and 1: "
+            'split="train", validation_share=0.01.'
+        )
+    columns = _read_struct(message.columns)
+    for role, column in columns.items():
+        if not (isinstance(column, str) or (type(column) is int and column >= 0)):
+            raise SpecError(f'columns["{role}"] is {column!r}. Pass a column\'s name, or its number from 0.')
+    return Source(
+        name=name,
+        data=tuple(message.data),
+        columns=columns,
+        format=message.format,
+        encoding=message.encoding,
+        split=message.split,
+        validation_share=message.validation_share,
+        weight=weight,
+    )
+
+
+def _read_struct(struct: struct_pb2.Struct) -> dict[str, Any]:
+    """A Struct has neither integers nor an order of keys: restore the first, and fix the second."""
+
+    def settle(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: settle(value[key]) for key in sorted(value)}
+        if isinstance(value, list):
+            return [settle(item) for item in value]
+        return int(value) if isinstance(value, float) and value.is_integer() else value
+
+    try:
+        settled: dict[str, Any] = settle(json_format.MessageToDict(struct))
+    except ValueError as error:
+        raise SpecError(f"An option is not a finite number ({error}). Pass a finite one.") from error
+    return settled

@@ -1,0 +1,1 @@
+"""Files to extents to chunks of records."""

@@ -1,0 +1,63 @@
+"""A source's files, and their division into extents that open independently."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from batchwell_server.core.arrays import Ints
+
+CHUNK_BYTES = 256 << 10
+
+
+@dataclass(frozen=True, kw_only=True)
+class File:
+    # Relative to its data root. With `size`, all that the order and the fingerprint know of the file.
+    name: str
+    # What opens it. It may differ between replicas, and never reaches a client.
+    url: str
+    size: int
+    # Changes whenever the content may have: times and inode, or an ETag.
+    version: str
+    # The file divides into ranges of this many stored bytes. At least `size` where it doesn't divide.
+    extent_bytes: int
+    # Whether each of its extents is certain to be exactly one chunk.
+    single_chunk: bool
+    # A guess from name and size at how many bytes of records a stored byte holds.
+    expansion: int = 1
+
+    @property
+    def extents(self) -> int:
+        return max(-(-self.size // self.extent_bytes), 1)
+
+
+@dataclass(frozen=True)
+class Extent:
+    """The records of a file that start in the stored bytes from `start` up to `stop`."""
+
+    file: File
+    start: int
+    stop: int
+
+
+@dataclass(frozen=True)
+class Listing:
+    """The files of a source, sorted by name. Their extents are numbered through, and never all built."""
+
+    files: tuple[File, ...]
+    # A chunk holds about this many bytes of records.
+    chunk_bytes: int
+
+    @cached_property
+    def first_extents(self) -> Ints:
+        """The number of each file's first extent, and at the end the number of extents."""
+        return np.cumsum([0, *(file.extents for file in self.files)])
+
+    def file_of(self, number: int) -> int:
+        return int(np.searchsorted(self.first_extents, number, side="right")) - 1
+
+    def extent(self, number: int) -> Extent:
+        index = self.file_of(number)
+        file = self.files[index]
+        start = (number - int(self.first_extents[index])) * file.extent_bytes
+        return Extent(file, start, min(start + file.extent_bytes, file.size))

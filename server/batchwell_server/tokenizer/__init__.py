@@ -1,0 +1,1 @@
+"""Text to token ids, exactly as the `transformers` tokenizer gives them."""
