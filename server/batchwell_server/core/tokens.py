@@ -57,7 +57,7 @@ class Tokens:
         kept = {name: self.flat(name) for name in self.columns if name not in columns}
         return Tokens.of(self.lengths, **kept, **columns)
 
-    def count_labels(self, skip: int = 0) -> Ints:
+    def count_labels(self, skip: Ints | int = 0) -> Ints:
         """The labels of each sequence, after its first `skip` tokens."""
         skipped = np.minimum(self.lengths, skip)
         if "trained" not in self.columns:

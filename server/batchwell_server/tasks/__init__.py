@@ -1,0 +1,17 @@
+"""Records to examples, and rows to tensors. A task is one file and one line of this table."""
+
+from typing import Any
+
+from batchwell_server.core.spec import Spec, check_choice
+from batchwell_server.tasks.causal import Causal
+from batchwell_server.tasks.task import Task
+from batchwell_server.tokenizer.vocabulary import Vocabulary
+
+TASKS: dict[str, type[Task[Any]]] = {
+    "causal": Causal,
+}
+
+
+def make_task(spec: Spec, vocabulary: Vocabulary) -> Task[Any]:
+    check_choice("task", spec.task, TASKS)
+    return TASKS[spec.task](spec, vocabulary)

@@ -1,0 +1,46 @@
+"""What becomes of an example that is longer than its limit."""
+
+from collections import Counter
+
+import numpy as np
+
+from batchwell_server.core.arrays import Ints, restart_positions
+from batchwell_server.core.examples import Examples
+from batchwell_server.core.tokens import Tokens
+
+
+def fit(examples: Examples, limit: int, overlong: str, counts: Counter[str]) -> Examples:
+    """Bring every part to at most `limit` tokens. Only examples of one part can be split."""
+    excess = [np.maximum(part.lengths - limit, 0) for part in examples.parts]
+    too_long = np.any(excess, axis=0)
+    if not too_long.any():
+        return examples
+    if overlong == "drop":
+        return examples.take(~too_long)
+    if overlong == "split":
+        counts["noted.split"] += int(too_long.sum())
+        return split(examples, limit)
+    count_cuts(np.sum(excess, axis=0), counts)
+    return examples.with_parts(*(truncate(part, limit, overlong) for part in examples.parts))
+
+
+def truncate(tokens: Tokens, limit: Ints | int, overlong: str = "truncate") -> Tokens:
+    """The first `limit` tokens of each sequence, or with "truncate_left" the last."""
+    lengths = np.minimum(tokens.lengths, limit)
+    return tokens.narrow(tokens.lengths - lengths if overlong == "truncate_left" else 0, lengths)
+
+
+def split(examples: Examples, limit: int) -> Examples:
+    """Pieces of `limit` tokens, and the rest, each an example of its own."""
+    pieces = np.maximum(-(-examples.tokens.lengths // limit), 1)
+    repeated = examples.take(np.repeat(np.arange(len(examples)), pieces))
+    skip = restart_positions(pieces) * limit
+    return repeated.with_parts(
+        repeated.tokens.narrow(skip, np.minimum(repeated.tokens.lengths - skip, limit))
+    )
+
+
+def count_cuts(lost: Ints, counts: Counter[str]) -> None:
+    """Report the tokens that each example lost."""
+    counts["cut.examples"] += int(np.count_nonzero(lost))
+    counts["cut.tokens"] += int(lost.sum())

@@ -1,0 +1,172 @@
+"""What a task is: how records become examples, and how rows become tensors."""
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from typing import Any, ClassVar, Generic, TypeVar, get_args
+
+import msgspec
+
+from batchwell.errors import SpecError
+from batchwell.v1.run_pb2 import Tensor
+from batchwell_server.core.arrays import Bools, Ints
+from batchwell_server.core.examples import Examples
+from batchwell_server.core.spec import Spec, check_choice, check_range
+from batchwell_server.sources.chunk import Chunk, Shape
+from batchwell_server.tasks import overlong
+from batchwell_server.tensors.frame import Frame
+from batchwell_server.tensors.packed import segment_borders
+from batchwell_server.tokenizer.tokenizer import Tokenizer
+from batchwell_server.tokenizer.vocabulary import Vocabulary
+
+
+class Options(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """The base of a task's options. Defaults stay out of the fingerprint, so new options break no state."""
+
+
+OptionsT = TypeVar("OptionsT", bound=Options)
+
+
+class Task(ABC, Generic[OptionsT]):
+    """A subclass names its options as `Task[MyOptions]`. The defaults here are those of a decoder.
+
+    The methods stand in the order that data meets them, and all are pure. `check` and `encode` run in a
+    worker. The others run in the front end on whole windows, so they loop over no token or example.
+    """
+
+    # What it can read, in order of preference. A subclass may set it in `configure`.
+    shapes: tuple[Shape, ...]
+    # What `overlong` may be, the default first. A subclass may set it in `configure`.
+    overlong_choices: tuple[str, ...] = ("truncate", "truncate_left", "split", "drop")
+    # Why its examples can't share a row ("" if they can), and why they can't run on from row to row.
+    why_not_packed: str = ""
+    why_not_cut: str = ""
+    # Whether the model shifts the labels, so that the first of a segment enters no loss.
+    shifts: ClassVar[bool] = True
+    # Whether it is a model that writes on after its input, so that prompts are padded on the left.
+    decoder: ClassVar[bool] = True
+
+    def __init__(self, spec: Spec, vocabulary: Vocabulary) -> None:
+        self.spec = spec
+        self.vocabulary = vocabulary
+        self.options: OptionsT = _read_options(type(self), spec)
+        # Prompts for evaluation: no labels, and the answers in `Examples.references`.
+        self.generate: bool = getattr(self.options, "generate", False)
+        self.pad_id = self._find_pad_id()
+        self.position_offset = (
+            vocabulary.position_offset if spec.position_offset is None else spec.position_offset
+        )
+        self.padding_side = spec.padding_side or "right"
+        if self.generate:
+            self._configure_prompts()
+        self.configure()
+        self.overlong = spec.overlong or self.overlong_choices[0]
+        if self.overlong not in self.overlong_choices:
+            raise SpecError(
+                f'overlong="{self.overlong}" would break the examples of this {spec.task} task. '
+                f"Choose from: {', '.join(self.overlong_choices)}."
+            )
+
+    def configure(self) -> None:  # noqa: B027
+        """Refuse options or a tokenizer that won't do, and keep what follows from them. It must be quick."""
+
+    def check(self, tokenizer: Tokenizer) -> None:  # noqa: B027
+        """Refuse what only a trial can show, before the first batch."""
+
+    def token_settings(self) -> Any:
+        """All that changes the result of `encode`, bar the tokenizer and the task's name, as JSON-like values.
+
+        It names the cached examples. Leave out what `encode` doesn't read, so that jobs share them.
+        """
+        return self.options
+
+    def fingerprint(self) -> dict[str, str]:
+        """Texts outside the spec that the examples depend on, such as a chat template, by name."""
+        return {}
+
+    @abstractmethod
+    def encode(self, chunk: Chunk, tokenizer: Tokenizer) -> Examples:
+        """One example a record, in order, but none for a record given to `chunk.reject`.
+
+        The result is cached, so it can't depend on `max_length`, the layout or the seed.
+        """
+
+    def fit(self, examples: Examples, counts: Counter[str]) -> Examples:
+        """Cut to length, keeping the order. The window counts the records that vanish here as overlong."""
+        return overlong.fit(examples, self.spec.max_length, self.overlong, counts)
+
+    def add_noise(self, examples: Examples, key: int) -> Examples:
+        """The examples as this epoch sees them, in the same order. `key` is all the randomness there is."""
+        return examples
+
+    def count_labels(self, examples: Examples, leading: Bools | bool = True) -> Ints:
+        """The labels of each example that enter the loss. `leading`: whether it starts a segment."""
+        return examples.tokens.count_labels(skip=(leading & self.shifts) * 1)
+
+    def tensors(self, frame: Frame) -> dict[str, Tensor]:
+        """The model's keyword arguments."""
+        grid = frame.grid()
+        tensors = {"input_ids": grid.ids()}
+        if (mask := self.dense_mask(frame)) is not None:
+            tensors["attention_mask"] = mask
+        elif not frame.packed:
+            tensors["attention_mask"] = grid.attention_mask()
+        if not self.generate:
+            # Otherwise a first token would be predicted from a pad, or from another example.
+            follows_others = frame.packed or frame.padding.left
+            tensors["labels"] = grid.labels(skip_first=self.shifts and follows_others)
+        if frame.packed or frame.padding.left or self.spec.position_offset is not None:
+            tensors["position_ids"] = grid.positions(self.position_offset)
+        if frame.packed and mask is None:
+            tensors |= segment_borders(grid)
+        return tensors
+
+    def dense_mask(self, frame: Frame) -> Tensor | None:
+        """The `[B,1,L,L]` mask for `tensors`, where there is to be one."""
+        return frame.grid().dense_mask(self.spec.dense_mask) if self.spec.dense_mask else None
+
+    def require_special(self, role: str) -> int:
+        """The id of the tokenizer's "eos", "mask" or other such token."""
+        token = self.vocabulary.special_id(role)
+        if token is None:
+            raise SpecError(
+                f"The task {self.spec.task} needs a tokenizer with a {role} token, and "
+                f"{self.vocabulary.name} has none. Use the tokenizer of a model that is trained this way."
+            )
+        return token
+
+    def _find_pad_id(self) -> int:
+        if self.spec.pad_token_id is not None:
+            check_range("pad_token_id", self.spec.pad_token_id, 0, self.vocabulary.size - 1)
+            return self.spec.pad_token_id
+        for role in ("pad", "eos"):
+            if (token := self.vocabulary.special_id(role)) is not None:
+                return token
+        raise SpecError(f"{self.vocabulary.name} has neither a pad nor an eos token. Pass pad_token_id.")
+
+    def _configure_prompts(self) -> None:
+        self.why_not_packed = "with generate=True the model writes on after each prompt"
+        if not self.decoder:
+            return
+        if self.spec.padding_side == "right":
+            raise SpecError(
+                "With generate=True the model writes on after the prompt, so pads can't stand there. "
+                "Leave out padding_side."
+            )
+        self.padding_side = "left"
+        # A prompt must keep its end, where the model starts to write.
+        self.overlong_choices = ("truncate_left", "drop")
+
+
+def _read_options(task: type[Task[Any]], spec: Spec) -> Any:
+    bases = (base for parent in task.__mro__ for base in getattr(parent, "__orig_bases__", ()))
+    options = next(kind for base in bases for kind in get_args(base) if isinstance(kind, type))
+    names = [field.name for field in msgspec.structs.fields(options)]
+    if spec.options and not names:
+        raise SpecError(f'The task {spec.task} has no options, but got "{min(spec.options)}". Leave it out.')
+    for name in spec.options:
+        check_choice(f"{spec.task} option", name, names)
+    try:
+        return msgspec.convert(spec.options, options)
+    except msgspec.ValidationError as error:
+        cause = str(error).replace("`$.", "`")
+        raise SpecError(f"An option of {spec.task} is wrong: {cause}. See docs/tasks.md.") from error

@@ -1,0 +1,1 @@
+"""Rows of tokens to padded tensors, in the compact encodings of `run.proto`."""

@@ -1,0 +1,52 @@
+"""Build the messages of `run.proto` from arrays. Each covers all the batches of a run."""
+
+from typing import Any
+
+import numpy as np
+
+from batchwell.v1.run_pb2 import Integers, Ramps, Tensor
+from batchwell_server.core.arrays import Array, Ints, weave
+
+
+def integers(values: Array) -> Integers:
+    """Values from 0, in as few bytes as the largest needs."""
+    width = max((int(values.max(initial=0)).bit_length() + 7) // 8, 1)
+    if width == 3:
+        quads = values.astype("<u4").view(np.uint8).reshape(-1, 4)
+        return Integers(width=3, data=weave(quads[:, 0], quads[:, 1], quads[:, 2]).tobytes())
+    width = width if width <= 4 else 8
+    return Integers(width=width, data=values.astype(f"<u{width}", copy=False).tobytes())
+
+
+def ramps(lengths: Ints, firsts: Array, slopes: Array) -> Ramps:
+    """Stretches that stay at their first value (slope 0) or rise from it (slope 1)."""
+    kept = lengths > 0
+    return Ramps(
+        lengths=integers(lengths[kept]), firsts=integers(firsts[kept]), slopes=integers(slopes[kept])
+    )
+
+
+def find_ramps(values: Ints) -> Ramps:
+    """Any values from 0 as stretches. It reads every value, so prefer `ramps` where they are known.
+
+    >>> list(find_ramps(np.array([0, 1, 2, 2, 2, 0, 1])).lengths.data)
+    [3, 2, 2]
+    """
+    rises = np.diff(values, append=-1)
+    gentle = (rises == 0) | (rises == 1)
+    begins = np.ones(len(values), bool)
+    begins[1:] = ~gentle[:-1]
+    begins[2:] |= gentle[:-2] & (rises[1:-1] != rises[:-2])
+    starts = np.flatnonzero(begins)
+    return ramps(np.diff(starts, append=len(values)), values[starts], rises[starts] == 1)
+
+
+def alternate(starts: Ints, stops: Ints, size: int) -> Integers:
+    """The lengths of the gaps and of these ranges in turn, over `size` elements."""
+    return integers(np.diff(weave(starts, stops), prepend=0, append=size))
+
+
+def tensor(dtype: str, *shape: Ints, **encoding: Any) -> Tensor:
+    """A tensor of every batch. Each entry of `shape` is one dimension, with one size a batch."""
+    sizes = weave(*shape) if shape else np.zeros(0, np.int64)
+    return Tensor(dtype=dtype, dimensions=len(shape), shapes=integers(sizes), **encoding)

@@ -1,0 +1,35 @@
+"""The rows that a task turns into tensors."""
+
+from dataclasses import dataclass, replace
+
+from batchwell_server.core.arrays import Ints, sum_each
+from batchwell_server.core.examples import Examples
+from batchwell_server.core.tokens import Tokens
+from batchwell_server.tensors.grid import Grid, Padding
+
+
+@dataclass(frozen=True, kw_only=True)
+class Frame:
+    """One rank's rows for the batches of a run.
+
+    A filler row holds one example, whose every part is a single pad token with 0 in all other columns.
+    """
+
+    examples: Examples
+    batch_rows: Ints
+    padding: Padding
+    # How many examples each row holds. None unless rows are packed.
+    row_examples: Ints | None = None
+    isolate: bool = True
+
+    @property
+    def packed(self) -> bool:
+        return self.row_examples is not None
+
+    def grid(self, part: int = 0, **padding: bool) -> Grid:
+        """One part of the examples among its padding, of which keywords can change a field."""
+        tokens, segments = self.examples.parts[part], self.row_examples
+        if segments is not None and not self.isolate:
+            rows = Tokens.of(sum_each(tokens.lengths, segments), **tokens.compact().columns)
+            tokens, segments = rows, None
+        return Grid(tokens, self.batch_rows, replace(self.padding, **padding), segments)

@@ -1,0 +1,135 @@
+"""Where the tokens of a run's rows lie among their padding, and the tensors that follow from that."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from batchwell.v1.run_pb2 import Integers, Intervals, Ramps, Scatter, Selection, Tensor
+from batchwell_server.core.arrays import Array, Bools, Ints, gather, starts_of, sum_each, true_ranges, weave
+from batchwell_server.core.tokens import Tokens
+from batchwell_server.tensors.encodings import alternate, integers, ramps, tensor
+
+IGNORED_LABEL = -100
+
+
+@dataclass(frozen=True, kw_only=True)
+class Padding:
+    pad_id: int
+    left: bool = False
+    multiple: int = 1
+    # The width of every batch. None: that of its longest row.
+    width: int | None = None
+
+    def widths(self, longest: Ints) -> Ints:
+        """The width of each batch, from the length of its longest row."""
+        if self.width:
+            return np.full_like(longest, self.width)
+        return -(-longest // self.multiple) * self.multiple
+
+
+class Grid:
+    """The `[B,L]` slots of several batches, end to end.
+
+    A segment is a stretch of a row whose tokens attend to each other. Unless `row_segments` says otherwise,
+    each sequence of `tokens` is a row of one segment.
+    """
+
+    def __init__(
+        self, tokens: Tokens, batch_rows: Ints, padding: Padding, row_segments: Ints | None = None
+    ) -> None:
+        self.tokens = tokens
+        self.padding = padding
+        self.batch_rows = batch_rows
+        self.row_segments = np.ones(len(tokens), np.int64) if row_segments is None else row_segments
+        row_lengths = sum_each(tokens.lengths, self.row_segments)
+        self.batch_widths = padding.widths(np.maximum.reduceat(row_lengths, starts_of(batch_rows)))
+        self.row_widths = np.repeat(self.batch_widths, batch_rows)
+        self.size = int(self.row_widths.sum())
+        self.row_pads = self.row_widths - row_lengths
+
+        # Of each segment: the index of its first token among the tokens, and among the slots.
+        self._token_starts = starts_of(tokens.lengths)
+        pads_before = starts_of(self.row_pads) + self.row_pads * padding.left
+        self._slot_starts = self._token_starts + np.repeat(pads_before, self.row_segments)
+
+    def tensor(self, dtype: str = "int64", **encoding: object) -> Tensor:
+        """A `[B,L]` tensor."""
+        return tensor(dtype, self.batch_rows, self.batch_widths, **encoding)
+
+    def ids(self) -> Tensor:
+        lengths = alternate(self._slot_starts, self._slot_starts + self.tokens.lengths, self.size)
+        return self._scatter(lengths, self.tokens.flat("ids"), self.padding.pad_id)
+
+    def labels(self, *, skip_first: bool, ids_name: str | None = "input_ids") -> Tensor:
+        """The trained tokens' targets. Where they are the ids, they point to the tensor `ids_name`."""
+        starts, lengths, slots = self._trained_ranges(skip_first)
+        selected = alternate(slots, slots + lengths, self.size)
+        if ids_name is None or "targets" in self.tokens.columns:
+            return self._scatter(
+                selected, gather(self.tokens.flat("targets"), starts, lengths), IGNORED_LABEL
+            )
+        return self.tensor(selection=Selection(lengths=selected, tensor=ids_name, fill=IGNORED_LABEL))
+
+    def trained_mask(self) -> Tensor:
+        """1 on the tokens that have a label."""
+        _, lengths, slots = self._trained_ranges(skip_first=False)
+        stretches = np.diff(weave(slots, slots + lengths), prepend=0, append=self.size)
+        return self.tensor(ramps=ramps(stretches, np.arange(len(stretches)) % 2, np.zeros_like(stretches)))
+
+    def attention_mask(self) -> Tensor:
+        """1 on real tokens."""
+        lengths, real = self.stretches
+        return self.tensor(ramps=ramps(lengths, real, np.zeros_like(lengths)))
+
+    def positions(self, offset: int) -> Tensor:
+        """From `offset` in each segment. Left padding is 0, and right padding counts like a segment."""
+        lengths, real = self.stretches
+        counted = real | (not self.padding.left)
+        return self.tensor(ramps=ramps(lengths, counted * offset, counted))
+
+    def dense_mask(self, dtype: str, *, prefixes: Ints | int = 0, reverse: bool = False) -> Tensor:
+        """An additive `[B,1,L,L]` mask that keeps segments apart, and lets a pad see only itself.
+
+        A token sees itself, those before it (`reverse`: those after it), and its segment's first `prefixes`.
+        """
+        lengths, real = self.stretches
+        columns = starts_of(lengths) - np.repeat(starts_of(self.row_widths), self.row_segments + 1)
+        heads = np.zeros_like(lengths)
+        heads[real] = lengths[real] if reverse else prefixes
+        # Each stretch becomes two: a head whose queries share their last key, and a causal rest.
+        halves = weave(heads, lengths - heads)
+        never = np.zeros_like(real)
+        firsts = ramps(halves, weave(columns, columns), weave(never | reverse, ~real))
+        stops = ramps(halves, weave(columns + heads, columns + heads + 1), weave(never, ~never))
+        return self.intervals(dtype, firsts, stops)
+
+    def intervals(self, dtype: str, firsts: Ramps, stops: Ramps) -> Tensor:
+        """A `[B,1,L,L]` mask in which the query of each slot sees the columns from `firsts` up to `stops`."""
+        shape = (self.batch_rows, np.ones_like(self.batch_rows), self.batch_widths, self.batch_widths)
+        return tensor(dtype, *shape, intervals=Intervals(firsts=firsts, stops=stops))
+
+    @cached_property
+    def stretches(self) -> tuple[Ints, Bools]:
+        """The lengths of the segments and of each row's padding (even if 0) in order, and which are real."""
+        places = starts_of(self.row_segments) if self.padding.left else np.cumsum(self.row_segments)
+        real = np.ones(len(self.tokens), bool)
+        return np.insert(self.tokens.lengths, places, self.row_pads), np.insert(real, places, False)
+
+    def _scatter(self, lengths: Integers, values: Array, fill: int) -> Tensor:
+        return self.tensor(scatter=Scatter(lengths=lengths, values=integers(values), fill=fill))
+
+    def _trained_ranges(self, skip_first: bool) -> tuple[Ints, Ints, Ints]:
+        """The first token, length and first slot of each stretch of labels. None crosses a segment."""
+        filled = self.tokens.lengths > 0
+        firsts = self._token_starts[filled]
+        if "trained" not in self.tokens.columns:
+            lengths = self.tokens.lengths[filled]
+            return firsts + skip_first, lengths - skip_first, self._slot_starts[filled] + skip_first
+        trained = self.tokens.flat("trained").copy()
+        trained[firsts] &= not skip_first
+        starts, stops = true_ranges(trained)
+        crossed = firsts[1:][trained[firsts[1:]] & trained[firsts[1:] - 1]]
+        starts, stops = np.sort(np.append(starts, crossed)), np.sort(np.append(stops, crossed))
+        segments = np.searchsorted(self._token_starts, starts, side="right") - 1
+        return starts, stops - starts, starts + (self._slot_starts - self._token_starts)[segments]

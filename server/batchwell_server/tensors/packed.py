@@ -1,0 +1,33 @@
+"""What tells a model where the segments of packed rows end, when there is no mask."""
+
+import numpy as np
+
+from batchwell.v1.run_pb2 import Tensor
+from batchwell_server.core.arrays import restart_positions, starts_of, sum_each
+from batchwell_server.tensors.encodings import integers, ramps, tensor
+from batchwell_server.tensors.grid import Grid
+
+
+def segment_borders(grid: Grid) -> dict[str, Tensor]:
+    """Segments are numbered through the batch, and a row's tail padding is one of them.
+
+    `transformers` finds the borders in `position_ids` only while it has no cache, flash attention needs
+    `cu_seq_lens` for more than one row, and recurrent layers need `seq_idx`.
+    """
+    stretches, _ = grid.stretches
+    lengths = stretches[stretches > 0]
+    counts = sum_each(grid.row_segments + (grid.row_pads > 0), grid.batch_rows)
+    firsts = starts_of(counts)
+    ends = np.cumsum(lengths) - np.repeat(starts_of(grid.batch_rows * grid.batch_widths), counts)
+
+    borders = tensor("int32", counts + 1, integers=integers(np.insert(ends, firsts, 0)))
+    longest = tensor("python_int", integers=integers(np.maximum.reduceat(lengths, firsts)))
+    numbers = ramps(lengths, restart_positions(counts), np.zeros_like(lengths))
+    return {
+        "use_cache": tensor("python_bool", integers=integers(np.zeros_like(counts))),
+        "cu_seq_lens_q": borders,
+        "cu_seq_lens_k": borders,
+        "max_length_q": longest,
+        "max_length_k": longest,
+        "seq_idx": grid.tensor("int32", ramps=numbers),
+    }
