@@ -1,0 +1,41 @@
+"""A mapping of bounded weight that forgets what was used least recently."""
+
+from collections import OrderedDict
+from collections.abc import Hashable
+from typing import Generic, TypeVar
+
+Value = TypeVar("Value")
+
+
+class Lru(Generic[Value]):
+    """The newest entry stays even when it alone is over the capacity.
+
+    >>> lru = Lru(capacity=5)
+    >>> lru.put("a", "first", weight=3)
+    >>> lru.put("b", "second", weight=3)
+    >>> "a" in lru, lru["b"]
+    (False, 'second')
+    """
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self._entries: OrderedDict[Hashable, tuple[Value, int]] = OrderedDict()
+        self._weight = 0
+
+    def __contains__(self, key: Hashable) -> bool:
+        return key in self._entries
+
+    def __getitem__(self, key: Hashable) -> Value:
+        self._entries.move_to_end(key)
+        return self._entries[key][0]
+
+    def put(self, key: Hashable, value: Value, weight: int) -> None:
+        self.discard(key)
+        self._entries[key] = value, weight
+        self._weight += weight
+        while self._weight > self.capacity and len(self._entries) > 1:
+            self.discard(next(iter(self._entries)))
+
+    def discard(self, key: Hashable) -> None:
+        if key in self._entries:
+            self._weight -= self._entries.pop(key)[1]

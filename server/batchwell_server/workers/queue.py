@@ -1,0 +1,50 @@
+"""Calls that wait for a worker, taken from each job in turn."""
+
+import asyncio
+import itertools
+from collections import OrderedDict, deque
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(eq=False)
+class Call:
+    message: bytes
+    job: str
+    # The only worker that may run it. None: any.
+    slot: int | None
+    answer: asyncio.Future[Any]
+    crashes: int = 0
+    number: int = field(default_factory=itertools.count().__next__)
+
+
+class FairQueue:
+    def __init__(self) -> None:
+        self._jobs: OrderedDict[str, dict[int | None, deque[Call]]] = OrderedDict()
+
+    def add(self, call: Call) -> None:
+        self._line(call).append(call)
+
+    def put_back(self, call: Call) -> None:
+        self._line(call).appendleft(call)
+
+    def take(self, slot: int) -> Call | None:
+        """The oldest call that this worker may run, of the job whose turn it is. Cancelled ones vanish."""
+        while job := next(
+            ((name, lines) for name, lines in self._jobs.items() if slot in lines or None in lines), None
+        ):
+            name, lines = job
+            line = min((lines[key] for key in (slot, None) if key in lines), key=lambda line: line[0].number)
+            call = line.popleft()
+            if not line:
+                del lines[call.slot]
+            if not lines:
+                del self._jobs[name]
+            if not call.answer.done():
+                if lines:
+                    self._jobs.move_to_end(name)
+                return call
+        return None
+
+    def _line(self, call: Call) -> deque[Call]:
+        return self._jobs.setdefault(call.job, {}).setdefault(call.slot, deque())
