@@ -1,0 +1,73 @@
+"""What the engines have in common."""
+
+import itertools
+import re
+from collections.abc import Iterable, Sequence
+from typing import Protocol
+
+import numpy as np
+
+from batchwell_server.core.arrays import Bools, Ints
+from batchwell_server.core.tokens import Tokens, concatenate
+
+# Sorted (start, stop) ranges of the characters of one text.
+Spans = Sequence[tuple[int, int]]
+
+
+class Engine(Protocol):
+    """Gives the reference's ids for any text. They may be of any unsigned type."""
+
+    def encode(self, texts: Sequence[str]) -> Tokens: ...
+
+    def encode_spans(self, texts: Sequence[str], spans: Sequence[Spans]) -> Tokens:
+        """With a `trained` column: the tokens that overlap a span."""
+
+    def encode_quoting(self, text: str, spans: Spans, literal: Spans) -> Tokens:
+        """The same for one text, whose special tokens inside `literal` stay plain text."""
+
+
+def from_lists(ids: Sequence[Sequence[int]]) -> Tokens:
+    lengths = np.fromiter(map(len, ids), np.int64)
+    return Tokens.of(lengths, ids=np.fromiter(itertools.chain.from_iterable(ids), np.uint32))
+
+
+def lay_end_to_end(spans: Sequence[Spans], sizes: Ints) -> Ints:
+    """The spans of texts of these sizes as ranges `[N, 2]` of the joined text, without the empty ones.
+
+    >>> lay_end_to_end([[(1, 3)], [(0, 0), (2, 9)]], np.array([5, 4])).tolist()
+    [[1, 3], [7, 9]]
+    """
+    counts = np.fromiter(map(len, spans), np.int64)
+    ranges = np.array([span for text_spans in spans for span in text_spans], np.int64).reshape(-1, 2)
+    ranges = np.minimum(ranges, np.repeat(sizes, counts)[:, None])
+    ranges += np.repeat(np.cumsum(sizes) - sizes, counts)[:, None]
+    filled: Ints = ranges[ranges[:, 0] < ranges[:, 1]]
+    return filled
+
+
+def overlapping(starts: Ints, stops: Ints, ranges: Ints) -> Bools:
+    """Which tokens overlap one of the ranges. A token of no width counts as its next character.
+
+    >>> overlapping(np.array([0, 2, 5]), np.array([2, 5, 6]), np.array([[3, 5]]))
+    array([False,  True, False])
+    """
+    begun = np.searchsorted(ranges[:, 0], np.maximum(stops, starts + 1))
+    reach = np.maximum.accumulate(np.concatenate([[0], ranges[:, 1]]))
+    overlaps: Bools = reach[begun] > starts
+    return overlaps
+
+
+def inside(start: int, stop: int, spans: Spans) -> bool:
+    return any(low <= start and stop <= high for low, high in spans)
+
+
+def replace_sequences(tokens: Tokens, which: Sequence[int], others: Tokens) -> Tokens:
+    """`tokens`, with `others` in the places `which`."""
+    order = np.arange(len(tokens))
+    order[list(which)] = len(tokens) + np.arange(len(others))
+    return concatenate([tokens, others]).take(order).compact()
+
+
+def any_of(tokens: Iterable[str]) -> re.Pattern[str]:
+    """Finds the longest of these tokens that starts first, as tokenizers do."""
+    return re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)")

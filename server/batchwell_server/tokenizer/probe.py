@@ -1,0 +1,26 @@
+"""Texts on which an engine must agree with the reference before it is used."""
+
+from collections.abc import Sequence
+
+# Their ids are part of every saved state's fingerprint, so they never change.
+FIXED_TEXTS = (
+    "The quick brown fox doesn't jump; it's 12,345.678 km away.",
+    "def f(x):\n\treturn {'a': x ** 2}  # DON'T\r\n\r\n    pass\n",
+    "Größe, naïve café, año, Ελλάδα, Привет, مرحبا, नमस्ते, สวัสดี",
+    "今天天气很好。吾輩は猫である。한국어",
+)
+
+_EDGES = (
+    *("", " ", "  ", "\n", " a", "a ", "  a  b   ", "\n\n a\n \n", "\t1  22 \n333  4444 55555"),
+    *("e\u0301 \u212b \u1100\u1161 ﬁ ① ² ½ Ⅷ ٣ İ ẞ ΣΑΣ ſ 'ſ 'S 'LL", "👩\u200d👧 🇩🇪 ❤\ufe0f \U00020000"),
+    *("\x00\x01\x04\x1c\x1f\x7f\x85\xa0\xad \u2003\u2028\u200b\u3000\ufeff\ufffd\ue000", "▁a ▁ Ġ ##b <0x41>"),
+    *("a" * 300, " " * 70 + "x", "=" * 90, "1" * 40, "https://example.org/a_b?c=d&e=%20#f camelCaseHTTPText"),
+)
+_SAMPLED_TOKENS = 100
+
+
+def texts(added_tokens: Sequence[str]) -> list[str]:
+    """Ordinary text, odd text, and the first and last added tokens in every kind of company."""
+    sample = dict.fromkeys([*added_tokens[:_SAMPLED_TOKENS], *added_tokens[-_SAMPLED_TOKENS:]])
+    company = [f"{token}a{token} b {token}\n\n{token}{token}  {token.upper()} {token}" for token in sample]
+    return [*FIXED_TEXTS, *_EDGES, " ".join(FIXED_TEXTS + _EDGES), *company]

@@ -1,0 +1,69 @@
+"""Texts to tokens, in a worker."""
+
+import re
+from collections.abc import Sequence
+from functools import cached_property
+
+from batchwell_server.core.tokens import Tokens, concatenate, id_type
+from batchwell_server.tokenizer.bundle import TokenizerBundle
+from batchwell_server.tokenizer.engine import Engine, Spans, any_of, replace_sequences
+from batchwell_server.tokenizer.fast_engine import FastEngine
+from batchwell_server.tokenizer.python_engine import PythonEngine
+from batchwell_server.tokenizer.tokenizers_engine import TokenizersEngine
+from batchwell_server.tokenizer.words import Words
+
+
+class Tokenizer:
+    """Gives the ids of the `transformers` tokenizer with no special tokens added, end to end in one array.
+
+    Its engine is loaded by the first text, so work on cached tokens never pays for it.
+    """
+
+    def __init__(self, bundle: TokenizerBundle) -> None:
+        self.vocabulary = bundle.vocabulary
+        self._bundle = bundle
+
+    def encode(self, texts: Sequence[str]) -> Tokens:
+        return self._narrow(self._engine.encode(texts))
+
+    def encode_spans(
+        self, texts: Sequence[str], spans: Sequence[Spans], literal: Sequence[Spans] | None = None
+    ) -> Tokens:
+        """With a `trained` column: the tokens that overlap one of their text's `spans`.
+
+        A special token that lies inside one of its text's `literal` ranges stays plain text.
+        Both are sorted (start, stop) ranges of characters.
+        """
+        tokens = self._engine.encode_spans(texts, spans)
+        if literal and (quoting := [i for i, text in enumerate(texts) if self._quotes(text, literal[i])]):
+            plain = [self._engine.encode_quoting(texts[i], spans[i], literal[i]) for i in quoting]
+            tokens = replace_sequences(tokens, quoting, concatenate(plain))
+        return self._narrow(tokens)
+
+    def encode_words(self, texts: Sequence[str]) -> Tokens:
+        """With a `word_start` column. `words.py` says what a word is."""
+        tokens = self.encode(texts)
+        return tokens.with_columns(word_start=self._words.starts(tokens))
+
+    def _narrow(self, tokens: Tokens) -> Tokens:
+        return tokens.with_columns(ids=tokens.flat("ids").astype(id_type(self.vocabulary.size)))
+
+    def _quotes(self, text: str, literal: Spans) -> bool:
+        return any(self._special_tokens.search(text, start, stop) for start, stop in literal)
+
+    @cached_property
+    def _engine(self) -> Engine:
+        if self._bundle.definition is None:
+            return PythonEngine(self._bundle)
+        if self._bundle.fast:
+            return FastEngine(self._bundle.definition, self.vocabulary)
+        return TokenizersEngine(self._bundle.definition)
+
+    @cached_property
+    def _special_tokens(self) -> re.Pattern[str]:
+        added, special = self.vocabulary.added_ids, self.vocabulary.special_ids
+        return any_of(token for token, index in added.items() if index in special)
+
+    @cached_property
+    def _words(self) -> Words:
+        return Words(self.vocabulary)

@@ -1,0 +1,85 @@
+"""The `tokenizers` library, which is what the reference itself runs."""
+
+import itertools
+import os
+import secrets
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from batchwell_server.core.arrays import Ints, starts_of
+from batchwell_server.core.tokens import Tokens
+from batchwell_server.tokenizer.engine import Spans, from_lists, inside, lay_end_to_end, overlapping
+
+# Occurs in no text, and never reaches a result.
+_STAND_IN = f"\ufdd0{secrets.token_hex(16)}\ufdd0"
+
+
+class TokenizersEngine:
+    def __init__(self, definition: str) -> None:
+        self._definition = definition
+        self._backend = _build(definition)
+
+    def encode(self, texts: Sequence[str]) -> Tokens:
+        return from_lists([encoding.ids for encoding in self._backend.encode_batch_fast(list(texts))])
+
+    def encode_spans(self, texts: Sequence[str], spans: Sequence[Spans]) -> Tokens:
+        encodings = self._backend.encode_batch(list(texts))
+        tokens = from_lists([encoding.ids for encoding in encodings])
+        sizes = np.fromiter(map(len, texts), np.int64)
+        starts, stops = _offsets(encodings) + np.repeat(starts_of(sizes), tokens.lengths)
+        return tokens.with_columns(trained=overlapping(starts, stops, lay_end_to_end(spans, sizes)))
+
+    def encode_quoting(self, text: str, spans: Spans, literal: Spans) -> Tokens:
+        """Swap the real special tokens for a stand-in, encode with special tokens off, and swap them back.
+
+        Unlike encoding piece by piece, this adds no space at the start of a piece.
+        """
+        usual = self._backend.encode(text)
+        ids, (starts, stops) = np.array(usual.ids, np.uint32), _offsets([usual])
+
+        def is_real(index: int) -> bool:
+            # A token may have swallowed white space, and one for an unknown character isn't in the text.
+            name = self._special_names[ids[index]]
+            start = text.find(name, starts[index], stops[index])
+            return start >= 0 and not inside(start, start + len(name), literal)
+
+        real = list(filter(is_real, np.flatnonzero(np.isin(ids, list(self._special_names)))))
+        gaps = zip([0, *stops[real]], [*starts[real], len(text)], strict=True)
+        swapped = self._plain_backend.encode(_STAND_IN.join(text[start:stop] for start, stop in gaps))
+        new_ids, offsets = np.array(swapped.ids, np.uint32), _offsets([swapped])
+        stands_in = new_ids == self._plain_backend.token_to_id(_STAND_IN)
+        shifts = np.cumsum([0, *(stops[real] - starts[real] - len(_STAND_IN))])
+        offsets += shifts[np.cumsum(stands_in)]
+        new_ids[stands_in], offsets[:, stands_in] = ids[real], (starts[real], stops[real])
+        trained = overlapping(offsets[0], offsets[1], lay_end_to_end([spans], np.array([len(text)])))
+        return Tokens.of(np.array([len(new_ids)]), ids=new_ids, trained=trained)
+
+    @cached_property
+    def _special_names(self) -> dict[int, str]:
+        added = self._backend.get_added_tokens_decoder()
+        return {index: token.content for index, token in added.items() if token.special}
+
+    @cached_property
+    def _plain_backend(self) -> Any:
+        from tokenizers import AddedToken
+
+        backend = _build(self._definition)
+        backend.add_tokens([AddedToken(_STAND_IN, normalized=False)])
+        backend.encode_special_tokens = True
+        return backend
+
+
+def _build(definition: str) -> Any:
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # There is one worker a core already.
+    import tokenizers
+
+    return tokenizers.Tokenizer.from_str(definition)
+
+
+def _offsets(encodings: Sequence[Any]) -> Ints:
+    """`[2, N]`: the character at which each token starts, and at which it stops."""
+    pairs = itertools.chain.from_iterable(encoding.offsets for encoding in encodings)
+    return np.fromiter(itertools.chain.from_iterable(pairs), np.int64).reshape(-1, 2).T
