@@ -1,0 +1,107 @@
+"""What a trainer is handed."""
+
+from collections.abc import Mapping
+from typing import Any, NoReturn, Self
+
+import torch
+from torch.utils.data._utils.collate import default_collate_fn_map
+
+from batchwell._origins import Contents, Origin
+from batchwell._state import State
+from batchwell.errors import SpecError
+from batchwell.v1.run_pb2 import Run
+
+
+class Info:
+    """What a batch is, apart from its tensors. Every field is decoded when it is asked for."""
+
+    __slots__ = ("_contents", "_fingerprint", "_index")
+
+    def __init__(self, contents: Contents, index: int, fingerprint: Mapping[str, str]) -> None:
+        self._contents = contents
+        self._index = index
+        self._fingerprint = fingerprint
+
+    @property
+    def epoch(self) -> int:
+        return self._contents.step(self._index).epoch
+
+    @property
+    def step(self) -> int:
+        """Counted from 0 in each epoch. An endless stream never starts it again."""
+        return self._contents.step(self._index).number
+
+    @property
+    def tokens(self) -> int:
+        """Real tokens of the whole step, over all ranks."""
+        return self._contents.step(self._index).tokens
+
+    @property
+    def loss_tokens(self) -> int:
+        """Labels of the whole step that enter the loss, over all ranks: what to divide a summed loss by."""
+        return self._contents.step(self._index).loss_tokens
+
+    @property
+    def filler(self) -> torch.Tensor:
+        """A bool a row, on the CPU: True where the row only evens out the ranks in the last step."""
+        step = self._contents.step(self._index)
+        return torch.arange(step.rows, device="cpu") >= step.rows - step.filler_rows
+
+    @property
+    def origins(self) -> list[Origin]:
+        """The source, file and record of each example, in the order of rows and then from left to right."""
+        return [example.origin for example in self._contents.examples(self._index)]
+
+    @property
+    def references(self) -> list[str]:
+        """For a batch of prompts, each row's answer in the data, or "". Empty for other batches."""
+        return self._contents.references(self._index)
+
+    @property
+    def state(self) -> dict[str, Any]:
+        """The dataset's `state_dict()` just after this batch."""
+        step = self._contents.step(self._index)
+        return State(step.epoch, step.number + 1, step.position, self._fingerprint).to_dict()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _load_info, (self._contents.alone(self._index).SerializeToString(), self._fingerprint)
+
+    def __repr__(self) -> str:
+        return f"Info(epoch={self.epoch}, step={self.step}, tokens={self.tokens}, loss_tokens={self.loss_tokens})"
+
+
+def _load_info(run: bytes, fingerprint: Mapping[str, str]) -> Info:
+    return Info(Contents(Run.FromString(run)), 0, fingerprint)
+
+
+class Batch(dict[str, Any]):
+    """Exactly the model's keyword arguments: `model(**batch)`.
+
+    A batch from a dataset also has `info`. One that is built anew, as `Batch({...})`, has none.
+    """
+
+    info: Info
+
+    def to(self, device: torch.device | str | int, non_blocking: bool = False) -> Self:
+        """A batch with its tensors on that device. Their types stay as they are."""
+        moved = self.copy()
+        for key, value in self.items():
+            if isinstance(value, torch.Tensor):
+                moved[key] = value.to(device=device, non_blocking=non_blocking)
+        return moved
+
+    def copy(self) -> Self:
+        """A batch of the same tensors and info."""
+        copied = type(self)(self)
+        vars(copied).update(vars(self))
+        return copied
+
+
+def _refuse_to_collate(batches: Any, *, collate_fn_map: Any = None) -> NoReturn:
+    raise SpecError(
+        "A BatchDataset yields whole batches, and this DataLoader would batch them again. "
+        "Pass DataLoader(dataset, batch_size=None), or iterate over the dataset itself."
+    )
+
+
+default_collate_fn_map[Batch] = _refuse_to_collate

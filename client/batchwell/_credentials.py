@@ -1,0 +1,78 @@
+"""The bearer token and the TLS files, and what to say when a handshake fails."""
+
+import os
+import ssl
+from collections.abc import Mapping
+from pathlib import Path
+
+import grpc
+
+from batchwell.errors import SpecError
+
+File = str | os.PathLike[str]
+Tls = bool | File | Mapping[str, File | None] | None
+
+
+class Credentials:
+    def __init__(self, auth_token: str | None, tls: Tls) -> None:
+        self.metadata = _read_token(auth_token)
+        self._files = _read_tls(tls)
+
+    def open_channel(self, target: str, options: list[tuple[str, str | int]]) -> grpc.Channel:
+        if self._files is None:
+            return grpc.insecure_channel(target, options)
+        # Read for each connection, as certificates are renewed while a job runs.
+        pem = {role: path.read_bytes() for role, path in self._files.items()}
+        credentials = grpc.ssl_channel_credentials(pem.get("ca"), pem.get("key"), pem.get("cert"))
+        return grpc.secure_channel(target, credentials, options)
+
+    def explain(self, details: str) -> str | None:
+        """The remedy, if a connection failed over TLS, which no retry mends."""
+        return next((remedy for sign, remedy in _TLS_FAILURES if sign in details), None)
+
+
+_TLS_FAILURES = (
+    (
+        "CERTIFICATE_VERIFY_FAILED",
+        'Its certificate is not trusted. Pass the CA that signed it: tls="ca.pem".',
+    ),
+    ("Hostname Verification", "Its certificate is for another name. Use that name in the address."),
+    ("is not in peer certificate", "Its certificate is for another name. Use that name in the address."),
+    ("WRONG_VERSION_NUMBER", "It does not speak TLS. Leave tls out, or give the server a certificate."),
+)
+
+
+def _read_token(token: str | None) -> tuple[tuple[str, str], ...]:
+    if token is None:
+        token = os.environ.get("BATCHWELL_AUTH_TOKEN", "")
+    if not (isinstance(token, str) and token.isascii() and token.strip().isprintable()):
+        raise SpecError("The auth token must be a string of printable ASCII on one line. Copy it again.")
+    return (("authorization", f"Bearer {token.strip()}"),) if token.strip() else ()
+
+
+def _read_tls(tls: Tls) -> dict[str, Path] | None:
+    if tls is None or isinstance(tls, bool):
+        return {} if tls else None
+    given = dict(tls) if isinstance(tls, Mapping) else {"ca": tls}
+    named = {role: path for role, path in given.items() if path is not None}
+    if not set(named) <= {"ca", "cert", "key"} or ("cert" in named) != ("key" in named):
+        raise SpecError(
+            'tls takes True, a CA file, or {"ca": ..., "cert": ..., "key": ...} with cert and key together.'
+        )
+    for role, path in named.items():
+        if not isinstance(path, str | os.PathLike) or "-----" in str(path):
+            raise SpecError(f"The {role} of tls is not a path. Pass the path of a PEM file.")
+        if not (os.path.isfile(path) and os.access(path, os.R_OK)):
+            raise SpecError(f'The {role} of tls, "{path}", is not a readable file. Pass a PEM file.')
+    files = {role: Path(path).absolute() for role, path in named.items()}
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    try:  # gRPC would only fail to connect, without a reason.
+        if "ca" in files:
+            context.load_verify_locations(files["ca"])
+        if "cert" in files:
+            context.load_cert_chain(files["cert"], files["key"], password="")
+    except ssl.SSLError as error:
+        raise SpecError(
+            f"The files of tls can't be used ({error}). Pass PEM files, and the cert's own, unencrypted key."
+        ) from None
+    return files

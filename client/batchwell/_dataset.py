@@ -1,0 +1,255 @@
+"""The dataset that a trainer holds."""
+
+import logging
+import numbers
+import time
+from collections import deque
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch.utils.data import IterableDataset, get_worker_info
+
+from batchwell import _ranks
+from batchwell._batch import Batch, Info
+from batchwell._connection import DEFAULT_TIMEOUT, Cancellation, Connection
+from batchwell._credentials import Tls
+from batchwell._cursor import Cursor
+from batchwell._delivery import Delivery, Prepared
+from batchwell._prefetch import prefetch
+from batchwell._spec import to_spec
+from batchwell._state import State
+from batchwell._stats import Tally
+from batchwell.errors import BatchwellError, SpecError
+from batchwell.v1 import service_pb2, spec_pb2
+
+_CLIENT_KEYWORDS = "rank world_size group auth_token tls timeout prefetch device pin_memory"
+
+_log = logging.getLogger("batchwell")
+
+
+class BatchDataset(IterableDataset[Batch]):
+    """One rank's ready batches, streamed from a batchwell server.
+
+    Args:
+        address: "HOST:PORT" or a list of them. Default: BATCHWELL_ADDRESS, else a private local server.
+        rank, world_size, group: the data-parallel coordinates, as two numbers or a process group.
+            Default, read at first use: torch.distributed, else RANK and WORLD_SIZE, else 0 and 1.
+        auth_token: the server's bearer token. Default: BATCHWELL_AUTH_TOKEN.
+        tls: True, a CA file, or a dict of the files "ca", "cert" and "key".
+        timeout: seconds to go on trying while no server answers.
+        prefetch: batches to keep ready. 0 starts no thread.
+        device, pin_memory: where the tensors arrive.
+        **spec: what to read and how to batch it: data, tokenizer, task, max_length, batch_size and more.
+    """
+
+    def __init__(
+        self,
+        address: str | Sequence[str] | None = None,
+        *,
+        rank: int | None = None,
+        world_size: int | None = None,
+        group: Any = None,
+        auth_token: str | None = None,
+        tls: Tls = None,
+        timeout: float = DEFAULT_TIMEOUT,
+        prefetch: int = 32,
+        device: torch.device | str | int | None = None,
+        pin_memory: bool = False,
+        **spec: Any,
+    ) -> None:
+        if isinstance(dtype := spec.get("dense_mask"), torch.dtype):
+            spec["dense_mask"] = str(dtype).removeprefix("torch.")
+        self._spec = to_spec(spec, other_keywords=_CLIENT_KEYWORDS.split())
+        self._known_coordinates = _ranks.given_coordinates(rank, world_size, group)
+        self._prefetch = _whole_number("prefetch", prefetch)
+        self._device = _read_device(device)
+        self._pin_memory = pin_memory
+        self._connection = Connection(address, auth_token=auth_token, tls=tls, timeout=timeout)
+        self._cursor = Cursor()
+        self._last: Info | None = None  # Of the last batch handed out, if the state is past the cursor.
+        self._vocab_size: int | None = None
+        self._counts: dict[int, int] = {}
+        self._tally = Tally()
+        self._warned: set[str] = set()
+
+    def __iter__(self) -> Iterator[Batch]:
+        """One epoch from its start, or from the position that was just loaded."""
+        worker = get_worker_info()
+        if self._coordinates.world_size > 1:
+            _ranks.refuse_second_sharding()
+        if worker and (self._pin_memory or (self._device and self._device.type != "cpu")):
+            raise SpecError(
+                "device= and pin_memory= can't work in a DataLoader worker. Pass num_workers=0, which is "
+                "faster too, or use the DataLoader's own pin_memory and batch.to(device)."
+            )
+        if worker and worker.id:
+            return iter(())
+        if self._spec.repeat and self._last:
+            _log.warning("A new iterator starts the endless stream again. Keep the first one to go on.")
+        self._last, self._tally = None, Tally()
+        self._cursor.in_worker = worker is not None
+        return self._batches(self._cursor.start, self._tally)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the epoch of the next iteration. A loaded position is kept only by its own epoch."""
+        epoch, start = _whole_number("epoch", epoch), self._cursor.start
+        if epoch != start.epoch and not self._spec.repeat:
+            self._move_to(start.at_start_of(epoch))
+
+    def state_dict(self) -> dict[str, Any]:
+        """The place after the last batch handed out. It is equal on all ranks, and JSON-safe."""
+        self._refuse_in_parent(
+            "state_dict()", "Save batch.info.state, or use torchdata's StatefulDataLoader."
+        )
+        return self._last.state if self._last else self._cursor.start.to_dict()
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> None:
+        """Make the next iteration start at a saved place, under any world size and batch size.
+
+        A changed spec or changed data is refused, unless `strict` is False: then every source that is
+        unchanged keeps its position.
+        """
+        state = State.from_dict(state_dict)
+        if (worker := get_worker_info()) and worker.id:
+            return
+        if state.fingerprint:
+            resume = service_pb2.Resume(
+                fingerprint=state.fingerprint, position=state.position, allow_changes=not strict
+            )
+            response = self._resolve(resume)
+            for warning in response.warnings:
+                _log.warning("%s", warning)
+            position = response.position if state.position else b""
+            state = State(state.epoch, state.step, position, dict(response.resolution.fingerprint))
+        if state.fingerprint != self._cursor.start.fingerprint and self._cursor.start.fingerprint:
+            self._counts.clear()
+        self._move_to(state)
+
+    def count(self) -> int:
+        """The exact steps of the current epoch. The server passes over the data once, and caches it."""
+        if self._spec.repeat:
+            raise SpecError("An endless stream has no count. Ask a dataset with repeat=False.")
+        epoch, (rank, world_size) = self._cursor.start.epoch, self._coordinates
+        if epoch not in self._counts:
+            request = service_pb2.SurveyRequest(spec=self._spec, world_size=world_size, epoch=epoch)
+            [totals] = deque(self._connection.survey(request, rank), maxlen=1)
+            self._counts[epoch] = totals.steps
+        return self._counts[epoch]
+
+    def stats(self) -> dict[str, Any]:
+        """What became of the records, from the start of the latest iteration to the last batch handed out.
+
+        Over all ranks: "read", which is "delivered" plus the "dropped" and "skipped" of every reason,
+        and "cut" and "noted". Of this rank alone: "batches" and "waited_seconds".
+        """
+        self._refuse_in_parent("stats()", "Pass num_workers=0, which is faster too.")
+        return self._tally.report()
+
+    @property
+    def vocab_size(self) -> int:
+        """The tokenizer's full length, added tokens included."""
+        return self._vocab_size or self._resolve(None).resolution.vocab_size
+
+    def __repr__(self) -> str:
+        return f"<BatchDataset of {self._spec.task.name or 'no'} batches from {self._connection}>"
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A spawned worker has no process group to ask.
+        coordinates = self._known_coordinates or _ranks.distributed_coordinates()
+        return vars(self) | {"_known_coordinates": coordinates, "_spec": self._spec.SerializeToString()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _spec=spec_pb2.Spec.FromString(state["_spec"]))
+
+    @property
+    def _coordinates(self) -> _ranks.Coordinates:
+        if self._known_coordinates is None:
+            self._known_coordinates = _ranks.distributed_coordinates() or _ranks.environment_coordinates()
+        return self._known_coordinates
+
+    def _move_to(self, start: State) -> None:
+        self._cursor.start, self._cursor.in_worker, self._last = start, get_worker_info() is not None, None
+
+    def _refuse_in_parent(self, method: str, remedy: str) -> None:
+        if self._cursor.in_worker and get_worker_info() is None:
+            raise BatchwellError(
+                f"A DataLoader worker streams this dataset, so {method} is unknown here. {remedy}"
+            )
+
+    def _resolve(self, resume: service_pb2.Resume | None) -> service_pb2.ResolveResponse:
+        # This may come before the process group does, so it must not settle the coordinates.
+        rank, _ = self._known_coordinates or _ranks.distributed_coordinates() or (0, 1)
+        response = self._connection.resolve(service_pb2.ResolveRequest(spec=self._spec, resume=resume), rank)
+        self._vocab_size = response.resolution.vocab_size
+        return response
+
+    def _batches(self, start: State, tally: Tally) -> Generator[Batch, None, None]:
+        delivery, cancellation = Delivery(self._device, self._pin_memory), Cancellation()
+        runs = self._runs(start, delivery, cancellation)
+        if self._prefetch:
+            runs = prefetch(
+                runs, limit=self._prefetch, size=lambda one: len(one.run.steps), cancel=cancellation.cancel
+            )
+        asked = time.perf_counter()
+        with closing(runs):
+            for prepared in runs:
+                tally.waited_seconds += time.perf_counter() - asked
+                if not tally.batches and self._cursor.start == start:
+                    self._cursor.start = replace(
+                        start.at_start_of(start.epoch), fingerprint=prepared.fingerprint
+                    )
+                if prepared.run.counters:
+                    if tally.batches:
+                        self._warn(tally)
+                    tally.counters.update(dict(prepared.run.counters))
+                for step, batch in zip(prepared.run.steps, delivery.hand_out(prepared), strict=True):
+                    tally.batches += 1
+                    tally.delivered += step.records
+                    tally.tokens += step.tokens
+                    self._last = batch.info
+                    yield batch
+                asked = time.perf_counter()
+        self._warn(tally)
+
+    def _runs(
+        self, start: State, delivery: Delivery, cancellation: Cancellation
+    ) -> Generator[Prepared, None, None]:
+        fingerprint, (rank, world_size) = start.fingerprint, self._coordinates
+        request = service_pb2.StreamBatchesRequest(
+            spec=self._spec,
+            fingerprint=fingerprint,
+            rank=rank,
+            world_size=world_size,
+            epoch=start.epoch,
+            position=start.position,
+        )
+        with closing(self._connection.stream_batches(request, cancellation)) as responses:
+            for response in responses:
+                if response.HasField("resolution"):
+                    fingerprint = dict(response.resolution.fingerprint)
+                    self._vocab_size = response.resolution.vocab_size
+                elif response.HasField("run"):
+                    yield delivery.prepare(response.run, fingerprint)
+
+    def _warn(self, tally: Tally) -> None:
+        if self._coordinates.rank == 0:
+            tally.warn(self._warned)
+
+
+def _whole_number(name: str, value: Any) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not 0 <= int(value) < 1 << 63:
+        raise SpecError(f"{name} is {value!r}. Pass an integer from 0.")
+    return int(value)
+
+
+def _read_device(device: torch.device | str | int | None) -> torch.device | None:
+    try:
+        read = None if device is None else torch.device(device)
+    except (RuntimeError, TypeError) as error:
+        raise SpecError(f'device is {device!r} ({error}). Pass one such as "cuda" or "cpu".') from None
+    if read and read.type == "cuda" and not torch.cuda.is_available():
+        raise SpecError(f"device is {device!r}, and torch finds no CUDA device here. Leave device out.")
+    return read

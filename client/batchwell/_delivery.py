@@ -1,0 +1,120 @@
+"""Runs to batches of tensors on their device.
+
+`prepare` works ahead of the trainer, in the prefetch thread. `hand_out` does the rest in the trainer's
+thread, one batch at a time, because an L x L mask is too large to build ahead or to copy to a device.
+"""
+
+import logging
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from batchwell._batch import Batch, Info
+from batchwell._expand import Intervals, expand_run
+from batchwell._origins import Contents
+from batchwell.v1.run_pb2 import Run
+
+_log = logging.getLogger("batchwell")
+
+
+@dataclass(frozen=True)
+class Prepared:
+    run: Run
+    fingerprint: Mapping[str, str]
+    batches: list[Batch]
+    copied: torch.cuda.Event | None
+
+
+class Delivery:
+    """Make it in the trainer's thread, since "cuda" means that thread's current device."""
+
+    def __init__(self, device: torch.device | None, pin_memory: bool) -> None:
+        self._stream = None
+        if device is not None and device.type == "cuda":
+            self._stream = torch.cuda.Stream(device)
+            device = self._stream.device
+        elif pin_memory and not torch.cuda.is_available():
+            _log.warning("pin_memory=True does nothing here, as there is no CUDA device.")
+            pin_memory = False
+        self._device = None if device is None or device.type == "cpu" else device
+        self._pins = pin_memory or self._stream is not None
+        self._cuda_index = torch.cuda.current_device() if pin_memory and self._stream is None else -1
+
+    def prepare(self, run: Run, fingerprint: Mapping[str, str]) -> Prepared:
+        expanded = expand_run(run)
+        copied = None
+        if self._stream is not None:
+            with torch.cuda.stream(self._stream):
+                columns = self._to_tensors(run, expanded)
+                copied = self._stream.record_event()
+        elif self._pins:
+            with torch.cuda.device(self._cuda_index):  # Or pinning would open a context on device 0.
+                columns = self._to_tensors(run, expanded)
+        else:
+            columns = self._to_tensors(run, expanded)
+        contents = Contents(run)
+        batches = [Batch(zip(expanded, values, strict=True)) for values in zip(*columns, strict=True)]
+        for index, batch in enumerate(batches):
+            batch.info = Info(contents, index, fingerprint)
+        return Prepared(run, fingerprint, batches, copied)
+
+    def hand_out(self, prepared: Prepared) -> Iterator[Batch]:
+        masks = [tensor.name for tensor in prepared.run.tensors if tensor.HasField("intervals")]
+        batches = prepared.batches
+        batches.reverse()
+        while batches:
+            batch = batches.pop()  # Nothing but the trainer may hold a mask.
+            if prepared.copied is not None:
+                self._await_copy(batch, prepared.copied)
+            for name in masks:
+                batch[name] = build_mask(batch[name], pinned=self._pins and self._device is None)
+            yield batch
+
+    def _to_tensors(self, run: Run, expanded: dict[str, list[Any]]) -> list[list[Any]]:
+        convert = self._place if self._pins or self._device else torch.from_numpy
+        columns = []
+        for tensor, values in zip(run.tensors, expanded.values(), strict=False):
+            if isinstance(values[0], Intervals):
+                values = [
+                    one._replace(firsts=convert(one.firsts), stops=convert(one.stops)) for one in values
+                ]
+            elif isinstance(values[0], np.ndarray):
+                values = list(map(convert, values))
+                if tensor.dtype == "bfloat16":
+                    values = [value.bfloat16() for value in values]
+            columns.append(values)
+        return columns
+
+    def _place(self, array: Any) -> torch.Tensor:
+        tensor = torch.from_numpy(array)
+        if self._pins:
+            tensor = tensor.pin_memory()
+        return tensor.to(self._device, non_blocking=self._pins) if self._device else tensor
+
+    def _await_copy(self, batch: Batch, copied: torch.cuda.Event) -> None:
+        """Queue the trainer's stream behind the copy, and keep the memory from reuse until it is done."""
+        stream = torch.cuda.current_stream(self._device)
+        stream.wait_event(copied)
+        for value in batch.values():
+            for part in value if isinstance(value, Intervals) else (value,):
+                if isinstance(part, torch.Tensor):
+                    part.record_stream(stream)
+
+
+def build_mask(intervals: Intervals, pinned: bool = False) -> torch.Tensor:
+    """The mask, on the device of its intervals.
+
+    >>> build_mask(Intervals(torch.tensor([[0], [1]]), torch.tensor([[2], [2]]), 3, "bool"))
+    tensor([[False, False,  True],
+            [ True, False,  True]])
+    """
+    keys = torch.arange(intervals.keys, dtype=torch.int32, device=intervals.firsts.device)
+    mask = keys < intervals.firsts
+    mask |= keys >= intervals.stops
+    if intervals.dtype != "bool":
+        dtype = getattr(torch, intervals.dtype)
+        mask = torch.zeros_like(mask, dtype=dtype).masked_fill_(mask, torch.finfo(dtype).min)
+    return mask.pin_memory() if pinned else mask

@@ -1,0 +1,71 @@
+"""A place in a stream, and the dict that stands for it in a checkpoint."""
+
+import base64
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+from batchwell.errors import SpecError
+
+VERSION = 1
+
+_TYPES = {"version": int, "epoch": int, "step": int, "position": str, "fingerprint": str}
+_REMEDY = "Pass what state_dict() or batch.info.state gave, unchanged."
+
+
+@dataclass(frozen=True)
+class State:
+    epoch: int = 0
+    step: int = 0  # The number of the next step.
+    position: bytes = b""  # Empty at the start of the epoch.
+    fingerprint: Mapping[str, str] = field(default_factory=dict)  # Empty before the first batch ever.
+
+    def at_start_of(self, epoch: int) -> "State":
+        return State(epoch, fingerprint=self.fingerprint)
+
+    def to_dict(self) -> dict[str, Any]:
+        """
+        >>> State(1, 7, b"abc", {"seed": "0"}).to_dict()
+        {'version': 1, 'epoch': 1, 'step': 7, 'position': 'YWJj', 'fingerprint': '{"seed":"0"}'}
+        """
+        return {
+            "version": VERSION,
+            "epoch": self.epoch,
+            "step": self.step,
+            "position": base64.b64encode(self.position).decode(),
+            "fingerprint": json.dumps(dict(self.fingerprint), sort_keys=True, separators=(",", ":")),
+        }
+
+    @classmethod
+    def from_dict(cls, saved: Any) -> Self:
+        if not isinstance(saved, Mapping):
+            raise SpecError(f"The state is a {type(saved).__name__}, not a dict. {_REMEDY}")
+        if isinstance(version := saved.get("version"), int) and version > VERSION:
+            raise SpecError(
+                f"The state has version {version}, and this batchwell reads up to {VERSION}. "
+                "Upgrade batchwell to the release that saved it."
+            )
+        for key, kind in _TYPES.items():
+            if key not in saved:
+                raise SpecError(f'The state has no "{key}". {_REMEDY}')
+            if type(saved[key]) is not kind or (kind is int and not 0 <= saved[key] < 1 << 64):
+                raise _damaged(key)
+        try:
+            position = base64.b64decode(saved["position"], validate=True)
+        except ValueError:
+            raise _damaged("position") from None
+        if saved["step"] and not position:
+            raise _damaged("position")
+        try:
+            fingerprint = json.loads(saved["fingerprint"])
+        except ValueError:
+            raise _damaged("fingerprint") from None
+        is_flat = isinstance(fingerprint, dict) and all(isinstance(one, str) for one in fingerprint.values())
+        if not is_flat or (position and not fingerprint):
+            raise _damaged("fingerprint")
+        return cls(saved["epoch"], saved["step"], position, fingerprint)
+
+
+def _damaged(key: str) -> SpecError:
+    return SpecError(f'The state\'s "{key}" is damaged. {_REMEDY}')
