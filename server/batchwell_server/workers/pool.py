@@ -82,7 +82,7 @@ class WorkerPool:
     async def run(
         self, function: Callable[..., Result], *args: Any, job: str, affinity: str | None = None
     ) -> Result:
-        """`function(*args)` in a worker. Jobs take turns, and calls of one `affinity` meet the same worker."""
+        """`function(*args)` in a worker. Jobs take turns, and calls of one `affinity` share a worker."""
         if not self._tasks:
             raise RuntimeError(f"The {self._name} pool isn't running.")
         message = pickle.dumps((function, args), pickle.HIGHEST_PROTOCOL)

@@ -1,0 +1,222 @@
+import asyncio
+import itertools
+import logging
+import os
+import signal
+import time
+from contextlib import asynccontextmanager
+
+import pytest
+
+from batchwell_server.cache.cache import open_cache
+from batchwell_server.cache.redis import LEASE_SECONDS
+from tests.support.redis import Redis
+from tests.support.waiting import asynchronous, eventually
+
+KEYS = [f"key-{number}" for number in range(12)]
+
+
+@asynccontextmanager
+async def replica(url):
+    cache = open_cache(url, 0)
+    try:
+        yield cache
+    finally:
+        await cache.close()
+
+
+def giving(value, seconds=0):
+    return lambda: asyncio.sleep(seconds, value)
+
+
+def stored(redis):
+    return [(node.client, name) for node in redis.nodes for name in node.client.scan_iter()]
+
+
+async def fill(cache):
+    for key in KEYS:
+        assert await cache.get_or_compute(key, giving(key.encode())) == key.encode()
+
+
+async def works(cache):
+    await fill(cache)
+    return all([await cache.get(key) == key.encode() for key in KEYS])
+
+
+@pytest.fixture
+def levels(caplog):
+    """The levels of the cache's log lines so far. No line may hold the password."""
+    caplog.set_level(logging.INFO, "batchwell_server")
+    yield lambda: [record.levelname for record in caplog.records if record.name.startswith("batchwell")]
+    assert not any("s3cret" in record.getMessage() for record in caplog.get_records("call"))
+
+
+@asynchronous
+async def test_one_replica_reads_what_another_wrote(redis):
+    async with replica(redis.url) as writer, replica(redis.url) as reader:
+        for key, value in zip(KEYS, itertools.cycle([b"", b"\0", os.urandom(1 << 20)])):
+            assert await reader.get(key) is None
+            await writer.put(key, value)
+            assert await reader.get(key) == value
+        assert all(node.client.dbsize() for node in redis.nodes)
+        assert await reader.capacity() == len(redis.nodes) * 32 << 20
+        assert "127.0.0.1" in str(reader) and "s3cret" not in str(reader)
+
+
+@asynchronous
+async def test_only_a_value_with_a_time_to_live_expires(redis):
+    async with replica(redis.url) as cache:
+        await cache.put("lasting", b"1")
+        await cache.get_or_compute("passing", giving(b"2"), ttl=60)
+        ttls = {name: client.ttl(name) for client, name in stored(redis)}
+        assert ttls == {b"batchwell:lasting": -1, b"batchwell:passing": pytest.approx(55, abs=5)}
+
+
+DAMAGE = {
+    "a changed byte": lambda client, name: client.setrange(name, 17, b"?"),
+    "another format": lambda client, name: client.setrange(name, 7, b"\xff"),
+    "cut short": lambda client, name: client.set(name, client.get(name)[:-1]),
+    "empty": lambda client, name: client.set(name, b""),
+    "another type": lambda client, name: client.delete(name) and client.rpush(name, b"x"),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+@asynchronous
+async def test_a_damaged_value_is_a_miss_and_is_mended(redis, damage, levels):
+    async with replica(redis.url) as cache:
+        await fill(cache)
+        for client, name in stored(redis):
+            DAMAGE[damage](client, name)
+        assert [await cache.get(key) for key in KEYS] == [None] * len(KEYS)
+        assert await works(cache)
+        assert levels() == []
+
+
+@asynchronous
+async def test_a_value_under_another_key_is_a_miss(redis):
+    async with replica(redis.url) as cache:
+        await cache.put("{slot}a", b"value")
+        [(client, name)] = stored(redis)
+        client.copy(name, "batchwell:{slot}b")
+        assert (await cache.get("{slot}a"), await cache.get("{slot}b")) == (b"value", None)
+
+
+@asynchronous
+async def test_a_value_that_would_evict_much_is_computed_and_not_stored(redis):
+    async with replica(redis.url) as cache:
+        assert len(await cache.get_or_compute("large", giving(bytes(9 << 20)))) == 9 << 20
+        assert stored(redis) == []
+
+
+@asynchronous
+async def test_replicas_compute_a_value_once_even_when_that_outlasts_a_lease(redis):
+    computed = []
+
+    async def compute():
+        computed.append(await asyncio.sleep(LEASE_SECONDS * 1.2))
+        return b"value"
+
+    async with replica(redis.url) as one, replica(redis.url) as two:
+        values = await asyncio.gather(*(cache.get_or_compute("key", compute) for cache in [one, two] * 3))
+    assert values == [b"value"] * 6
+    assert len(computed) == 1
+
+
+@asynchronous
+async def test_a_caller_need_not_wait_for_a_holder_and_takes_over_from_a_cancelled_one(redis):
+    async with replica(redis.url) as one, replica(redis.url) as two:
+        holder = asyncio.create_task(one.get_or_compute("key", giving(b"never", 999)))
+        await eventually(lambda: stored(redis))
+        assert await one.get_or_compute("key", giving(b"mine"), wait=False) is None
+        assert await two.get_or_compute("key", giving(b"mine"), wait=False) is None
+        holder.cancel()
+        assert await two.get_or_compute("key", giving(b"mine")) == b"mine"
+
+
+@pytest.mark.parametrize("milliseconds", [300, None])
+@asynchronous
+async def test_a_lease_that_nobody_renews_is_taken_over(redis, milliseconds):
+    async with replica(redis.url) as cache:
+        await cache.put("lease:key", b"", milliseconds and milliseconds / 1000)
+        assert await cache.get_or_compute("key", giving(b"value")) == b"value"
+
+
+@asynchronous
+async def test_a_failed_computation_raises_and_frees_its_lease(redis):
+    async def fail():
+        raise KeyError("broken")
+
+    async with replica(redis.url) as cache:
+        with pytest.raises(KeyError):
+            await cache.get_or_compute("key", fail)
+        assert stored(redis) == []
+
+
+@asynchronous
+async def test_a_full_redis_is_still_read_and_is_written_again_when_it_has_room(redis, levels):
+    async with replica(redis.url) as cache:
+        await cache.put("old", b"value")
+        for node in redis.nodes:
+            node.client.config_set("maxmemory", 1)
+        try:
+            assert not await works(cache)
+            assert await cache.get("old") == b"value"
+        finally:
+            for node in redis.nodes:
+                node.client.config_set("maxmemory", "32mb")
+        assert await works(cache)
+        assert levels() == ["WARNING", "INFO"]
+
+
+@pytest.mark.parametrize("fault", ["frozen", "killed"])
+@asynchronous
+async def test_an_absent_redis_is_left_alone_and_used_again_when_it_is_back(redis, fault, levels):
+    node = redis.nodes[-1]
+    async with replica(redis.url) as cache:
+        assert await works(cache)
+        node.stop() if fault == "killed" else node.process.send_signal(signal.SIGSTOP)
+        try:
+            # With a timeout for each call, this would outlast the test.
+            for _ in range(50):
+                assert not await works(cache)
+        finally:
+            node.start() if fault == "killed" else node.process.send_signal(signal.SIGCONT)
+        await eventually(lambda: works(cache))
+        assert levels() == ["WARNING", "INFO"]
+
+
+@asynchronous
+async def test_a_busy_event_loop_and_512_callers_are_no_outage(redis, levels):
+    value = os.urandom(64 << 10)
+    async with replica(redis.url) as cache:
+        await cache.put("key", value)
+        reads = asyncio.gather(*(cache.get("key") for _ in range(512)))
+        await asyncio.sleep(0)
+        stop = time.monotonic() + 1.2
+        while time.monotonic() < stop:
+            pass
+        assert all(read == value for read in await reads)
+        assert levels() == []
+
+
+@asynchronous
+async def test_redis_may_start_after_the_cache(levels):
+    with Redis() as late:
+        late.stop()
+        async with replica(late.url) as cache:
+            assert not await works(cache)
+            assert await cache.capacity() == 0
+            late.start()
+            await eventually(lambda: works(cache))
+            assert levels() == ["WARNING", "INFO"]
+
+
+@asynchronous
+async def test_a_wrong_password_is_logged_once_and_only_slows(levels, caplog):
+    with Redis("--requirepass", "other") as node:
+        async with replica(f"redis://:s3cret@127.0.0.1:{node.port}") as cache:
+            assert not await works(cache)
+            await eventually(levels)
+    assert levels() == ["WARNING"]
+    assert "password" in caplog.text
