@@ -1,0 +1,73 @@
+# Each target installs what it needs: Python packages into .venv, programs as scripts/programs.sh says.
+PYTHON ?= python3
+export PATH := $(CURDIR)/.venv/bin:$(PATH):$(CURDIR)/.tools/bin
+
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --quiet
+# Installed first and alone, so that no other package picks another.
+TORCH := torch==2.13.0
+# Its output runs on protobuf 5 to 7. It needs an old protobuf itself, hence an environment of its own.
+GENERATOR := grpcio-tools==1.65.5
+PROTOC := .venv-proto/bin/python -m grpc_tools.protoc --proto_path=proto
+generate = $(PROTOC) --python_out=$(1) --pyi_out=$(1) proto/batchwell/v1/*.proto \
+	&& $(PROTOC) --grpc_python_out=$(1) proto/batchwell/v1/service.proto
+
+.PHONY: test lint proto-check proto demo soak bench
+
+test: lint
+	scripts/programs.sh redis-server chromium docker-compose minio
+	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+
+lint: .venv/.dev proto-check
+	scripts/programs.sh shellcheck
+	shellcheck .ci/run scripts/*.sh deploy/*.sbatch
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+proto-check: .venv-proto/.generator
+	scripts/programs.sh buf
+	cd proto && buf lint
+	@fresh=$$(mktemp -d) && trap 'rm -r "$$fresh"' EXIT && $(call generate,$$fresh) \
+		&& diff -r -x '__*' "$$fresh/batchwell/v1" client/batchwell/v1 \
+		|| { echo "The generated code is stale: run make proto."; exit 1; }
+
+proto: .venv-proto/.generator
+	$(call generate,client)
+
+demo: .venv/.demo
+	$(BIN)/python examples/demo.py $(ARGS)
+
+soak: .venv/.dev
+	scripts/programs.sh redis-server
+	$(BIN)/python -m tests.faults.soak $(ARGS)
+
+bench: .venv/.bench
+	scripts/programs.sh redis-server
+	$(BIN)/python -m benchmarks $(ARGS)
+
+.venv/.torch:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.11")'
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(PIP) $(TORCH)
+	@touch $@
+
+.venv/.demo: .venv/.torch pyproject.toml
+	$(PIP) --editable '.[server]'
+	@touch $@
+
+.venv/.dev: .venv/.torch pyproject.toml
+	$(PIP) --editable '.[dev]'
+	@touch $@
+
+# LitData's own requirements would bring torchvision, and with it another torch.
+.venv/.bench: .venv/.dev
+	$(PIP) matplotlib boto3 lightning-utilities obstore tifffile
+	$(PIP) --no-deps litdata==0.2.76
+	@touch $@
+
+.venv-proto/.generator:
+	$(PYTHON) -m venv .venv-proto
+	.venv-proto/bin/python -m pip install --quiet $(GENERATOR)
+	@touch $@
