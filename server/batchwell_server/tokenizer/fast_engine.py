@@ -1,5 +1,6 @@
 """`fastokens`, for the texts on which it can be trusted. `tokenizers` takes the others."""
 
+import contextlib
 import os
 from collections.abc import Sequence
 from functools import cached_property
@@ -7,11 +8,14 @@ from functools import cached_property
 import numpy as np
 
 from batchwell_server.core.arrays import Ints, starts_of, sum_each
-from batchwell_server.core.tokens import Tokens
+from batchwell_server.core.tokens import Tokens, concatenate
 from batchwell_server.tokenizer.engine import Spans, lay_end_to_end, overlapping, replace_sequences
 from batchwell_server.tokenizer.spelling import spell
 from batchwell_server.tokenizer.tokenizers_engine import TokenizersEngine
 from batchwell_server.tokenizer.vocabulary import Vocabulary
+
+# White space to the regular expressions of `fastokens` (PCRE2), but not to those of `tokenizers` (Oniguruma).
+_DISPUTED = "\u180e"
 
 
 class FastEngine:
@@ -25,8 +29,15 @@ class FastEngine:
         self._backend = fastokens.Tokenizer.from_json_str(definition)
 
     def encode(self, texts: Sequence[str]) -> Tokens:
-        ids, offsets = self._backend.encode_batch_flat(list(texts))
-        return Tokens.of(np.diff(np.frombuffer(offsets, "<i8")), ids=np.frombuffer(ids, "<u4"))
+        if not any(_DISPUTED in text for text in texts):
+            # It refuses a byte that the vocabulary lacks, where the reference leaves that byte out.
+            with contextlib.suppress(ValueError):
+                ids, offsets = self._backend.encode_batch_flat(list(texts))
+                return Tokens.of(np.diff(np.frombuffer(offsets, "<i8")), ids=np.frombuffer(ids, "<u4"))
+        if len(texts) <= 1:
+            return self._fallback.encode(texts)
+        half = len(texts) // 2
+        return concatenate([self.encode(texts[:half]), self.encode(texts[half:])])
 
     def encode_spans(self, texts: Sequence[str], spans: Sequence[Spans]) -> Tokens:
         """Where the tokens spell the text byte for byte, their lengths are the offsets."""

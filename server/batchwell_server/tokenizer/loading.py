@@ -100,6 +100,7 @@ def _describe(reference: Any, name: str, model_type: str, content: str) -> Vocab
         suffix=suffix,
         chat_templates={"default": templates} if isinstance(templates, str) else dict(templates),
         position_offset=(reference.pad_token_id or 0) + 1 if counts_from_pad else 0,
+        own_target_mode=hasattr(reference, "_switch_to_target_mode"),
     )
 
 

@@ -42,7 +42,10 @@ class Tokenizer:
 
     def encode_words(self, texts: Sequence[str]) -> Tokens:
         """With a `word_start` column. `words.py` says what a word is."""
-        tokens = self.encode(texts)
+        return self.mark_words(self.encode(texts))
+
+    def mark_words(self, tokens: Tokens) -> Tokens:
+        """The same column for ids that are at hand."""
         return tokens.with_columns(word_start=self._words.starts(tokens))
 
     def _narrow(self, tokens: Tokens) -> Tokens:

@@ -28,6 +28,8 @@ class Vocabulary:
     chat_templates: Mapping[str, str] = field(repr=False)
     # The first position of its model family: the pad id + 1 for RoBERTa's, else 0.
     position_offset: int
+    # Whether it encodes a decoder's targets in a way of their own, as translation models' tokenizers do.
+    own_target_mode: bool = False
 
     def special_id(self, role: str) -> int | None:
         """The id of "eos", "pad", "mask" and so on, where the tokenizer has one."""

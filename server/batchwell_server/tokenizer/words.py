@@ -8,7 +8,7 @@ import re
 
 import numpy as np
 
-from batchwell_server.core.arrays import Bools
+from batchwell_server.core.arrays import Bools, starts_of
 from batchwell_server.core.tokens import Tokens
 from batchwell_server.tokenizer.spelling import spell
 from batchwell_server.tokenizer.vocabulary import Vocabulary
@@ -39,7 +39,7 @@ class Words:
         self._closes |= self._added
 
     def starts(self, tokens: Tokens) -> Bools:
-        """For each token of these sequences, which lie end to end, whether it starts a word."""
+        """For each token of these sequences, end to end, whether it starts a word."""
         ids = tokens.flat("ids")
         latest_character = np.maximum.accumulate(np.arange(len(ids)) * self._has_character[ids])
         starts: Bools = self._opens[ids]
@@ -47,5 +47,5 @@ class Words:
         # A space that is a token by itself belongs to the word after it.
         starts[1:] &= ~self._bare_space[ids[:-1]] | self._added[ids[1:]]
         starts &= ~self._inside_character[ids]
-        starts[tokens.starts[tokens.lengths > 0]] = True
+        starts[starts_of(tokens.lengths)[tokens.lengths > 0]] = True
         return starts
