@@ -4,11 +4,17 @@ from typing import Any
 
 from batchwell_server.core.spec import Spec, check_choice
 from batchwell_server.tasks.causal import Causal
+from batchwell_server.tasks.glm import Glm
+from batchwell_server.tasks.glm_infill import GlmInfill
+from batchwell_server.tasks.prefix_lm import PrefixLm
 from batchwell_server.tasks.task import Task
 from batchwell_server.tokenizer.vocabulary import Vocabulary
 
 TASKS: dict[str, type[Task[Any]]] = {
     "causal": Causal,
+    "glm": Glm,
+    "glm_infill": GlmInfill,
+    "prefix_lm": PrefixLm,
 }
 
 

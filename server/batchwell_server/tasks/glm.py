@@ -1,0 +1,88 @@
+"""`glm`: a prompt and its response as ChatGLM-6B is tuned on them."""
+
+from collections import Counter
+from dataclasses import replace
+from typing import Annotated
+
+import numpy as np
+from msgspec import Meta
+
+from batchwell.v1.run_pb2 import Tensor
+from batchwell_server.core.examples import Examples
+from batchwell_server.core.spec import MAX_LENGTH
+from batchwell_server.core.tokens import Tokens, concatenate, constant, join
+from batchwell_server.sources.chunk import Chunk
+from batchwell_server.tasks.glm_base import GlmBase, GlmBaseOptions
+from batchwell_server.tasks.overlong import count_cuts, truncate
+from batchwell_server.tasks.prompts import encode_prompts, prompt_shapes
+from batchwell_server.tensors.frame import Frame
+from batchwell_server.tokenizer.tokenizer import Tokenizer
+
+
+class GlmOptions(GlmBaseOptions, frozen=True):
+    # As in the official code, the first counts gMASK, and the second sop and eop.
+    max_source_length: Annotated[int, Meta(ge=2, le=MAX_LENGTH)] | None = None
+    max_target_length: Annotated[int, Meta(ge=3, le=MAX_LENGTH)] | None = None
+    train_sop: bool = True
+    generate: bool = False
+
+
+class Glm(GlmBase[GlmOptions]):
+    """Source and target are cached apart, and joined when they are cut.
+
+    input_ids     s1    s2  gMASK  sop  t1  t2  eop
+    labels         -     -      -  sop  t1  t2  eop
+    position_ids   0     1      2    2   2   2    2
+                   0     0      0    1   2   3    4
+    """
+
+    overlong_choices = ("truncate", "truncate_left", "drop")
+
+    def configure(self) -> None:
+        self.gmask = self.require_token("gmask_token")
+        super().configure()
+        self.shapes = prompt_shapes(self.generate)
+
+    def token_settings(self) -> bool:
+        return self.generate
+
+    def encode(self, chunk: Chunk, tokenizer: Tokenizer) -> Examples:
+        return encode_prompts(chunk, tokenizer, self.generate)
+
+    def fit(self, examples: Examples, counts: Counter[str]) -> Examples:
+        sources, targets = examples.parts
+        ends = constant([] if self.generate else [self.eop], len(examples))
+        whole = sources.lengths + targets.lengths + ends.lengths
+        if self.options.max_source_length:
+            sources = truncate(sources, self.options.max_source_length - 1)
+        if self.options.max_target_length:
+            targets = truncate(targets, self.options.max_target_length - 2)
+        targets = join(targets, ends)
+
+        # However a row is cut, it keeps gMASK and sop, without which the model can't read it.
+        room = self.spec.max_length - 2
+        if self.overlong == "truncate_left":
+            sources = truncate(sources, np.maximum(room - targets.lengths, 0), self.overlong)
+        kept = sources.lengths + (targets.lengths if self.overlong == "drop" else 0) <= room
+        sources = sources.take(kept)
+        targets = truncate(targets.take(kept), room - sources.lengths)
+        count_cuts(whole[kept] - sources.lengths - targets.lengths, counts)
+        return examples.take(kept).with_parts(join(self._open(sources), targets))
+
+    def tensors(self, frame: Frame) -> dict[str, Tensor]:
+        if self.generate:
+            frame = replace(frame, examples=frame.examples.with_parts(self._mend(frame.examples.tokens)))
+        return super().tensors(frame)
+
+    def _open(self, sources: Tokens) -> Tokens:
+        """The sources, gMASK and sop: all that comes before the model writes."""
+        return join(
+            sources.with_columns(trained=np.zeros(sources.lengths.sum(), bool)),
+            constant([self.gmask], len(sources), trained=False),
+            self.sops(sources.lengths, trained=self.options.train_sop),
+        )
+
+    def _mend(self, prompts: Tokens) -> Tokens:
+        """Make filler an empty prompt, since ChatGLM's `generate` fails on a row with no gMASK."""
+        with_empty = concatenate([prompts, self._open(constant([], 1))])
+        return with_empty.take(np.where(prompts.lengths == 1, len(prompts), np.arange(len(prompts))))

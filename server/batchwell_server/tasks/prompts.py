@@ -1,0 +1,32 @@
+"""A prompt and its response as plain strings, for the tasks that tokenize the two apart."""
+
+import numpy as np
+
+from batchwell_server.core.examples import Examples
+from batchwell_server.sources.chunk import Chunk, Shape
+from batchwell_server.tokenizer.tokenizer import Tokenizer
+
+
+def prompt_shapes(generate: bool) -> tuple[Shape, ...]:
+    """Prompts for evaluation need no response."""
+    both = Shape(("prompt", "response"))
+    return (both, Shape(("prompt",), ("response",))) if generate else (both,)
+
+
+def encode_prompts(chunk: Chunk, tokenizer: Tokenizer, generate: bool) -> Examples:
+    """Two parts with no special token added. With `generate` the second is empty, and kept as a reference."""
+    prompts = chunk.columns["prompt"]
+    responses = [response or "" for response in chunk.columns.get("response", [""] * len(chunk))]
+    kept = []
+    for index, pair in enumerate(zip(prompts, responses, strict=True)):
+        if all(isinstance(value, str) for value in pair):
+            kept.append(index)
+        else:
+            cause = 'it holds a list of messages where this task reads a string (task="sft" reads messages)'
+            chunk.reject(index, "wrong_type", cause)
+    prompts, responses = [prompts[index] for index in kept], [responses[index] for index in kept]
+    return Examples(
+        (tokenizer.encode(prompts), tokenizer.encode([""] * len(kept) if generate else responses)),
+        chunk.records[kept],
+        references=np.array(responses, object) if generate else None,
+    )
