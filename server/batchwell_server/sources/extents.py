@@ -1,6 +1,6 @@
 """A source's files, and their division into extents that open independently."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
@@ -15,7 +15,7 @@ class File:
     # Relative to its data root. With `size`, all that the order and the fingerprint know of the file.
     name: str
     # What opens it. It may differ between replicas, and never reaches a client.
-    url: str
+    url: str = field(repr=False)
     size: int
     # Changes whenever the content may have: times and inode, or an ETag.
     version: str
@@ -25,6 +25,8 @@ class File:
     single_chunk: bool
     # A guess from name and size at how many bytes of records a stored byte holds.
     expansion: int = 1
+    # The URLs under which an HTTP redirect must stay. None allows any.
+    redirects: tuple[str, ...] | None = field(default=(), repr=False)
 
     @property
     def extents(self) -> int:

@@ -1,0 +1,118 @@
+"""From rows to roles: where a role's values stand in a file, and taking them from there."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+from batchwell_server.sources.faults import Fault, quoted
+from batchwell_server.sources.formats.blocks import Row, fold
+from batchwell_server.sources.messages import Message, parsed
+from batchwell_server.sources.roles import ROLES
+
+Column = str | int
+
+
+@dataclass(frozen=True)
+class Field:
+    """Where a file keeps a role. A record's value is the first that it has under one of `columns`."""
+
+    role: str
+    columns: tuple[Column, ...]
+    required: bool = False
+    # Columns whose text follows the prompt after a blank line, and one that holds earlier turns in pairs.
+    context: tuple[str, ...] = ()
+    history: tuple[str, ...] = ()
+
+    @property
+    def tops(self) -> set[Column]:
+        """The folded names of the file's own columns that this may read."""
+        return {top for column in (*self.columns, *self.context, *self.history) for top in tops_of(column)}
+
+
+def tops_of(column: Column) -> set[Column]:
+    return {fold(column), fold(column.partition(".")[0])} if isinstance(column, str) else {column}
+
+
+def pick(rows: list[Row], keys: Collection[Column], columns: Collection[Column]) -> list[Any]:
+    """Each row's first value under one of the columns, or None. `keys` holds all keys of the rows.
+
+    >>> pick([{"Text": "a"}, {"meta": {"texts": ["b"]}}, {}], ["Text", "meta"], ["text", "meta.texts.0"])
+    ['a', 'b', None]
+    """
+    values: list[Any] = [None] * len(rows)
+    for number, (key, path) in enumerate(way for column in columns for way in _ways(column, keys)):
+        found = [_descend(row.get(key), path) for row in rows] if path else [row.get(key) for row in rows]
+        values = (
+            [new if old is None else old for old, new in zip(values, found, strict=True)] if number else found
+        )
+    return values
+
+
+def _ways(column: Column, keys: Collection[Column]) -> list[tuple[Column, list[str]]]:
+    ways: list[tuple[Column, list[str]]] = [(key, []) for key in _spellings(column, keys)]
+    if isinstance(column, str) and "." in column:
+        top, *path = column.split(".")
+        ways += [(key, path) for key in _spellings(top, keys)]
+    return ways
+
+
+def _spellings(column: Column, keys: Collection[Column]) -> list[Column]:
+    folded = fold(column)
+    return sorted((key for key in keys if fold(key) == folded), key=lambda key: (key != column, key))
+
+
+def _descend(value: Any, path: list[str]) -> Any:
+    for step in path:
+        if isinstance(value, list):
+            value = value[int(step)] if step.isdecimal() and int(step) < len(value) else None
+        elif isinstance(value, dict):
+            value = (
+                value[step] if step in value else next((value[key] for key in _spellings(step, value)), None)
+            )
+        else:
+            return None
+    return value
+
+
+def read_field(field: Field, rows: list[Row], keys: Collection[Column]) -> tuple[list[Any], bool]:
+    """The role's value for each row, or the Fault that stands in its way, and whether any may be a Fault."""
+    role = ROLES[field.role]
+    values = pick(rows, keys, field.columns)
+    contexts, histories = pick(rows, keys, field.context), pick(rows, keys, field.history)
+    if role.is_ready(values) and not any(contexts) and not any(histories) and 0 not in contexts:
+        return values, False
+
+    def read(row: Row, value: Any, context: Any, history: Any) -> Any:
+        if value is None:
+            lack = f"the record has no {quoted(field.columns[:1])}"
+            present = (key for key in row if row[key] is not None)
+            return Fault(f"{lack} (it has values for: {quoted(present)})") if field.required else None
+        try:
+            value = value if role.is_ready([value]) else role.read(value)
+            if context not in (None, ""):
+                value = _join(value, role.read(context))
+            return _earlier_turns(history) + as_messages(value, "user") if history else value
+        except Fault as fault:
+            return fault
+
+    return list(map(read, rows, values, contexts, histories)), True
+
+
+def as_messages(value: str | list[Message], role: str) -> list[Message]:
+    return [{"role": role, "content": value}] if isinstance(value, str) else value
+
+
+def _join(prompt: Any, context: Any) -> str:
+    if not (isinstance(prompt, str) and isinstance(context, str)):
+        raise Fault("the prompt and its input are not both strings")
+    return f"{prompt}\n\n{context}" if prompt else context
+
+
+def _earlier_turns(history: Any) -> list[Message]:
+    pairs = parsed(history, "the history")
+    if not isinstance(pairs, list) or not all(
+        isinstance(pair, list) and list(map(type, pair)) == [str, str] for pair in pairs
+    ):
+        raise Fault("the history is not a list of [prompt, response] pairs")
+    roles = ("user", "assistant")
+    return [{"role": role, "content": text} for pair in pairs for role, text in zip(roles, pair, strict=True)]

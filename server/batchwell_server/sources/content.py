@@ -1,0 +1,160 @@
+"""From a file's stored bytes to its content: decompressed and, where it is text, in UTF-8."""
+
+import bz2
+import codecs
+import gzip
+import io
+import lzma
+import re
+import sys
+import zlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from batchwell.errors import DataError
+from batchwell_server.sources.extents import File
+from batchwell_server.sources.limits import MAX_READ_BYTES, MAX_WINDOW_BYTES
+from batchwell_server.sources.places import fetch
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
+_PIECE_BYTES = 64 << 10
+_MAX_FETCH_BYTES = 512 << 10
+
+
+@dataclass(frozen=True)
+class Compression:
+    name: str
+    suffixes: tuple[str, ...]
+    magic: bytes
+    open: Callable[[Any], Any]
+    # About the most that an open reader remembers of what it has read.
+    window_bytes: int
+
+
+COMPRESSIONS = (
+    Compression("gzip", (".gz", ".gzip"), rb"\x1f\x8b", gzip.open, 0),
+    Compression("bzip2", (".bz2",), rb"BZh[1-9](1AY&SY|\x17rE8P)", bz2.open, 4 << 20),
+    Compression("xz", (".xz",), rb"\xfd7zXZ\x00", lzma.open, 64 << 20),
+    Compression(
+        "zstd",
+        (".zst", ".zstd"),
+        rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18",
+        partial(
+            zstd.open, options={zstd.DecompressionParameter.window_log_max: MAX_WINDOW_BYTES.bit_length() - 1}
+        ),
+        8 << 20,
+    ),
+)
+
+# Wider encodings come first, since their marks begin like those of narrower ones.
+_MARKS = (
+    (rb"\xff\xfe\0\0|\0\0\xfe\xff", "utf-32"),
+    (rb"\xff\xfe|\xfe\xff", "utf-16"),
+    (rb"\xef\xbb\xbf", "utf-8"),
+    (rb"([^\0]\0\0\0){2}", "utf-32-le"),
+    (rb"(\0\0\0[^\0]){2}", "utf-32-be"),
+    (rb"([^\0]\0){2}", "utf-16-le"),
+    (rb"(\0[^\0]){2}", "utf-16-be"),
+)
+
+# What can't be decoded becomes a byte that is never valid in UTF-8, so that only its record fails.
+codecs.register_error("batchwell.mark", lambda error: ("\udcff", getattr(error, "end", 0)))
+
+
+class Stored(io.RawIOBase):
+    """The stored bytes of a file, in any order."""
+
+    def __init__(self, file: File) -> None:
+        self._file, self._position = file, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = max(offset + (0, self._position, self._file.size)[whence], 0)
+        return self._position
+
+    def read(self, size: int = -1) -> bytes:
+        left = self._file.size - self._position
+        size = left if size < 0 else min(size, left)
+        if size > MAX_READ_BYTES:
+            raise DataError(
+                f"{self._file.name} has a part of {size:,} bytes that must be read at once, and the limit is "
+                f"{MAX_READ_BYTES:,}. Write it in smaller record batches."
+            )
+        data = fetch(self._file, self._position, self._position + size)
+        self._position += len(data)
+        return data
+
+
+class _Joined(io.RawIOBase):
+    def __init__(self, pieces: Iterator[bytes]) -> None:
+        self._pieces, self._rest = filter(None, pieces), memoryview(b"")
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        rest = self._rest or memoryview(next(self._pieces, b""))
+        size = min(len(buffer), len(rest))
+        buffer[:size], self._rest = rest[:size], rest[size:]
+        return size
+
+
+def joined(pieces: Iterator[bytes]) -> io.BufferedReader:
+    return io.BufferedReader(_Joined(pieces), _PIECE_BYTES)
+
+
+def stored_pieces(file: File, start: int = 0, size: int = _PIECE_BYTES) -> Iterator[bytes]:
+    """The stored bytes from `start` on, in pieces that grow: a glance stays cheap, and so does a long read."""
+    while start < file.size:
+        yield fetch(file, start, start + size)
+        start, size = start + size, min(2 * size, _MAX_FETCH_BYTES)
+
+
+def compression_of(head: bytes) -> Compression | None:
+    return next((one for one in COMPRESSIONS if re.match(one.magic, head)), None)
+
+
+def decompress(pieces: Iterator[bytes], compression: Compression, name: str) -> Iterator[bytes]:
+    try:
+        with compression.open(joined(pieces)) as stream:
+            while piece := stream.read(_PIECE_BYTES):
+                yield piece
+    except EOFError:
+        raise DataError(
+            f"{name}: the {compression.name} archive is truncated. Copy or download it again."
+        ) from None
+    except (OSError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
+        if "too much memory" in str(error):
+            raise DataError(
+                f"{name}: the archive needs a window above the limit of {MAX_WINDOW_BYTES >> 20} MiB. "
+                "Compress it again without --long."
+            ) from None
+        raise DataError(
+            f"{name}: the {compression.name} archive is damaged ({error}). Copy or download it again."
+        ) from None
+
+
+def encoding_of(head: bytes, given: str) -> str:
+    """A byte order mark outranks what the spec says, which may be meant for the source's other files."""
+    marked = next((encoding for mark, encoding in _MARKS if re.match(mark, head)), "")
+    encoding = codecs.lookup(marked or given or "utf-8").name.removesuffix("-sig")
+    # With no mark, Python's own choice of byte order would depend on the machine.
+    return encoding + "-le" if encoding in ("utf-16", "utf-32") and not marked else encoding
+
+
+def transcode(pieces: Iterator[bytes], encoding: str) -> Iterator[bytes]:
+    decoder = codecs.getincrementaldecoder(encoding)("batchwell.mark")
+    for piece in pieces:
+        yield decoder.decode(piece).encode(errors="surrogatepass")
+    yield decoder.decode(b"", final=True).encode(errors="surrogatepass")

@@ -1,0 +1,35 @@
+"""The file formats. A new one is a module that turns a `Scan` into `Block`s, and a line in this table."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from batchwell_server.sources.formats import arrow, delimited, json, jsonl, parquet, text
+from batchwell_server.sources.formats.blocks import Block, Scan
+
+
+@dataclass(frozen=True)
+class Format:
+    read: Callable[[Scan], Iterator[Block]]
+    suffixes: tuple[str, ...] = ()
+    # How every file of a binary format begins.
+    magic: bytes = b""
+    # Names the format that a file's first bytes show, among formats that are often named for each other.
+    refine: Callable[[bytes], str] | None = None
+    # Whether any text file can be read this way.
+    prose: bool = False
+    # How its files divide into extents: between any two lines, between row groups, or else not at all.
+    lines: bool = False
+    row_groups: bool = False
+
+
+FORMATS = {
+    "jsonl": Format(jsonl.read, (".jsonl", ".ndjson", ".jsonlines", ".jl"), refine=json.refine, lines=True),
+    "json": Format(json.read, (".json",), refine=json.refine),
+    "parquet": Format(parquet.read, (".parquet", ".pq", ".parq"), magic=rb"PAR1[\x00-\x19]", row_groups=True),
+    "arrow": Format(arrow.read, (".arrow", ".arrows", ".feather", ".ipc"), magic=rb"ARROW1\0\0|\xff{4}"),
+    "csv": Format(delimited.read_csv, (".csv",)),
+    "tsv": Format(delimited.read_tsv, (".tsv", ".tab")),
+    "text": Format(text.read_lines, (".txt", ".text"), prose=True, lines=True),
+    "paragraphs": Format(text.read_paragraphs, prose=True),
+    "whole_file": Format(text.read_whole, prose=True),
+}

@@ -1,0 +1,27 @@
+"""Arrow IPC, as a file (Feather) or as a stream, which is what `datasets` saves."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from batchwell_server.sources.formats.blocks import Block, Scan
+from batchwell_server.sources.formats.columnar import needed_columns, opened, read_blocks
+
+
+def read(scan: Scan) -> Iterator[Block]:
+    import pyarrow as pa
+
+    with opened(scan, "Arrow") as source:
+        is_file = source.read(6) == b"ARROW1"
+        source.seek(0)
+        options = pa.ipc.IpcReadOptions(use_threads=False)
+        reader = (pa.ipc.open_file if is_file else pa.ipc.open_stream)(source, options=options)
+        names = reader.schema.names
+        columns = needed_columns(scan, names)
+
+        def batches() -> Iterator[Any]:
+            for batch in map(reader.get_batch, range(reader.num_record_batches)) if is_file else reader:
+                needed = batch.select(columns)
+                needed.validate(full=True)  # Offsets come straight from the file, and may point anywhere.
+                yield needed
+
+        yield from read_blocks(scan, batches(), names)

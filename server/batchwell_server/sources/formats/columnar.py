@@ -1,0 +1,136 @@
+"""What Parquet and Arrow share: record batches to blocks of rows. pyarrow is imported only when needed."""
+
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from batchwell.errors import DataError
+from batchwell_server.core.arrays import Ints, sum_each
+from batchwell_server.sources.content import Stored
+from batchwell_server.sources.faults import Fault, bad_encoding, too_large
+from batchwell_server.sources.formats.blocks import Block, Records, Row, Scan, fold
+from batchwell_server.sources.limits import MAX_COPY_BYTES, MAX_RECORD_BYTES
+
+# What a number, or any other value that is not a string, counts for in a chunk's size.
+_VALUE_BYTES = 4
+
+
+@contextmanager
+def opened(scan: Scan, kind: str) -> Iterator[Any]:
+    """The content as a file that can seek, with pyarrow's errors put into words."""
+    import pyarrow as pa
+
+    try:
+        if not scan.form.compression:
+            yield Stored(scan.extent.file)
+            return
+        with tempfile.TemporaryFile() as copy:
+            for piece in scan.form.pieces(scan.extent.file):
+                if copy.write(piece) and copy.tell() > MAX_COPY_BYTES:
+                    raise DataError(f"{scan.name} holds more than {MAX_COPY_BYTES >> 30} GiB. Decompress it.")
+            copy.seek(0)
+            yield copy
+    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+        cause = " ".join(str(error).split())[:300]
+        raise DataError(
+            f"{scan.name}: the {kind} file is damaged or truncated ({cause}). Copy or download it again."
+        ) from None
+
+
+def needed_columns(scan: Scan, names: Sequence[str]) -> list[str]:
+    """Never none, since the rows must still be counted."""
+    needed = [name for at, name in enumerate(names) if fold(name) in scan.needed or at in scan.needed]
+    return needed or list(names[:1])
+
+
+def read_blocks(
+    scan: Scan, batches: Iterable[Any], names: Sequence[str], first_row: int = 0
+) -> Iterator[Block]:
+    """Chunks end by the size of the values, so neither the batches' borders nor the encoding counts."""
+
+    def parse(parts: list[tuple[Any, Ints]], first: int) -> Records:
+        rows = [row for batch, sizes in parts for row in _rows(batch, sizes)]
+        numbered = [(at, names[at]) for at in scan.known if isinstance(at, int) and at < len(names)]
+        for at, name in numbered:
+            rows = [row if isinstance(row, Fault) else {**row, at: row.get(name)} for row in rows]
+        return Records(rows, first + np.arange(len(rows)), lambda row: f"{scan.name}, row {row + 1}", names)
+
+    held: list[tuple[Any, Ints]] = []
+    room, next_row = scan.chunk_bytes, first_row
+    for batch in batches:
+        sizes = sum(map(_sizes, batch.columns), np.ones(len(batch), np.int64))
+        ends, start = np.cumsum(sizes), 0
+        while start < len(batch):
+            if room <= 0:
+                yield Block(partial(parse, held, first_row), last=False)
+                held, room, first_row = [], scan.chunk_bytes, next_row
+            before = int(ends[start] - sizes[start])
+            stop = min(int(np.searchsorted(ends, before + room)) + 1, len(batch))
+            held.append((batch.slice(start, stop - start), sizes[start:stop]))
+            room, next_row, start = room - int(ends[stop - 1]) + before, next_row + stop - start, stop
+    yield Block(partial(parse, held, first_row), last=True)
+
+
+def _sizes(array: Any) -> Ints:
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    kind = array.type
+    if isinstance(kind, pa.BaseExtensionType):
+        return _sizes(array.storage)
+    if pa.types.is_dictionary(kind):
+        return np.append(_sizes(array.dictionary), 0)[np.asarray(array.indices.cast("int64").fill_null(-1))]
+    if pa.types.is_struct(kind):
+        return sum(map(_sizes, array.flatten()), np.zeros(len(array), np.int64))
+    if pa.types.is_map(kind):
+        return _sizes(array.cast(pa.list_(pa.struct([kind.key_field, kind.item_field]))))
+    if hasattr(kind, "value_field"):
+        lengths = np.asarray(pc.list_value_length(array).fill_null(0), np.int64)
+        return sum_each(_sizes(array.flatten()), lengths)
+    if kind in (pa.string_view(), pa.binary_view()):
+        return _sizes(array.cast(pa.large_binary()))
+    if kind in (pa.string(), pa.large_string(), pa.binary(), pa.large_binary()):
+        return np.asarray(pc.binary_length(array).fill_null(0), np.int64)
+    return np.full(len(array), _VALUE_BYTES, np.int64)
+
+
+def _rows(batch: Any, sizes: Ints) -> list[Row | Fault]:
+    fault = too_large()
+    try:
+        if sizes.max() <= MAX_RECORD_BYTES:
+            columns = list(map(_values, batch.columns))
+            names = batch.schema.names
+            return [dict(zip(names, values, strict=True)) for values in zip(*columns, strict=True)]
+    except UnicodeDecodeError:
+        fault = bad_encoding()
+    if len(batch) == 1:
+        return [fault]
+    return [row for at in range(len(batch)) for row in _rows(batch.slice(at, 1), sizes[at : at + 1])]
+
+
+def _values(array: Any) -> list[Any]:
+    kind = str(array.type)
+    values: list[Any] = array.to_pylist(maps_as_pydicts="lossy") if "map<" in kind else array.to_pylist()
+    return list(map(_restore, values)) if "struct<" in kind or "binary" in kind else values
+
+
+def _restore(value: Any) -> Any:
+    """Arrow gives every struct the keys of all the others, as nulls. Some writers store text as bytes."""
+    if type(value) is dict:
+        return {
+            key: item if type(item) is str else _restore(item)
+            for key, item in value.items()
+            if item is not None
+        }
+    if type(value) is list:
+        return list(map(_restore, value))
+    if type(value) is bytes:
+        try:
+            return value.decode()
+        except UnicodeDecodeError:
+            pass  # An image, say: it is refused only if a role needs it.
+    return value

@@ -1,0 +1,162 @@
+"""JSON documents, read as a stream: an array of records, one under a key like "data", or records in a row."""
+
+import io
+import json
+import re
+from codecs import BOM_UTF8
+from collections.abc import Iterator
+from contextlib import suppress
+
+import numpy as np
+
+from batchwell.errors import DataError
+from batchwell_server.sources.faults import too_deep
+from batchwell_server.sources.formats.blocks import Block, Records, Scan, cut, fold
+from batchwell_server.sources.formats.jsonl import parse_records
+from batchwell_server.sources.formats.lines import oversized
+from batchwell_server.sources.limits import MAX_RECORD_BYTES
+
+_WRAPPERS = ("data", "dataset", "records", "rows", "items", "examples", "instances", "samples", "results")
+_PIECE_BYTES = 64 << 10
+# An error this near the end of what was read may come from a word or an escape that is cut in two.
+_TOKEN_BYTES = 16
+
+_SPACE = re.compile(r"[ \t\r\n]*")
+_find_end = json.JSONDecoder(strict=False, parse_int=len, parse_float=len).raw_decode
+
+
+class _Cursor:
+    """Steps over JSON values. Bytes are held as Latin-1, so that they come back exactly as they were."""
+
+    def __init__(self, stream: io.BufferedIOBase, name: str) -> None:
+        self._stream, self._name = stream, name
+        self._text = stream.read(_PIECE_BYTES).removeprefix(BOM_UTF8).decode("latin-1")
+        self._at, self._line = 0, 1
+
+    def peek(self) -> str:
+        """The next character that is not a space. Empty at the end."""
+        for _ in range(MAX_RECORD_BYTES // _PIECE_BYTES):
+            self._at = _SPACE.match(self._text, self._at).end()  # type: ignore[union-attr]
+            if self._at < len(self._text) or not self._read_on():
+                return self._text[self._at : self._at + 1]
+        raise oversized(self._place(self._at))
+
+    def take(self, character: str) -> bool:
+        found = self.peek() == character
+        self._at += found
+        return found
+
+    def expect(self, character: str) -> None:
+        if not self.take(character):
+            raise self._broken(f"Expecting '{character}'", self._at)
+
+    def value(self) -> bytes:
+        self.peek()
+        while True:
+            try:
+                end = _find_end(self._text, self._at)[1]
+                if end + _TOKEN_BYTES < len(self._text) or not self._read_on():
+                    start, self._at = self._at, end
+                    return self._text[start:end].encode("latin-1")
+            except json.JSONDecodeError as error:
+                at = len(self._text) if error.msg.startswith("Unterminated") else error.pos
+                if at + _TOKEN_BYTES < len(self._text) or not self._read_on():
+                    raise self._broken(error.msg.removesuffix(" at"), at) from None
+            except RecursionError:
+                raise DataError(f"{self._place(self._at)}: {too_deep().cause}. Flatten it.") from None
+
+    def _read_on(self) -> bool:
+        held = len(self._text) - self._at
+        if held > MAX_RECORD_BYTES + _TOKEN_BYTES:
+            raise oversized(self._place(self._at))
+        piece = self._stream.read(max(min(held, MAX_RECORD_BYTES - held), _PIECE_BYTES))
+        if piece:
+            self._line += self._text.count("\n", 0, self._at)
+            self._text, self._at = self._text[self._at :] + piece.decode("latin-1"), 0
+        return bool(piece)
+
+    def _place(self, at: int) -> str:
+        line = self._line + self._text.count("\n", 0, at)
+        return f"{self._name}, line {line}"
+
+    def _broken(self, cause: str, at: int) -> DataError:
+        cause = "the file ends too early, so it may be truncated" if at >= len(self._text) else cause
+        return DataError(
+            f"{self._place(at)}: this is not valid JSON ({cause}). Fix the file: in a JSON document, "
+            "the records after a break can't be found."
+        )
+
+
+def read(scan: Scan) -> Iterator[Block]:
+    def parse(texts: list[bytes], before: int) -> Records:
+        numbers = before + np.arange(len(texts))
+        return parse_records(texts, numbers, lambda index: f"{scan.name}, record {index + 1}")
+
+    return cut(((len(text), text) for text in _records(scan)), scan.chunk_bytes, parse)
+
+
+def refine(head: bytes) -> str:
+    """Whether a file that begins so holds lines or a document, whatever its name says."""
+    lines = [line for line in map(bytes.strip, head.split(b"\n", 64)) if line][:8]
+    whole = list(map(_is_whole, lines))
+    if (
+        not lines
+        or lines[0][:1] not in b"{["
+        or (len(lines) > 1 and (whole[0] or 2 * sum(whole) > len(lines)))
+    ):
+        return "jsonl"
+    if lines[0].startswith(b"[") or _is_wrapped(head):
+        return "json"
+    # The first record is not one whole line: it is cut off by the head's end, broken, or spread over lines.
+    spread = len(lines) > 1 and not all(whole[1:]) and not lines[1].startswith(b"{")
+    return "json" if spread or lines[0].endswith((b"{", b"[")) else "jsonl"
+
+
+def _is_whole(line: bytes) -> bool:
+    with suppress(ValueError, RecursionError):
+        return line[:1] in b"{[" and _find_end(line.decode("latin-1"))[1] == len(line)
+    return False
+
+
+def _is_wrapped(head: bytes) -> bool:
+    with suppress(DataError):
+        cursor = _Cursor(io.BytesIO(head), "")
+        return cursor.take("{") and _seek_records(cursor)
+    return False
+
+
+def _seek_records(cursor: _Cursor) -> bool:
+    """Go through an object up to its next array of records, or else past its end."""
+    while not cursor.take("}"):
+        key = cursor.value().decode("latin-1").strip('"')
+        cursor.expect(":")
+        if fold(key) in _WRAPPERS and cursor.peek() == "[":
+            return True
+        cursor.value()
+        cursor.take(",")
+    return False
+
+
+def _records(scan: Scan) -> Iterator[bytes]:
+    # Columns that are passed by name may lie in what would otherwise be taken for a wrapper.
+    wrapped = scan.known.isdisjoint(_WRAPPERS) and _is_wrapped(scan.open().read(_PIECE_BYTES))
+    cursor = _Cursor(scan.open(), scan.name)
+    while start := cursor.peek():
+        if start == "[":
+            yield from _elements(cursor)
+        elif wrapped:
+            cursor.expect("{")
+            while _seek_records(cursor):
+                yield from _elements(cursor)
+                cursor.take(",")
+        else:
+            yield cursor.value()
+        cursor.take(",")
+
+
+def _elements(cursor: _Cursor) -> Iterator[bytes]:
+    cursor.expect("[")
+    while not cursor.take("]"):
+        yield cursor.value()
+        if cursor.peek() != "]":
+            cursor.expect(",")

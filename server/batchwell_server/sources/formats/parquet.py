@@ -1,0 +1,75 @@
+"""Parquet. A row group belongs to the extent that holds its first byte, and only needed columns are read."""
+
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import Any
+
+from batchwell_server.sources.content import Stored
+from batchwell_server.sources.extents import File
+from batchwell_server.sources.formats.blocks import Block, Scan
+from batchwell_server.sources.formats.columnar import needed_columns, opened, read_blocks
+from batchwell_server.sources.formats.lines import oversized
+from batchwell_server.sources.limits import MAX_RECORD_BYTES
+
+_BUFFER_BYTES = 256 << 10
+_MAX_BATCH_ROWS = 512
+
+
+def read(scan: Scan) -> Iterator[Block]:
+    import pyarrow.parquet as pq
+
+    with opened(scan, "Parquet") as source:
+        footer = pq.read_metadata(source) if scan.form.compression else _footer(scan.extent.file)
+        table = pq.ParquetFile(
+            source,
+            metadata=footer,
+            buffer_size=_BUFFER_BYTES,
+            pre_buffer=False,
+            page_checksum_verification=True,
+        )
+        names = table.schema_arrow.names
+        columns = needed_columns(scan, names)
+        groups, first_row = _row_groups(scan, footer)
+
+        def batches() -> Iterator[Any]:
+            for index in groups:
+                row_bytes = _row_bytes(footer.row_group(index), columns)
+                if row_bytes > MAX_RECORD_BYTES:
+                    raise oversized(f"{scan.name}, row group {index + 1}")
+                rows = min(_BUFFER_BYTES // row_bytes + 1, _MAX_BATCH_ROWS)
+                yield from table.iter_batches(rows, [index], columns, use_threads=False)
+
+        yield from read_blocks(scan, batches(), names, first_row)
+
+
+@lru_cache(maxsize=16)
+def _footer(file: File) -> Any:
+    import pyarrow.parquet as pq
+
+    return pq.read_metadata(Stored(file))
+
+
+def _row_groups(scan: Scan, footer: Any) -> tuple[list[int], int]:
+    """The extent's row groups, and the number of rows before them."""
+    groups, rows_before, start = [], 0, 0
+    for index in range(footer.num_row_groups):
+        group = footer.row_group(index)
+        if group.num_rows and group.num_columns:
+            first = group.column(0)
+            # Kept rising and inside the file, so that each group has one extent whatever the footer says.
+            start = max(start, first.dictionary_page_offset or first.data_page_offset)
+            start = min(start, scan.extent.file.size - 1)
+            if start < scan.extent.start:
+                rows_before += group.num_rows
+            elif start < scan.extent.stop:
+                groups.append(index)
+    return groups, rows_before
+
+
+def _row_bytes(group: Any, columns: list[str]) -> int:
+    parts = map(group.column, range(group.num_columns))
+    prefixes = tuple(f"{column}." for column in columns)
+    total = sum(
+        part.total_uncompressed_size for part in parts if f"{part.path_in_schema}.".startswith(prefixes)
+    )
+    return max(int(total // group.num_rows), 1)

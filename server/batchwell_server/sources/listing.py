@@ -1,0 +1,132 @@
+"""From the names in a spec to a source's files, each with its division into extents."""
+
+import codecs
+import re
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from itertools import islice
+
+from batchwell.errors import DataError, SpecError
+from batchwell_server.core.spec import Source, check_choice
+from batchwell_server.sources import urls
+from batchwell_server.sources.extents import File, Listing
+from batchwell_server.sources.faults import quoted
+from batchwell_server.sources.formats import FORMATS
+from batchwell_server.sources.limits import MAX_FILES
+from batchwell_server.sources.places import place_of
+from batchwell_server.sources.roles import ROLES
+from batchwell_server.sources.roots import DataRoots
+from batchwell_server.sources.sniff import guess, sniff
+
+# These three decide the division, so they are part of the order.
+_SNIFFED_FILES = 256
+_CHUNKS_IN_TABLE_EXTENT = 64
+_EXPANSION = 3
+
+_SNIFFING_THREADS = 16
+
+_NOT_DATA = re.compile(
+    r"(readme|licen[cs]e|copying|notice|changelog|citation|authors|requirements|checksums|(md5|sha\d+)sums?)"
+    r"(\.txt|\.md|\.rst)?|(readme|licen[cs]e)[-_.].*\.(txt|md)|_success|_(common_)?metadata|~\$.*"
+    r"|(dataset_infos?|dataset_dict|dataset-metadata|state|croissant)\.json|cache-[0-9a-f]{16}.*\.arrow",
+    re.IGNORECASE,
+)
+
+
+def list_source(source: Source, roots: DataRoots, chunk_bytes: int) -> Listing:
+    _check(source)
+    found: dict[tuple[str, str], File] = {}
+    for name in source.data:
+        found.update(((file.name, file.url), file) for file in _find(name, source.format, roots))
+        _check_count(len(found))
+    files = [found[key] for key in sorted(found)]
+    divisible = _divisible_lines(files, source, chunk_bytes)
+    return Listing(
+        tuple(_divide(file, source, chunk_bytes, file in divisible) for file in files), chunk_bytes
+    )
+
+
+def _check(source: Source) -> None:
+    if source.format:
+        check_choice("format", source.format, FORMATS)
+    for role in source.columns:
+        check_choice("role in columns", role, ROLES)
+    if source.encoding:
+        try:
+            "a".encode(source.encoding)
+            codecs.getincrementaldecoder(source.encoding)("batchwell.mark").decode(b"a")
+        except (LookupError, ValueError):
+            raise SpecError(
+                f'Unknown encoding {quoted([source.encoding])}. Pass one by Python\'s name, such as "cp1252".'
+            ) from None
+
+
+def _check_count(count: int) -> None:
+    if count > MAX_FILES:
+        raise DataError(
+            f"The source has more than {MAX_FILES:,} files, which is the limit. Join them into larger ones."
+        )
+
+
+def _find(name: str, format: str, roots: DataRoots) -> list[File]:
+    url = roots.resolve(name)
+    place = place_of(url)
+    if file := place.find_file(url, roots):
+        return [file]
+    files = list(islice(place.find_files(url, roots), MAX_FILES + 1))
+    _check_count(len(files))
+    if data := _data_among(files, format):
+        return data
+    left_out = f" (only {quoted(sorted(file.name for file in files), most=5)})" if files else ""
+    raise DataError(
+        f'No data file is found at "{urls.public(name)[:500]}"{left_out}. Names are as the server sees them, '
+        f"relative to the first of its data roots: {roots}."
+    )
+
+
+def _data_among(files: list[File], format: str) -> list[File]:
+    """Leave out what comes with a dataset. Where no name tells a format, the files speak for themselves."""
+    files = [file for file in files if not _NOT_DATA.fullmatch(file.name.rpartition("/")[2])]
+    if format and FORMATS[format].prose:
+        return files
+    named = [file for file in files if guess(file.name) != ("", False)]
+    if format:
+        read_alike = {name for name, other in FORMATS.items() if other.refine is FORMATS[format].refine}
+        family = read_alike if FORMATS[format].refine else {format}
+        named = [file for file in named if guess(file.name)[0] in family] or named
+    return named or files
+
+
+def _divisible_lines(files: list[File], source: Source, chunk_bytes: int) -> set[File]:
+    """The large files that hold a record a line in plain UTF-8. Of very many, the first speak for all."""
+
+    def is_divisible(file: File) -> bool:
+        form = sniff(file, source.format, source.encoding)
+        return form.plain and FORMATS[form.format].lines
+
+    by_suffix = defaultdict(list)
+    for file in files:
+        named, compressed = guess(file.name)
+        format = FORMATS[source.format or named or "json"]
+        if file.size > chunk_bytes and not compressed and (format.lines or format.refine):
+            by_suffix[named].append(file)
+    divisible: set[File] = set()
+    with ThreadPoolExecutor(_SNIFFING_THREADS) as threads:
+        for alike in by_suffix.values():
+            verdicts = list(threads.map(is_divisible, alike[:_SNIFFED_FILES]))
+            verdicts += [all(verdicts)] * (len(alike) - len(verdicts))
+            divisible.update(file for file, verdict in zip(alike, verdicts, strict=True) if verdict)
+    return divisible
+
+
+def _divide(file: File, source: Source, chunk_bytes: int, by_lines: bool) -> File:
+    named, compressed = guess(file.name)
+    format = FORMATS.get(source.format or named)
+    if by_lines:
+        return replace(file, extent_bytes=chunk_bytes, single_chunk=True)
+    if compressed:
+        return replace(file, expansion=_EXPANSION)
+    if format and format.row_groups:
+        return replace(file, extent_bytes=_CHUNKS_IN_TABLE_EXTENT * chunk_bytes, expansion=_EXPANSION)
+    return replace(file, single_chunk=bool(format and not format.magic and file.size <= chunk_bytes))

@@ -1,0 +1,31 @@
+"""Where files are kept. Each kind of place finds files, and fetches a range of one's bytes."""
+
+import importlib
+from collections.abc import Iterator
+from typing import Protocol, cast
+
+from batchwell_server.sources import urls
+from batchwell_server.sources.extents import File
+from batchwell_server.sources.roots import DataRoots
+
+
+class Place(Protocol):
+    def find_file(self, url: str, roots: DataRoots) -> File | None:
+        """The file of exactly this name, if there is one."""
+
+    def find_files(self, url: str, roots: DataRoots) -> Iterator[File]:
+        """The files under a folder, or under what a glob matches. Hidden ones are left out."""
+
+    def fetch(self, file: File, start: int, stop: int) -> bytes:
+        """Stored bytes, which are certain to be those of the listed version."""
+
+
+def place_of(url: str) -> Place:
+    # Imported on demand: a server that reads local files needs no network library.
+    module = "web" if urls.is_web(url) else "stores" if urls.scheme_of(url) else "local"
+    return cast(Place, importlib.import_module(f"{__name__}.{module}"))
+
+
+def fetch(file: File, start: int, stop: int) -> bytes:
+    stop = min(stop, file.size)
+    return place_of(file.url).fetch(file, start, stop) if start < stop else b""

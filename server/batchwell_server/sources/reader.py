@@ -1,0 +1,184 @@
+"""From an extent to its chunks. This runs in a worker process, on one thread."""
+
+from collections import Counter
+from dataclasses import replace
+from functools import lru_cache
+from itertools import chain, compress
+from typing import Any, cast
+
+import numpy as np
+
+from batchwell.errors import DataError
+from batchwell_server.sources.chunk import Chunk, Reading, Shape, record_error
+from batchwell_server.sources.columns import Column, Field, pick, read_field
+from batchwell_server.sources.extents import Extent, File
+from batchwell_server.sources.faults import Fault
+from batchwell_server.sources.form import Form
+from batchwell_server.sources.formats import FORMATS
+from batchwell_server.sources.formats.blocks import Records, Row, Scan
+from batchwell_server.sources.limits import MAX_RECORD_BYTES
+from batchwell_server.sources.places import fetch
+from batchwell_server.sources.pool import Pool, Reader
+from batchwell_server.sources.shapes import Sample, detect, known_columns, possible_shapes
+from batchwell_server.sources.sniff import sniff
+from batchwell_server.sources.split import in_validation
+
+# A file's shape is detected from this many records, or from those in so many bytes.
+_SAMPLE_RECORDS = 32
+_SAMPLE_BYTES = 1 << 20
+_SAMPLE_STEP_BYTES = 16 << 10
+# How many unreadable records a file may begin with before it is taken to be in another format.
+_MAX_FIRST_FAULTS = 10_000
+
+_BUFFER_BYTES = 1 << 20
+_NO_RECORDS = Records([], np.zeros(0, np.int64), str)
+
+_pool = Pool()
+
+
+def read_chunk(extent: Extent, index: int, reading: Reading) -> Chunk:
+    """Chunk `index` of the extent. Beyond its end, that is an empty last one."""
+    file = extent.file
+    shapes = tuple(possible_shapes(reading.shapes, reading.columns))
+    form = sniff(file, reading.format, reading.encoding)
+    _check_division(file, form)
+    known, fields = _detect(file, form, shapes, tuple(reading.columns.items()), reading.on_error)
+    scan = Scan(
+        extent=extent,
+        form=form,
+        chunk_bytes=MAX_RECORD_BYTES if file.single_chunk else reading.chunk_bytes,
+        known=known,
+        needed=frozenset(top for field in fields for top in field.tops),
+    )
+    records, last = _read_records(scan, index)
+    return _assemble(records, last, fields, reading)
+
+
+def _check_division(file: File, form: Form) -> None:
+    format = FORMATS[form.format]
+    if file.extents > 1 and not (form.plain and (format.lines if file.single_chunk else format.row_groups)):
+        raise DataError(
+            f"{file.name} is not saved like the other files with its suffix, or as its name says: it holds "
+            f"{form.format}{f' in {form.compression.name}' if form.compression else ''}, as {form.encoding}. "
+            "Save it as they are, or give it a suffix that fits."
+        )
+
+
+@lru_cache(maxsize=4096)
+def _detect(
+    file: File, form: Form, shapes: tuple[Shape, ...], given: tuple[tuple[str, Column], ...], on_error: str
+) -> tuple[frozenset[Column], tuple[Field, ...]]:
+    known = _known(given)
+    scan = Scan(
+        extent=Extent(file, 0, file.size),
+        form=form,
+        chunk_bytes=_SAMPLE_STEP_BYTES,
+        known=known,
+        needed=known,
+    )
+    sample = _sample(scan, on_error)
+    return known, detect(sample, shapes, dict(given)) if sample.rows else ()
+
+
+@lru_cache(maxsize=64)
+def _known(given: tuple[tuple[str, Column], ...]) -> frozenset[Column]:
+    return known_columns(dict(given))
+
+
+def _sample(scan: Scan, on_error: str) -> Sample:
+    rows: list[Row] = []
+    faults: list[tuple[Records, int, Fault]] = []
+    for number, block in enumerate(FORMATS[scan.form.format].read(scan), 1):
+        records = block.parse()
+        for at, row in zip(records.numbers.tolist(), records.rows, strict=True):
+            if isinstance(row, Fault):
+                faults.append((records, at, row))
+            else:
+                rows.append(row)
+        read = number * scan.chunk_bytes
+        if block.last or len(rows) >= _SAMPLE_RECORDS or (rows and read >= _SAMPLE_BYTES):
+            break
+        if faults and not rows and (on_error == "raise" or len(faults) > _MAX_FIRST_FAULTS):
+            break
+        if read > MAX_RECORD_BYTES:
+            raise DataError(f"{scan.name} has no record in its first {read >> 20} MiB. Check its format.")
+    if faults and not rows and (on_error == "raise" or not block.last):
+        records, at, fault = faults[0]
+        if on_error == "raise":
+            raise record_error(records.locate(at), fault.cause)
+        raise DataError(f"{records.locate(at)}: {fault.cause}, and no record is readable. Check the format.")
+    rows = rows[:_SAMPLE_RECORDS]
+    return Sample(scan.name, rows, list(dict.fromkeys(chain(records.unread, *rows))))
+
+
+def _read_records(scan: Scan, index: int) -> tuple[Records, bool]:
+    file = scan.extent.file
+    if reader := _pool.take(scan, index):
+        fetch(file, 0, 1)  # What the reader holds would hide a change to the file.
+    else:
+        reader = Reader(scan, FORMATS[scan.form.format].read(scan))
+    for block in reader.blocks:
+        reader.index += 1
+        if file.single_chunk and not block.last:
+            raise DataError(
+                f"{file.name} is compressed, but its name doesn't say so. Give it the right suffix."
+            )
+        if reader.index > index:
+            if not block.last:
+                window = scan.form.compression.window_bytes if scan.form.compression else 0
+                reader.held_bytes = _BUFFER_BYTES + min(window, reader.index * scan.chunk_bytes)
+                _pool.put(reader)
+            return block.parse(), block.last
+        if block.last:
+            break
+    return _NO_RECORDS, True
+
+
+def _assemble(records: Records, last: bool, fields: tuple[Field, ...], reading: Reading) -> Chunk:
+    rows, faults = cast(list[Row], records.rows), dict[int, Fault]()
+    if Fault in set(map(type, rows)):
+        faults = {index: row for index, row in enumerate(records.rows) if isinstance(row, Fault)}
+        rows = [{} if isinstance(row, Fault) else row for row in records.rows]
+    keys = set[Column]().union(*rows)
+    columns: dict[str, list[Any]] = {}
+    for field in fields:
+        values, careful = read_field(field, rows, keys)
+        if careful:
+            values = _keep_fractions(values, field, rows, keys, records)
+            faults = {index: value for index, value in enumerate(values) if isinstance(value, Fault)} | faults
+        if field.required or values.count(None) < len(values):
+            columns[field.role] = values
+
+    chunk = Chunk(
+        columns=columns,
+        records=records.numbers,
+        last=last,
+        counts=Counter(read=len(rows)),
+        on_error=reading.on_error,
+        locate=records.locate,
+    )
+    if not faults and not reading.split:
+        return chunk
+    kept = [True] * len(rows)
+    for index in range(len(rows)):
+        if fault := faults.get(index):
+            chunk.reject(index, fault.reason, fault.cause)
+            kept[index] = False
+        elif reading.split and in_validation(columns, index, reading.validation_share) == (
+            reading.split == "train"
+        ):
+            chunk.counts["skipped.other_split"] += 1
+            kept[index] = False
+    columns = {role: list(compress(values, kept)) for role, values in columns.items()}
+    return replace(chunk, columns=columns, records=records.numbers[np.array(kept, bool)])
+
+
+def _keep_fractions(
+    values: list[Any], field: Field, rows: list[Row], keys: set[Column], records: Records
+) -> list[Any]:
+    """An answer written as the number 2.50 stays "2.50"."""
+    for column in (*field.columns, *field.context) if records.verbatim else ():
+        for index, value in enumerate(pick(rows, keys, [column])):
+            if type(value) is float and isinstance(values[index], str) and records.verbatim:
+                values[index] = read_field(field, [cast(Row, records.verbatim(index))], keys)[0][0]
+    return values

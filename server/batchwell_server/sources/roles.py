@@ -1,0 +1,97 @@
+"""The roles: the columns that usually hold each, and how a column's value becomes the role's."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from decimal import Decimal
+from typing import Annotated, Any, Literal
+
+import msgspec
+
+from batchwell_server.sources.faults import Fault, kind_of
+from batchwell_server.sources.messages import Message, parsed, read_messages, read_tools
+
+
+class _PlainMessage(msgspec.Struct, forbid_unknown_fields=True, gc=False):
+    role: Literal["system", "user", "assistant"]
+    content: str
+
+
+_Plain = Annotated[list[_PlainMessage], msgspec.Meta(min_length=1)]
+_Ids = list[Annotated[int, msgspec.Meta(ge=0, lt=1 << 31)]]
+_Labels = list[Annotated[int, msgspec.Meta(ge=-100, lt=1 << 31)]]
+
+
+@dataclass(frozen=True)
+class Role:
+    # Raises a Fault for a value that can't fill the role.
+    read: Callable[[Any], Any]
+    # The type of a column whose values need no reading, which msgspec checks in one call.
+    ready: Any
+    # Names that leave no doubt, and names that are also in use for other things.
+    names: tuple[str, ...]
+    aliases: tuple[str | int, ...] = ()
+
+    def is_ready(self, values: list[Any]) -> bool:
+        try:
+            msgspec.convert(values, self.ready)
+        except msgspec.ValidationError:
+            return False
+        return True
+
+
+def _read_text(value: Any) -> str:
+    if not isinstance(value, str):
+        raise Fault(f"the text is {kind_of(value)}, not a string")
+    return value
+
+
+def _read_system(value: Any) -> str | None:
+    return _read_text(value) or None
+
+
+def _read_turns(value: Any) -> str | list[Message]:
+    if isinstance(value, str):
+        return value
+    if isinstance(value, int | float | Decimal):
+        return str(value).lower()
+    return read_messages([value] if isinstance(value, dict) else value)
+
+
+def _integers(kind: Any, what: str) -> Callable[[Any], Any]:
+    def read(value: Any) -> Any:
+        try:
+            return msgspec.convert(parsed(value, what), kind)
+        except msgspec.ValidationError as error:
+            raise Fault(f"{what} is not a list of token ids ({error})") from None
+
+    return read
+
+
+_TURNS = list[str | _Plain]
+
+ROLES = {
+    "text": Role(
+        _read_text, list[str], ("text",), ("content", "document", "raw_content", "sentence", "code", 0)
+    ),
+    "messages": Role(
+        read_messages, list[_Plain], ("messages",), ("conversations", "conversation", "dialogue", "chat", 0)
+    ),
+    "tools": Role(read_tools, list[None], ("tools", "functions")),
+    "system": Role(_read_system, list[None], ("system", "system_prompt", "system_message")),
+    "prompt": Role(
+        _read_turns,
+        _TURNS,
+        ("prompt",),
+        ("instruction", "question", "query", "problem", "input", "inputs", "user", "input.messages"),
+    ),
+    "response": Role(
+        _read_turns,
+        _TURNS,
+        ("response", "completion"),
+        ("output", "answer", "solution", "canonical_solution", "target", "targets", "assistant"),
+    ),
+    "chosen": Role(_read_turns, _TURNS, ("chosen",), ("chosen_response", "preferred_output")),
+    "rejected": Role(_read_turns, _TURNS, ("rejected",), ("rejected_response", "non_preferred_output")),
+    "input_ids": Role(_integers(_Ids, "input_ids"), list[_Ids], ("input_ids",)),
+    "labels": Role(_integers(_Labels, "labels"), list[_Labels | None], ("labels",)),
+}

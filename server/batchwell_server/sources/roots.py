@@ -1,0 +1,147 @@
+"""The data roots: the folders and URLs under which a client may name files."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from urllib.parse import quote, unquote, urlsplit
+
+from batchwell.errors import AccessError, SpecError
+from batchwell_server.sources import urls
+
+SCHEMES = ("s3", "gs", "hf", "http", "https")
+
+
+class DataRoots:
+    """Relative names start at the first root. `unrestricted` allows whatever the process can read."""
+
+    def __init__(self, roots: Sequence[str], unrestricted: bool = False) -> None:
+        self.roots = tuple(map(_read_root, roots or ["."]))
+        self.unrestricted = unrestricted
+        self._folders = [root for root in self.roots if not urls.scheme_of(root)]
+        self._real_folders = list(map(os.path.realpath, self._folders))
+
+    def __repr__(self) -> str:
+        return ", ".join(map(urls.public, self.roots))
+
+    @property
+    def redirects(self) -> tuple[str, ...] | None:
+        """The URLs under which an HTTP redirect must stay. None allows any."""
+        return None if self.unrestricted else tuple(filter(urls.is_web, self.roots))
+
+    def resolve(self, name: str) -> str:
+        """The absolute path or URL that a client's name, or glob, stands for."""
+        if "\0" in name:
+            raise SpecError("A file's name holds a NUL character. Remove it.")
+        if "://" in name and "::" in name.replace("[::", "["):
+            raise AccessError(
+                "Chained URLs (with ::) are not read. Name the file itself: compression is detected."
+            )
+        if urls.scheme_of(name) == "file":
+            name = _path_of(name)
+        first = self.roots[0]
+        if urls.scheme_of(name):
+            if urls.has_login(name):
+                raise AccessError(
+                    f"The URL for {urls.public(name)} holds a login. Credentials are the server's: "
+                    "put them in its environment or its --data-root."
+                )
+            return self._resolve_url(name)
+        if urls.scheme_of(first) and not os.path.isabs(name):
+            path = "/".join(part for part in name.split("/") if part != ".")
+            path = quote(path, safe="/*[]") if urls.is_web(first) else path
+            return self._resolve_url(f"{urls.public(first).rstrip('/')}/{path}")
+        return self._resolve_path(first, name)
+
+    def follow(self, path: str, name: str) -> str:
+        """Where a local path really leads, which must be inside the roots."""
+        real = os.path.realpath(path)
+        if not self.unrestricted and _below(real, self._real_folders) is None:
+            raise self._refusal(name)
+        return real
+
+    def name_of(self, place: str) -> str:
+        """A resolved path or URL, relative to its root."""
+        if not urls.scheme_of(place):
+            return _below(place, self._folders + self._real_folders) or place
+        _, name = urls.under_roots(place, self.roots) or ("", "")
+        return name or urls.public(place)
+
+    def local_folder(self, name: str) -> Path | None:
+        """The folder that a tokenizer's name stands for, or None for a name on the hub."""
+        if urls.scheme_of(name) == "file":
+            name = _path_of(name)
+        if "://" in name or "\0" in name:
+            raise (SpecError if self.unrestricted else AccessError)(
+                "A tokenizer can't be read from a URL. Pass its name on the hub, or a local folder "
+                f"under the server's data roots ({self})."
+            )
+        is_path = name.startswith(("/", ".", "~")) or name.count("/") > 1 or ".." in name.split("/")
+        is_path &= "@" not in name or name.startswith(("/", "."))  # A revision may hold slashes.
+        if not self._folders and not is_path:
+            return None
+        path = self._resolve_path(self._folders[0] if self._folders else os.getcwd(), name)
+        if os.path.isdir(path):
+            self._check_links(path, set())
+            return Path(os.path.realpath(path))
+        if is_path or os.path.isfile(path):
+            raise SpecError(
+                f'The tokenizer "{name}" is not a folder. Pass the folder that holds its files, under the '
+                f"server's data roots ({self}), or its name on the hub."
+            )
+        return None
+
+    def _check_links(self, folder: str, seen: set[str]) -> None:
+        for parent, folders, files in os.walk(folder):
+            for path in (os.path.join(parent, name) for name in folders + files):
+                if os.path.islink(path) and (real := self.follow(path, self.name_of(path))) not in seen:
+                    seen.add(real)
+                    self._check_links(real, seen)
+
+    def _resolve_path(self, start: str, name: str) -> str:
+        path = os.path.join(start, os.path.expanduser(name) if self.unrestricted else name)
+        real = self.follow(path, name)
+        # A link keeps its own name, which may be the only one that tells the format.
+        tidy = os.path.normpath(path)
+        return tidy if os.path.realpath(tidy) == real else real
+
+    def _resolve_url(self, url: str) -> str:
+        if found := urls.under_roots(url, self.roots):
+            return found[0]
+        if not self.unrestricted:
+            raise self._refusal(urls.public(url))
+        return _read_root(url)
+
+    def _refusal(self, name: str) -> AccessError:
+        return AccessError(
+            f'"{name[:500]}" leads outside the server\'s data roots ({self}). Name a place under one of '
+            "them, or start the server with another --data-root."
+        )
+
+
+def _read_root(root: str) -> str:
+    scheme = urls.scheme_of(root)
+    if scheme in ("", "file"):
+        return os.path.abspath(os.path.expanduser(_path_of(root) if scheme else root))
+    if scheme not in SCHEMES:
+        raise SpecError(f"{scheme}:// is not supported. Use a path, or one of: {'://, '.join(SCHEMES)}://.")
+    if urls.has_login(root) and not urls.is_web(root):
+        raise SpecError(f"{urls.public(root)} can't take a login in its URL. Put it in the environment.")
+    if urls.is_web(root):
+        try:
+            urlsplit(root).port  # noqa: B018
+        except ValueError:
+            raise SpecError(
+                "A URL has no valid host and port. In a password, write / ? # as %2F %3F %23."
+            ) from None
+    return root
+
+
+def _path_of(url: str) -> str:
+    return unquote(url[len("file://") :].removeprefix("localhost"))
+
+
+def _below(path: str, folders: Sequence[str]) -> str | None:
+    for folder in folders:
+        if (path + "/").startswith(prefix := folder.rstrip("/") + "/"):
+            return path[len(prefix) :]
+    return None

@@ -1,0 +1,168 @@
+"""Which of a task's shapes a file has, and in which columns. Its first records decide."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from batchwell.errors import DataError, SpecError
+from batchwell_server.sources.chunk import Shape
+from batchwell_server.sources.columns import Column, Field, as_messages, pick, read_field, tops_of
+from batchwell_server.sources.faults import Fault, quoted
+from batchwell_server.sources.formats.blocks import Row, fold
+from batchwell_server.sources.roles import ROLES
+
+# What Alpaca and its like keep beside a prompt's column, and which is part of the prompt.
+_CONTEXTS: dict[Column, tuple[str, ...]] = {"instruction": ("input", "context"), "question": ("context",)}
+_HISTORY = ("history",)
+# Last resorts for optional roles: the answer to score a generation by, and the turns before a preferred reply.
+_FALLBACKS = {"response": ("reward_model.ground_truth",), "prompt": ("conversations", "messages")}
+
+
+@dataclass(frozen=True)
+class Sample:
+    """A file's first records, and the names of its columns."""
+
+    name: str
+    rows: list[Row]
+    keys: list[Column]
+
+    def has(self, column: Column) -> bool:
+        if isinstance(column, int) or fold(column) in map(fold, self.keys):
+            return fold(column) in map(fold, self.keys)
+        return any(value is not None for value in pick(self.rows, self.keys, [column]))
+
+    def values(self, field: Field) -> list[Any]:
+        """None where a record has no usable value."""
+        values, _ = read_field(field, self.rows, self.keys)
+        return [None if isinstance(value, Fault) else value for value in values]
+
+    def refusal(self, problem: str, columns: Mapping[str, Column]) -> str:
+        names: list[Column] = []
+        for key in self.keys:
+            value = self.rows[0].get(key)
+            names += [f"{key}.{inner}" for inner in value] if isinstance(value, dict) and value else [key]
+        return (
+            f"{self.name} {problem}. Its columns: {quoted(names)}.\nSay which to read, as in "
+            f"columns={json.dumps(columns, ensure_ascii=False)}. In a file with no header, number them from 0."
+        )
+
+
+def known_columns(columns: Mapping[str, Column]) -> frozenset[Column]:
+    """Every top-level column that detection may look at."""
+    usual = [name for role in ROLES.values() for name in (*role.names, *role.aliases) if name != 0]
+    extra = [name for names in (*_CONTEXTS.values(), *_FALLBACKS.values(), _HISTORY) for name in names]
+    return frozenset(top for column in (*usual, *extra, *columns.values()) for top in tops_of(column))
+
+
+def possible_shapes(shapes: Sequence[Shape], columns: Mapping[str, Column]) -> list[Shape]:
+    """The task's shapes that have all the roles in `columns`."""
+    possible = [shape for shape in shapes if set(columns) <= {*shape.required, *shape.optional}]
+    if not possible:
+        choices = [
+            " and ".join(shape.required) + f" (optionally {', '.join(shape.optional)})" * bool(shape.optional)
+            for shape in shapes
+        ]
+        raise SpecError(
+            f"columns has the roles {quoted(columns)}, but this task reads {', or '.join(choices)}. "
+            "Pass the roles of one of these, each with its column."
+        )
+    return possible
+
+
+def detect(sample: Sample, shapes: Sequence[Shape], columns: Mapping[str, Column]) -> tuple[Field, ...]:
+    for role, column in columns.items():
+        if not sample.has(column):
+            raise DataError(sample.refusal(f"has no column {quoted([column])}", {**columns, role: "..."}))
+    fits = [fields for shape in shapes if (fields := _fit(sample, shape, columns))]
+    if not fits:
+        wanted = ", or ".join(" and ".join(shape.required) for shape in shapes)
+        shape = max(shapes, key=lambda shape: len(shape.required) <= len(sample.keys) and len(shape.required))
+        example = dict.fromkeys(shape.required, "...") | dict(columns)
+        raise DataError(sample.refusal(f"has no columns that are known to hold {wanted}", example))
+    usable = [fields for fields in fits if all(_is_usable(sample, one) for one in fields if one.required)]
+    best, *others = usable or fits[:1]
+    for other in others:
+        if not _agree(sample, best, other):
+            problem = f"can be read in two ways, as {_columns(best)} or as {_columns(other)}"
+            raise DataError(sample.refusal(problem.replace("'", '"'), _columns(best)))
+    return best
+
+
+def _fit(sample: Sample, shape: Shape, columns: Mapping[str, Column]) -> tuple[Field, ...]:
+    """Nothing if a required role has no column."""
+    options = {
+        role: [Field(role, (columns[role],), role in shape.required)]
+        if role in columns
+        else _candidates(sample, role, role in shape.required, columns)
+        for role in (*shape.required, *shape.optional)
+    }
+    if not all(options[role] for role in shape.required):
+        return ()
+    # Where each required role has a column of its own name, columns with other names are no rivals.
+    certain = all(role in columns or _is_named(options[role][0]) for role in shape.required)
+    fields = []
+    for role, candidates in options.items():
+        # Any later record may bring an optional role.
+        best, *rivals = candidates or [Field(role, ROLES[role].names)]
+        for rival in rivals:
+            outranked = _is_named(best) and not _is_named(rival) and (certain or not best.required)
+            if not outranked and sample.values(rival) != sample.values(best):
+                problem = f"has two columns that may hold the {role}, {quoted(best.columns + rival.columns)}"
+                raise DataError(sample.refusal(problem, {**columns, role: best.columns[0]}))
+        fields.append(best)
+    return tuple(fields)
+
+
+def _candidates(sample: Sample, role: str, required: bool, given: Mapping[str, Column]) -> list[Field]:
+    taken = set(map(fold, given.values()))
+
+    def field(column: Column) -> Field:
+        if role != "prompt" or column not in _CONTEXTS:
+            return Field(role, (column,), required)
+        context = tuple(name for name in _CONTEXTS[column] if name not in taken)
+        return Field(role, (column,), required, context, _HISTORY)
+
+    names = [name for name in (*ROLES[role].names, *ROLES[role].aliases) if name not in taken]
+    found = [field(name) for name in names if sample.has(name) and (name != 0 or sample.keys == [0])]
+    joined = {name for one in found for name in one.context}
+    found = [one for one in found if one.columns[0] not in joined]
+    usable = [one for one in found if _is_usable(sample, one)]
+    if required:
+        return usable or found[:1]
+    for fallback in (Field(role, (name,)) for name in _FALLBACKS.get(role, ()) if not usable):
+        values = list(filter(None, sample.values(fallback)))
+        if values and (role != "prompt" or as_messages(values[0], "user")[-1]["role"] != "assistant"):
+            return [fallback]
+    return usable
+
+
+def _is_named(field: Field) -> bool:
+    return field.columns[0] in ROLES[field.role].names
+
+
+def _is_usable(sample: Sample, field: Field) -> bool:
+    return any(sample.values(field))
+
+
+def _agree(sample: Sample, first: Sequence[Field], second: Sequence[Field]) -> bool:
+    """Whether the second reading only repeats words of the first, as a prompt beside its conversation does."""
+
+    def words(fields: Sequence[Field]) -> list[list[str]]:
+        rows = zip(*(sample.values(field) for field in fields if field.required), strict=True)
+        return [[text for value in row for text in _texts(value)] for row in rows]
+
+    pairs = zip(words(first), words(second), strict=True)
+    return all(
+        any(text.strip() in other for other in kept) for kept, extra in pairs if kept for text in extra
+    )
+
+
+def _texts(value: Any) -> list[str]:
+    if isinstance(value, list) and value and isinstance(value[0], dict):
+        return [message["content"] for message in value]
+    return [] if value is None else [str(value)]
+
+
+def _columns(fields: Sequence[Field]) -> dict[str, Column]:
+    return {field.role: field.columns[0] for field in fields if field.required}

@@ -1,0 +1,88 @@
+"""What a file is: a guess from its name, and a verdict from its first bytes."""
+
+import re
+from codecs import BOM_UTF8
+from functools import lru_cache
+from itertools import chain
+
+from batchwell.errors import DataError
+from batchwell_server.sources.content import (
+    COMPRESSIONS,
+    compression_of,
+    decompress,
+    encoding_of,
+    joined,
+    stored_pieces,
+    transcode,
+)
+from batchwell_server.sources.extents import File
+from batchwell_server.sources.form import Form
+from batchwell_server.sources.formats import FORMATS
+
+_HEAD_BYTES = 64 << 10
+
+_BY_SUFFIX = {suffix: name for name, format in FORMATS.items() for suffix in format.suffixes}
+_COMPRESSED = tuple(suffix for compression in COMPRESSIONS for suffix in compression.suffixes)
+_NOT_DATA = (
+    (
+        rb"version https://git-lfs\.github\.com/spec/",
+        "a Git LFS pointer, not the data. Run `git lfs pull` in its repository",
+    ),
+    (rb"/annex/objects/", "a git-annex pointer, not the data. Run `git annex get` in its repository"),
+    (rb"PK\x03\x04", "a zip archive or a spreadsheet. Unpack it, or save it as CSV"),
+    (rb"(?s).{257}ustar(\0|  \0)", "a tar archive. Unpack it"),
+    (
+        rb"\x89PNG|\xff\xd8\xff|%PDF-\d|\xd0\xcf\x11\xe0|7z\xbc\xaf|Rar!\x1a|\x04\x22\x4d\x18|\x93NUMPY|SQLite format 3\0",
+        f"a binary file in none of the formats ({', '.join(FORMATS)}). Convert it, or leave it out",
+    ),
+)
+_WEB_PAGE = re.compile(rb"\s*<(!doctype html|html)", re.IGNORECASE)
+
+
+def guess(name: str) -> tuple[str, bool]:
+    """The format that a name suggests, if any, and whether it suggests compression.
+
+    >>> guess("c4/train.00001.JSON.gz"), guess("notes")
+    (('json', True), ('', False))
+    """
+    name = name.lower()
+    if compressed := name.endswith(_COMPRESSED):
+        name = name.rpartition(".")[0]
+    return _BY_SUFFIX.get(name[name.rfind(".") :], ""), compressed
+
+
+@lru_cache(maxsize=4096)
+def sniff(file: File, format: str, encoding: str) -> Form:
+    """`format` and `encoding` are as in the spec."""
+    pieces = stored_pieces(file)
+    head = next(pieces, b"")
+    if compression := compression_of(head):
+        head = joined(decompress(chain([head], pieces), compression, file.name)).read(_HEAD_BYTES)
+    for name, candidate in FORMATS.items():
+        if candidate.magic and re.match(candidate.magic, head):
+            return Form(format=name, compression=compression)
+    for magic, words in _NOT_DATA:
+        if re.match(magic, head):
+            raise DataError(f"{file.name} is {words}.")
+    if compression_of(head):
+        raise DataError(f"{file.name} is compressed twice. Decompress it once.")
+
+    name = format or guess(file.name)[0]
+    if name and FORMATS[name].magic:
+        raise DataError(
+            f"{file.name} does not begin as a {name} file does. Copy it again, or pass the right format."
+        )
+    encoding = encoding_of(head, encoding)
+    if encoding != "utf-8":
+        head = b"".join(transcode(iter([head]), encoding))
+    if carriage_returns := b"\n" not in head and b"\r" in head[:-1]:
+        head = head.replace(b"\r", b"\n")
+    head = head.removeprefix(BOM_UTF8)
+    if not name and head.lstrip()[:1] not in b"{[":
+        raise DataError(f"The format of {file.name} is unknown. Pass format=, one of: {', '.join(FORMATS)}.")
+    name = name or "json"
+    if not FORMATS[name].prose and _WEB_PAGE.match(head):
+        raise DataError(f"{file.name} is a web page, not the data. Use the address of the raw file.")
+    if refine := FORMATS[name].refine:
+        name = refine(head)
+    return Form(format=name, compression=compression, encoding=encoding, carriage_returns=carriage_returns)

@@ -1,0 +1,27 @@
+"""Which records are held out for validation. The hash is part of the order: it never changes.
+
+It covers what a record asks, not what it answers. So a question is on one side whatever its file, its format
+and its other columns, and whichever task reads it with whichever column as the reply.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import xxhash
+
+# The first of these that a record has speaks for it.
+_ROLES = ("text", "input_ids", "messages", "prompt", "chosen")
+
+
+def in_validation(columns: Mapping[str, list[Any]], index: int, share: float) -> bool:
+    value = next(filter(None, (columns[role][index] for role in _ROLES if role in columns)), "")
+    return xxhash.xxh3_64_intdigest(_words(value).encode()) < share * 2**64
+
+
+def _words(value: str | list[Any]) -> str:
+    if isinstance(value, str):
+        return value.strip()
+    if isinstance(value[0], int):
+        return " ".join(map(str, value))
+    asked = [message for message in value if message["role"] == "user" and message["content"]]
+    return "\0".join(message["content"].strip() for message in asked or value)

@@ -1,0 +1,68 @@
+"""URLs: which lie under which, and how to show one without its secrets."""
+
+import re
+from collections.abc import Iterable
+from urllib.parse import unquote, urlsplit
+
+_SCHEME = re.compile(r"([a-zA-Z][a-zA-Z0-9+.-]*)://")
+_DEFAULT_PORTS = {"http": ":80", "https": ":443"}
+
+
+def scheme_of(name: str) -> str:
+    """Empty for a path."""
+    match = _SCHEME.match(name)
+    return match[1].lower() if match else ""
+
+
+def is_web(url: str) -> bool:
+    return scheme_of(url) in _DEFAULT_PORTS
+
+
+def has_login(url: str) -> bool:
+    return "@" in url.split("/")[2]
+
+
+def public(name: str) -> str:
+    """A path or URL without login and query.
+
+    >>> public("https://me:secret@host/data?signature=secret")
+    'https://host/data'
+    """
+    if not scheme_of(name):
+        return name
+    name = re.sub(r"://[^/]*@", "://", name, count=1)
+    return re.split("[?#]", name)[0] if is_web(name) else name
+
+
+def below(url: str, root: str) -> str | None:
+    """The path from `root` down to `url`, or None unless every server would take `url` to lie there.
+
+    >>> below("s3://bucket/data/a/b.jsonl", "s3://bucket/data"), below("s3://bucket/data2", "s3://bucket/data")
+    ('a/b.jsonl', None)
+    """
+    inner, outer = _segments(url), _segments(root)
+    path = "/".join(inner[2:])
+    # Some servers decode twice, or take a backslash or a semicolon for the end of a segment.
+    if inner[: len(outer)] != outer or ".." in re.split(r"[/\\;]", unquote(unquote(path))):
+        return None
+    return "/".join(inner[len(outer) :])
+
+
+def under_roots(url: str, roots: Iterable[str]) -> tuple[str, str] | None:
+    """`url` with the login and the query of the root that holds it, and its path below that root."""
+    for root in roots:
+        if scheme_of(root) and (name := below(url, root)) is not None:
+            if is_web(url):
+                given, own = urlsplit(url), urlsplit(root)
+                query = "&".join(dict.fromkeys(filter(None, f"{own.query}&{given.query}".split("&"))))
+                url = given._replace(netloc=own.netloc, query=query).geturl()
+            return url, name
+    return None
+
+
+def _segments(url: str) -> list[str]:
+    scheme = scheme_of(url)
+    host, *path = public(url)[len(scheme) + 3 :].split("/")
+    if is_web(url):
+        host, path = host.lower().removesuffix(_DEFAULT_PORTS[scheme]), list(map(unquote, path))
+    return [scheme, host, *filter(None, path)]
