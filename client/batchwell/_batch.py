@@ -67,7 +67,8 @@ class Info:
         return _load_info, (self._contents.alone(self._index).SerializeToString(), self._fingerprint)
 
     def __repr__(self) -> str:
-        return f"Info(epoch={self.epoch}, step={self.step}, tokens={self.tokens}, loss_tokens={self.loss_tokens})"
+        fields = ("epoch", "step", "tokens", "loss_tokens")
+        return f"Info({', '.join(f'{name}={getattr(self, name)}' for name in fields)})"
 
 
 def _load_info(run: bytes, fingerprint: Mapping[str, str]) -> Info:

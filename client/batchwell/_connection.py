@@ -75,6 +75,7 @@ class Connection:
                 f"timeout is {timeout!r}. Pass the seconds to go on trying while no server answers."
             )
         self._timeout = float(timeout)
+        self._has_worked = False
         self._credentials = Credentials(auth_token, tls)
         self._replicas = Replicas(address)
         if self._replicas.private:
@@ -138,7 +139,7 @@ class Connection:
         cancellation: Cancellation,
         advances: Callable[[Any], bool] = lambda _: True,
     ) -> Generator[Any, None, None]:
-        """Try each replica at once, then pause and go round again, until `timeout` passes with no progress."""
+        """Try every replica, then pause and go round again, until `timeout` passes with no progress."""
         deadline, pause = time.monotonic() + self._timeout, _FIRST_PAUSE
         while True:
             failures: dict[Replica, str] = {}
@@ -146,7 +147,8 @@ class Connection:
                 began, answered, advanced = time.monotonic(), False, False
                 try:
                     for response in self._call(replica, attempt):
-                        answered, advanced = True, advances(response) or advanced
+                        self._has_worked = answered = True
+                        advanced = advances(response) or advanced
                         yield response
                     return
                 except UnavailableError as error:
@@ -181,8 +183,9 @@ class Connection:
                 raise to_error(status, error.details() or "") from None
 
     def _give_up_if_hopeless(self, failures: dict[Replica, str], deadline: float) -> None:
-        for replica, details in failures.items():
-            if remedy := self._credentials.explain(details):
+        # Where TLS has worked before, the fault may be a passing one, such as a certificate being renewed.
+        for replica, details in () if self._has_worked else failures.items():
+            if remedy := self._credentials.explain(replica.target, details):
                 raise AccessError(f"No secure connection to {replica}. {remedy}\n({details})")
         if time.monotonic() >= deadline:
             reasons = "".join(f"\n  {replica}: {details}" for replica, details in list(failures.items())[:8])

@@ -1,6 +1,9 @@
 """The bearer token and the TLS files, and what to say when a handshake fails."""
 
+import contextlib
 import os
+import re
+import socket
 import ssl
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,6 +14,16 @@ from batchwell.errors import SpecError
 
 File = str | os.PathLike[str]
 Tls = bool | File | Mapping[str, File | None] | None
+
+_PROBE_SECONDS = 1
+_HUNG_UP = re.compile("failed to connect.*(closed|reset|end of|broken pipe|alert)", re.IGNORECASE)
+_OTHER_NAME = "Its certificate is for another name. Use that name in the address."
+_TLS_FAILURES = {
+    "CERTIFICATE_VERIFY_FAILED": 'Its certificate is expired or not trusted. Pass its CA: tls="ca.pem".',
+    "Hostname Verification": _OTHER_NAME,
+    "is not in peer certificate": _OTHER_NAME,
+    "WRONG_VERSION_NUMBER": "It does not speak TLS. Leave tls out, or give the server a certificate.",
+}
 
 
 class Credentials:
@@ -26,20 +39,38 @@ class Credentials:
         credentials = grpc.ssl_channel_credentials(pem.get("ca"), pem.get("key"), pem.get("cert"))
         return grpc.secure_channel(target, credentials, options)
 
-    def explain(self, details: str) -> str | None:
-        """The remedy, if a connection failed over TLS, which no retry mends."""
-        return next((remedy for sign, remedy in _TLS_FAILURES if sign in details), None)
+    def explain(self, target: str, details: str) -> str | None:
+        """The cause and remedy, if the connection failed over TLS, which no retry mends."""
+        for sign, explanation in _TLS_FAILURES.items():
+            if sign in details:
+                return explanation
+        return self._probe(target) if _HUNG_UP.search(details) else None
 
-
-_TLS_FAILURES = (
-    (
-        "CERTIFICATE_VERIFY_FAILED",
-        'Its certificate is not trusted. Pass the CA that signed it: tls="ca.pem".',
-    ),
-    ("Hostname Verification", "Its certificate is for another name. Use that name in the address."),
-    ("is not in peer certificate", "Its certificate is for another name. Use that name in the address."),
-    ("WRONG_VERSION_NUMBER", "It does not speak TLS. Leave tls out, or give the server a certificate."),
-)
+    def _probe(self, target: str) -> str | None:
+        """gRPC says only "Socket closed" of a server that wants TLS, or another client certificate."""
+        host, _, port = target.rpartition(":")
+        try:
+            context = _context(self._files or {})
+            context.check_hostname, context.verify_mode = False, ssl.CERT_NONE  # Nothing is sent.
+            context.set_alpn_protocols(["h2"])
+            with (
+                socket.create_connection((host.strip("[]"), int(port)), _PROBE_SECONDS) as plain,
+                context.wrap_socket(plain) as secured,
+            ):
+                if self._files is None:
+                    return (
+                        'It speaks TLS. Pass tls=True, or the CA that signed its certificate: tls="ca.pem".'
+                    )
+                with contextlib.suppress(ssl.SSLError, ConnectionError):
+                    if secured.recv(1):  # A server that accepts us speaks first.
+                        return None
+        except (OSError, ValueError):
+            return None
+        refused = "this client certificate" if "cert" in self._files else "clients with no certificate"
+        return (
+            f"It refuses {refused}. "
+            'Pass one that its client CA signed: tls={"ca": ..., "cert": ..., "key": ...}.'
+        )
 
 
 def _read_token(token: str | None) -> tuple[tuple[str, str], ...]:
@@ -65,14 +96,19 @@ def _read_tls(tls: Tls) -> dict[str, Path] | None:
         if not (os.path.isfile(path) and os.access(path, os.R_OK)):
             raise SpecError(f'The {role} of tls, "{path}", is not a readable file. Pass a PEM file.')
     files = {role: Path(path).absolute() for role, path in named.items()}
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    try:  # gRPC would only fail to connect, without a reason.
-        if "ca" in files:
-            context.load_verify_locations(files["ca"])
-        if "cert" in files:
-            context.load_cert_chain(files["cert"], files["key"], password="")
+    try:
+        _context(files)  # gRPC would only fail to connect, without a reason.
     except ssl.SSLError as error:
         raise SpecError(
             f"The files of tls can't be used ({error}). Pass PEM files, and the cert's own, unencrypted key."
         ) from None
     return files
+
+
+def _context(files: Mapping[str, Path]) -> ssl.SSLContext:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    if "ca" in files:
+        context.load_verify_locations(files["ca"])
+    if "cert" in files:
+        context.load_cert_chain(files["cert"], files["key"], password="")
+    return context

@@ -1,76 +1,68 @@
-"""Where a dataset's next iteration starts, in memory that it shares with its DataLoader workers."""
+"""Where a dataset stands, and where its next iteration starts."""
 
-import json
-import os
-import weakref
+from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch.utils.data import get_worker_info
 
+from batchwell._batch import Info
+from batchwell._shared import SharedNote
 from batchwell._state import State
-from batchwell.errors import SpecError
-
-_CAPACITY = 1 << 18
 
 
 class Cursor:
-    """Only workers share it. Any other process that gets one, such as a spawned rank, takes a copy."""
+    """The start is shared with DataLoader workers: a persistent one would otherwise miss `set_epoch`,
+    and a fresh one would resume a second time. The place is each process's own."""
 
     def __init__(self) -> None:
-        self._memory = torch.zeros(_CAPACITY, dtype=torch.uint8, device="cpu")
-        self._owner = 0
-        self.start = State()
-        _cursors.add(self)
+        self._shared = SharedNote()
+        self._overruled_epoch = -1
+        self._move_to(State())
 
     @property
     def start(self) -> State:
-        return State.from_dict(json.loads(self._bytes()[1:].tobytes().partition(b"\0")[0]))
-
-    @start.setter
-    def start(self, state: State) -> None:
-        text = json.dumps(state.to_dict()).encode() + b"\0"
-        if len(text) >= _CAPACITY:
-            raise SpecError(
-                f"The state takes {len(text):,} bytes of at most {_CAPACITY:,}. Use fewer sources."
-            )
-        self._bytes()[1 : 1 + len(text)] = text
+        return State.from_dict(self._shared.read())
 
     @property
-    def in_worker(self) -> bool:
-        """Whether a worker has taken over, so that its parent no longer knows the last batch."""
-        return bool(self._bytes()[0])
+    def is_with_worker(self) -> bool:
+        """Whether a worker streams, so that its parent does not know the place."""
+        return bool(self._shared.read()["in_worker"])
 
-    @in_worker.setter
-    def in_worker(self, value: bool) -> None:
-        self._bytes()[0] = value
+    def state_dict(self) -> dict[str, Any]:
+        return self.place.state if isinstance(self.place, Info) else self.place.to_dict()
 
-    def claim(self) -> None:
-        if self._owner != os.getpid() and get_worker_info() is None:
-            # Through numpy, as torch would start its threads, which does not go with a fork.
-            self._memory = torch.from_numpy(self._memory.numpy().copy()).share_memory_()
-            self._owner = os.getpid()
+    def set_epoch(self, epoch: int) -> None:
+        if epoch != (start := self.start).epoch:
+            self._move_to(start.at_start_of(epoch), epoch_is_fresh=True)
 
-    def _bytes(self) -> memoryview:
-        self.claim()
-        return self._memory.numpy().data
+    def load(self, state: State) -> None:
+        note = self._shared.read()
+        self._overruled_epoch = note["epoch"] if note["epoch_is_fresh"] else -1
+        self._move_to(state)
 
-    def __getstate__(self) -> dict[str, Any]:
-        self.claim()
-        return {"_memory": self._memory, "_owner": 0}
+    def begin(self) -> State:
+        """An iterator is made. It may never be used, so a loaded position stays for the next one."""
+        self._move_to(start := self.start)
+        return start
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        _cursors.add(self)
+    def leave(self, start: State, fingerprint: Mapping[str, str]) -> None:
+        """An iterator delivers from `start`, so the next one runs the whole epoch, of the same data."""
+        if self.start == start:
+            self._write(State(start.epoch, fingerprint=fingerprint))
 
+    def settle_late_load(self) -> State:
+        """StatefulDataLoader loads only as it iterates, after the `set_epoch` that was meant to follow."""
+        start = self.start
+        if self._overruled_epoch > start.epoch:
+            start = start.at_start_of(self._overruled_epoch)
+        self._write(start.at_start_of(start.epoch))
+        self.place = start
+        return start
 
-_cursors: weakref.WeakSet[Cursor] = weakref.WeakSet()
+    def _move_to(self, start: State, epoch_is_fresh: bool = False) -> None:
+        self._write(start, epoch_is_fresh)
+        self.place: State | Info = start  # Or, just after a batch, that batch's info.
 
-
-def _claim_all() -> None:
-    """Or the workers of ranks that were themselves forked would all share their grandparent's cursor."""
-    for cursor in list(_cursors):
-        cursor.claim()
-
-
-os.register_at_fork(before=_claim_all)
+    def _write(self, start: State, epoch_is_fresh: bool = False) -> None:
+        flags = {"in_worker": get_worker_info() is not None, "epoch_is_fresh": epoch_is_fresh}
+        self._shared.write(start.to_dict() | flags)

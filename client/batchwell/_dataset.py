@@ -2,11 +2,8 @@
 
 import logging
 import numbers
-import time
 from collections import deque
-from collections.abc import Generator, Iterator, Mapping, Sequence
-from contextlib import closing
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,11 +11,11 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from batchwell import _ranks
 from batchwell._batch import Batch, Info
-from batchwell._connection import DEFAULT_TIMEOUT, Cancellation, Connection
+from batchwell._connection import DEFAULT_TIMEOUT, Connection
 from batchwell._credentials import Tls
 from batchwell._cursor import Cursor
-from batchwell._delivery import Delivery, Prepared
-from batchwell._prefetch import prefetch
+from batchwell._delivery import Arrival
+from batchwell._iteration import Iteration, Stream
 from batchwell._spec import to_spec
 from batchwell._state import State
 from batchwell._stats import Tally
@@ -64,47 +61,44 @@ class BatchDataset(IterableDataset[Batch]):
             spec["dense_mask"] = str(dtype).removeprefix("torch.")
         self._spec = to_spec(spec, other_keywords=_CLIENT_KEYWORDS.split())
         self._known_coordinates = _ranks.given_coordinates(rank, world_size, group)
-        self._prefetch = _whole_number("prefetch", prefetch)
-        self._device = _read_device(device)
-        self._pin_memory = pin_memory
+        self._arrival = Arrival(_whole_number("prefetch", prefetch), _read_device(device), pin_memory)
         self._connection = Connection(address, auth_token=auth_token, tls=tls, timeout=timeout)
         self._cursor = Cursor()
-        self._last: Info | None = None  # Of the last batch handed out, if the state is past the cursor.
         self._vocab_size: int | None = None
         self._counts: dict[int, int] = {}
         self._tally = Tally()
-        self._warned: set[str] = set()
 
     def __iter__(self) -> Iterator[Batch]:
         """One epoch from its start, or from the position that was just loaded."""
         worker = get_worker_info()
         if self._coordinates.world_size > 1:
             _ranks.refuse_second_sharding()
-        if worker and (self._pin_memory or (self._device and self._device.type != "cpu")):
+        if worker and (self._arrival.pin_memory or self._arrival.device):
             raise SpecError(
                 "device= and pin_memory= can't work in a DataLoader worker. Pass num_workers=0, which is "
                 "faster too, or use the DataLoader's own pin_memory and batch.to(device)."
             )
         if worker and worker.id:
             return iter(())
-        if self._spec.repeat and self._last:
+        if self._spec.repeat and isinstance(self._cursor.place, Info):
             _log.warning("A new iterator starts the endless stream again. Keep the first one to go on.")
-        self._last, self._tally = None, Tally()
-        self._cursor.in_worker = worker is not None
-        return self._batches(self._cursor.start, self._tally)
+        rank, world_size = self._coordinates
+        self._tally = Tally(warns=rank == 0, warned=self._tally.warned)
+        request = service_pb2.StreamBatchesRequest(spec=self._spec, rank=rank, world_size=world_size)
+        return Iteration(Stream(self._connection, request, self._arrival), self._cursor, self._tally)
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next iteration. A loaded position is kept only by its own epoch."""
-        epoch, start = _whole_number("epoch", epoch), self._cursor.start
-        if epoch != start.epoch and not self._spec.repeat:
-            self._move_to(start.at_start_of(epoch))
+        epoch = _whole_number("epoch", epoch)
+        if not self._spec.repeat:
+            self._cursor.set_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
         """The place after the last batch handed out. It is equal on all ranks, and JSON-safe."""
         self._refuse_in_parent(
             "state_dict()", "Save batch.info.state, or use torchdata's StatefulDataLoader."
         )
-        return self._last.state if self._last else self._cursor.start.to_dict()
+        return self._cursor.state_dict()
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> None:
         """Make the next iteration start at a saved place, under any world size and batch size.
@@ -126,7 +120,7 @@ class BatchDataset(IterableDataset[Batch]):
             state = State(state.epoch, state.step, position, dict(response.resolution.fingerprint))
         if state.fingerprint != self._cursor.start.fingerprint and self._cursor.start.fingerprint:
             self._counts.clear()
-        self._move_to(state)
+        self._cursor.load(state)
 
     def count(self) -> int:
         """The exact steps of the current epoch. The server passes over the data once, and caches it."""
@@ -170,11 +164,8 @@ class BatchDataset(IterableDataset[Batch]):
             self._known_coordinates = _ranks.distributed_coordinates() or _ranks.environment_coordinates()
         return self._known_coordinates
 
-    def _move_to(self, start: State) -> None:
-        self._cursor.start, self._cursor.in_worker, self._last = start, get_worker_info() is not None, None
-
     def _refuse_in_parent(self, method: str, remedy: str) -> None:
-        if self._cursor.in_worker and get_worker_info() is None:
+        if get_worker_info() is None and self._cursor.is_with_worker:
             raise BatchwellError(
                 f"A DataLoader worker streams this dataset, so {method} is unknown here. {remedy}"
             )
@@ -185,58 +176,6 @@ class BatchDataset(IterableDataset[Batch]):
         response = self._connection.resolve(service_pb2.ResolveRequest(spec=self._spec, resume=resume), rank)
         self._vocab_size = response.resolution.vocab_size
         return response
-
-    def _batches(self, start: State, tally: Tally) -> Generator[Batch, None, None]:
-        delivery, cancellation = Delivery(self._device, self._pin_memory), Cancellation()
-        runs = self._runs(start, delivery, cancellation)
-        if self._prefetch:
-            runs = prefetch(
-                runs, limit=self._prefetch, size=lambda one: len(one.run.steps), cancel=cancellation.cancel
-            )
-        asked = time.perf_counter()
-        with closing(runs):
-            for prepared in runs:
-                tally.waited_seconds += time.perf_counter() - asked
-                if not tally.batches and self._cursor.start == start:
-                    self._cursor.start = replace(
-                        start.at_start_of(start.epoch), fingerprint=prepared.fingerprint
-                    )
-                if prepared.run.counters:
-                    if tally.batches:
-                        self._warn(tally)
-                    tally.counters.update(dict(prepared.run.counters))
-                for step, batch in zip(prepared.run.steps, delivery.hand_out(prepared), strict=True):
-                    tally.batches += 1
-                    tally.delivered += step.records
-                    tally.tokens += step.tokens
-                    self._last = batch.info
-                    yield batch
-                asked = time.perf_counter()
-        self._warn(tally)
-
-    def _runs(
-        self, start: State, delivery: Delivery, cancellation: Cancellation
-    ) -> Generator[Prepared, None, None]:
-        fingerprint, (rank, world_size) = start.fingerprint, self._coordinates
-        request = service_pb2.StreamBatchesRequest(
-            spec=self._spec,
-            fingerprint=fingerprint,
-            rank=rank,
-            world_size=world_size,
-            epoch=start.epoch,
-            position=start.position,
-        )
-        with closing(self._connection.stream_batches(request, cancellation)) as responses:
-            for response in responses:
-                if response.HasField("resolution"):
-                    fingerprint = dict(response.resolution.fingerprint)
-                    self._vocab_size = response.resolution.vocab_size
-                elif response.HasField("run"):
-                    yield delivery.prepare(response.run, fingerprint)
-
-    def _warn(self, tally: Tally) -> None:
-        if self._coordinates.rank == 0:
-            tally.warn(self._warned)
 
 
 def _whole_number(name: str, value: Any) -> int:
@@ -252,4 +191,4 @@ def _read_device(device: torch.device | str | int | None) -> torch.device | None
         raise SpecError(f'device is {device!r} ({error}). Pass one such as "cuda" or "cpu".') from None
     if read and read.type == "cuda" and not torch.cuda.is_available():
         raise SpecError(f"device is {device!r}, and torch finds no CUDA device here. Leave device out.")
-    return read
+    return None if read and read.type == "cpu" else read

@@ -13,11 +13,21 @@ import numpy as np
 import torch
 
 from batchwell._batch import Batch, Info
+from batchwell._buffers import Buffers
 from batchwell._expand import Intervals, expand_run
 from batchwell._origins import Contents
 from batchwell.v1.run_pb2 import Run
 
 _log = logging.getLogger("batchwell")
+
+
+@dataclass(frozen=True)
+class Arrival:
+    """When and where batches are to be ready."""
+
+    prefetch: int
+    device: torch.device | None  # None: the CPU.
+    pin_memory: bool
 
 
 @dataclass(frozen=True)
@@ -31,7 +41,9 @@ class Prepared:
 class Delivery:
     """Make it in the trainer's thread, since "cuda" means that thread's current device."""
 
-    def __init__(self, device: torch.device | None, pin_memory: bool) -> None:
+    def __init__(self, arrival: Arrival) -> None:
+        device, pin_memory = arrival.device, arrival.pin_memory
+        self._buffers = Buffers()
         self._stream = None
         if device is not None and device.type == "cuda":
             self._stream = torch.cuda.Stream(device)
@@ -39,12 +51,12 @@ class Delivery:
         elif pin_memory and not torch.cuda.is_available():
             _log.warning("pin_memory=True does nothing here, as there is no CUDA device.")
             pin_memory = False
-        self._device = None if device is None or device.type == "cpu" else device
+        self._device = device
         self._pins = pin_memory or self._stream is not None
         self._cuda_index = torch.cuda.current_device() if pin_memory and self._stream is None else -1
 
     def prepare(self, run: Run, fingerprint: Mapping[str, str]) -> Prepared:
-        expanded = expand_run(run)
+        expanded = expand_run(run, self._buffers)
         copied = None
         if self._stream is not None:
             with torch.cuda.stream(self._stream):

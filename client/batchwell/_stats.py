@@ -6,21 +6,35 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-MUCH = 0.05
+from batchwell.v1.run_pb2 import Step
 
+_MUCH = 0.05
 _GROUPS = ("dropped", "skipped", "cut", "noted")
-_ADVICE = "`batchwell stats` shows what is lost, and which setting would keep it."
 
 _log = logging.getLogger("batchwell")
 
 
 @dataclass
 class Tally:
+    warns: bool = False
+    warned: set[str] = field(default_factory=set)  # The kinds of loss that the log already has.
     counters: Counter[str] = field(default_factory=Counter)
     delivered: int = 0
     tokens: int = 0
     batches: int = 0
     waited_seconds: float = 0.0
+
+    def add_counters(self, counters: Mapping[str, int]) -> None:
+        if counters:
+            # A window's losses come before its records, so shares are fair only just before the next.
+            if self.batches:
+                self.warn()
+            self.counters.update(dict(counters))
+
+    def add_step(self, step: Step) -> None:
+        self.batches += 1
+        self.delivered += step.records
+        self.tokens += step.tokens
 
     def report(self) -> dict[str, Any]:
         groups: dict[str, dict[str, int]] = {group: {} for group in _GROUPS}
@@ -36,28 +50,24 @@ class Tally:
             "waited_seconds": self.waited_seconds,
         }
 
-    def warn(self, warned: set[str]) -> None:
-        """Log each kind of loss that is large and not yet in `warned`."""
-        for kind, message in self._findings():
-            if kind not in warned:
-                warned.add(kind)
-                _log.warning("%s %s", message, _ADVICE)
+    def warn(self) -> None:
+        for kind, message in self._findings() if self.warns else ():
+            if kind not in self.warned:
+                self.warned.add(kind)
+                _log.warning("%s Run `batchwell stats` on this spec for details and advice.", message)
 
     def _findings(self) -> Iterator[tuple[str, str]]:
         report = self.report()
         wanted = report["read"] - report["skipped"].pop("other_split", 0)
         for group in ("dropped", "skipped"):
-            if (lost := sum(report[group].values())) > MUCH * wanted:
-                yield group, f"{_share(lost, wanted)} records were {group} ({_listed(report[group])})."
-        if (cut := report["cut"].get("tokens", 0)) > MUCH * (self.tokens + cut):
+            if (lost := sum(report[group].values())) > _MUCH * wanted:
+                reasons = ", ".join(f"{reason}: {count:,}" for reason, count in report[group].items())
+                yield group, f"{_share(lost, wanted)} records were {group} ({reasons})."
+        if (cut := report["cut"].get("tokens", 0)) > _MUCH * (self.tokens + cut):
             yield "cut", f"{_share(cut, self.tokens + cut)} tokens were cut from examples that are too long."
-        if report["noted"]:
-            yield "noted", f"Some records deserve a look ({_listed(report['noted'])})."
+        if quoting := report["noted"].get("quoted_special"):
+            yield "quoted", f"{quoting:,} records quote a special token in their text."
 
 
 def _share(part: int, whole: int) -> str:
     return f"{part:,} ({part / whole:.0%}) of {whole:,}"
-
-
-def _listed(counts: Mapping[str, int]) -> str:
-    return ", ".join(f"{name}: {count:,}" for name, count in counts.items())

@@ -1,0 +1,85 @@
+"""One pass of a trainer over a dataset."""
+
+import time
+from collections.abc import Generator, Iterator, Mapping
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any
+
+from batchwell._batch import Batch
+from batchwell._connection import Cancellation, Connection
+from batchwell._cursor import Cursor
+from batchwell._delivery import Arrival, Delivery, Prepared
+from batchwell._prefetch import prefetch
+from batchwell._state import State
+from batchwell._stats import Tally
+from batchwell.v1.service_pb2 import StreamBatchesRequest
+
+
+@dataclass(frozen=True)
+class Stream:
+    """One rank's stream, but for where it starts."""
+
+    connection: Connection
+    request: StreamBatchesRequest
+    arrival: Arrival
+
+    def runs(self, start: State, delivery: Delivery) -> Generator[Prepared, None, None]:
+        cancellation = Cancellation()
+        runs = self._receive(start, delivery, cancellation)
+        if not self.arrival.prefetch:
+            return runs
+        return prefetch(
+            runs, limit=self.arrival.prefetch, size=lambda one: len(one.run.steps), cancel=cancellation.cancel
+        )
+
+    def _receive(
+        self, start: State, delivery: Delivery, cancellation: Cancellation
+    ) -> Generator[Prepared, None, None]:
+        fingerprint = start.fingerprint
+        request = StreamBatchesRequest(epoch=start.epoch, position=start.position, fingerprint=fingerprint)
+        request.MergeFrom(self.request)
+        with closing(self.connection.stream_batches(request, cancellation)) as responses:
+            for response in responses:
+                if response.HasField("resolution"):
+                    fingerprint = dict(response.resolution.fingerprint)
+                elif response.HasField("run"):
+                    yield delivery.prepare(response.run, fingerprint)
+
+
+class Iteration(Iterator[Batch]):
+    """It connects when the first batch is asked for. Nothing refers back to it, so dropping it ends it."""
+
+    def __init__(self, stream: Stream, cursor: Cursor, tally: Tally) -> None:
+        self._stream, self._cursor, self._tally = stream, cursor, tally
+        self._batches = _batches(stream, cursor.begin(), cursor, tally)
+
+    def __next__(self) -> Batch:
+        return next(self._batches)
+
+    def close(self) -> None:
+        self._batches.close()
+
+    def state_dict(self) -> dict[str, Any]:
+        """For StatefulDataLoader, so that it calls `load_state_dict`. The state itself is the dataset's."""
+        return {"in_dataset": True}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        self._batches = _batches(self._stream, self._cursor.settle_late_load(), self._cursor, self._tally)
+
+
+def _batches(stream: Stream, start: State, cursor: Cursor, tally: Tally) -> Generator[Batch, None, None]:
+    asked = time.perf_counter()
+    delivery = Delivery(stream.arrival)
+    with closing(stream.runs(start, delivery)) as runs:
+        for prepared in runs:
+            tally.waited_seconds += time.perf_counter() - asked
+            if not tally.batches:
+                cursor.leave(start, prepared.fingerprint)
+            tally.add_counters(prepared.run.counters)
+            for step, batch in zip(prepared.run.steps, delivery.hand_out(prepared), strict=True):
+                tally.add_step(step)
+                cursor.place = batch.info
+                yield batch
+            asked = time.perf_counter()
+    tally.warn()
