@@ -6,15 +6,23 @@ from batchwell_server.core.spec import Spec, check_choice
 from batchwell_server.tasks.causal import Causal
 from batchwell_server.tasks.glm import Glm
 from batchwell_server.tasks.glm_infill import GlmInfill
+from batchwell_server.tasks.mlm import Mlm
 from batchwell_server.tasks.prefix_lm import PrefixLm
+from batchwell_server.tasks.seq2seq import Seq2Seq
+from batchwell_server.tasks.sft import Sft
+from batchwell_server.tasks.span_corruption import SpanCorruption
 from batchwell_server.tasks.task import Task
 from batchwell_server.tokenizer.vocabulary import Vocabulary
 
 TASKS: dict[str, type[Task[Any]]] = {
     "causal": Causal,
+    "sft": Sft,
     "glm": Glm,
     "glm_infill": GlmInfill,
     "prefix_lm": PrefixLm,
+    "mlm": Mlm,
+    "seq2seq": Seq2Seq,
+    "span_corruption": SpanCorruption,
 }
 
 
