@@ -1,0 +1,242 @@
+"""Records to text and spans, and those to tokens: what the tasks on conversations share."""
+
+import os
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import msgspec
+
+from batchwell.errors import SpecError
+from batchwell_server.chat.checks import Reply, check_context, check_reply, gaps
+from batchwell_server.chat.messages import Message, Rejected, Span, Tools
+from batchwell_server.chat.quoting import Quotes
+from batchwell_server.chat.template import ChatTemplate
+from batchwell_server.core.spec import check_choice
+from batchwell_server.core.tokens import Tokens, constant, join
+from batchwell_server.tokenizer.tokenizer import Tokenizer
+from batchwell_server.tokenizer.vocabulary import Vocabulary
+
+# A column's value: the words of one turn, or messages.
+Turns = str | list[Message]
+
+
+class Rendered(NamedTuple):
+    text: str
+    # What is trained.
+    spans: list[Span]
+    # Where special tokens stay plain text.
+    literal: list[Span]
+    # What to count for it, each under "noted.".
+    notes: list[str]
+
+
+class Chat:
+    """The options are those of the task `sft`. Making one is quick: templates compile at their first use."""
+
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        *,
+        chat_template: str | bool = True,
+        template_args: Mapping[str, Any] | None = None,
+        system: str = "",
+        train_on: str = "assistant",
+        escape_special_tokens: bool = False,
+    ) -> None:
+        check_choice("train_on", train_on, ("assistant", "last", "all"))
+        template_args = template_args or {}
+        if taken := template_args.keys() & {"messages", "add_generation_prompt"}:
+            raise SpecError(f'template_args has "{min(taken)}", which the task sets itself. Leave it out.')
+        if chat_template is False and (system or template_args):
+            raise SpecError(
+                "system and template_args need a template. Leave them, or chat_template=False, out."
+            )
+        if chat_template is False and vocabulary.special_id("eos") is None:
+            raise SpecError(f"{vocabulary.name} has no eos token to end a response. Pass a chat_template.")
+        # By name: "default", and perhaps "tool_use". Empty with chat_template=False.
+        self.sources = _choose_sources(vocabulary, chat_template)
+        self._vocabulary = vocabulary
+        self._variables = {**vocabulary.special_tokens, **template_args}
+        self._system = system
+        self._train_on = train_on
+        self._escapes = escape_special_tokens
+        self._quotes = Quotes(vocabulary)
+        self._templates: dict[bool, ChatTemplate] = {}
+
+    def check(self, *, spans: bool = True) -> None:
+        """Refuse a template that fails or, if `spans` are needed, one whose spans can't be trusted."""
+        if self.sources:
+            template = self._template(None)
+            if spans and self._train_on != "all":
+                _ = template.probed
+
+    def render(
+        self, prompt: Turns, response: Turns, system: str | None = None, tools: Tools = None
+    ) -> Rendered:
+        """The prompt and its response, with spans in the response only. A whole conversation has the prompt `[]`.
+
+        It raises `Rejected` rather than give spans that can't be trusted.
+        """
+        if not self.sources:
+            return self._join(prompt, response)
+        messages = self._messages(prompt, response, system)
+        template = self._template(tools)
+        trace = template.trace(messages, tools)
+        text = trace.text
+        if self._train_on == "all":
+            spans, whole = self._all_but_weightless(messages, tools, template), True
+            check_context(text, [], messages)
+        else:
+            replies = template.replies(trace, messages)
+            first = len(messages) - (1 if isinstance(response, str) else len(response))
+            spans, whole = self._trained(text, replies, messages, first)
+            check_context(text, [span for reply in replies for span in reply.spans], messages)
+        return self._rendered(
+            text, spans, [] if whole else ["reply_shortened"], messages, tools, prompt=False
+        )
+
+    def render_prompt(self, prompt: Turns, system: str | None = None, tools: Tools = None) -> Rendered:
+        """The text up to where the model starts to write. It has no spans."""
+        if not self.sources:
+            return self._join(prompt, "")._replace(spans=[])
+        messages = self._messages(prompt, [], system)
+        text = self._template(tools).trace(messages, tools, prompt=True).text
+        check_context(text, [], messages)
+        return self._rendered(text, [], [], messages, tools, prompt=True)
+
+    def encode(
+        self,
+        rendered: Sequence[Rendered],
+        tokenizer: Tokenizer,
+        counts: Counter[str],
+        *,
+        prompts: bool = False,
+    ) -> Tokens:
+        """The ids of each, with a `trained` column unless they are `prompts`. It adds the notes to `counts`."""
+        counts.update(f"noted.{note}" for one in rendered for note in one.notes)
+        texts, literal = [one.text for one in rendered], [one.literal for one in rendered]
+        tokens = tokenizer.encode_spans(
+            texts, [one.spans for one in rendered], literal if any(literal) else None
+        )
+        if not self.sources:
+            eos = [] if prompts else [self._vocabulary.ids[self._variables["eos_token"]]]
+            prefix = constant(self._vocabulary.prefix, len(texts), trained=self._train_on == "all")
+            tokens = join(prefix, tokens, constant(eos, len(texts), trained=True))
+        return Tokens({"ids": tokens.columns["ids"]}, tokens.starts, tokens.lengths) if prompts else tokens
+
+    def _template(self, tools: Tools) -> ChatTemplate:
+        with_tools = bool(tools or self._variables.get("tools"))
+        if with_tools not in self._templates:
+            source = self.sources["tool_use" if with_tools and "tool_use" in self.sources else "default"]
+            variables = msgspec.json.encode(self._variables)
+            self._templates[with_tools] = _load_template(source, variables, tuple(self._vocabulary.added_ids))
+        return self._templates[with_tools]
+
+    def _messages(self, prompt: Turns, response: Turns, system: str | None) -> list[Message]:
+        messages = [*_as_messages(prompt, "user"), *_as_messages(response, "assistant")]
+        if not messages:
+            raise Rejected("no_messages", "it has no message to render")
+        if (system := system or self._system) and messages[0]["role"] not in ("system", "developer"):
+            messages.insert(0, {"role": "system", "content": system})
+        return messages
+
+    def _trained(
+        self, text: str, replies: list[Reply], messages: list[Message], first: int
+    ) -> tuple[list[Span], bool]:
+        """The spans of the chosen replies from message `first` on, and whether those replies are whole."""
+        if self._train_on == "last" and replies:
+            first = max(first, replies[-1].messages[-1])
+        spans, all_whole = [], True
+        for reply in replies:
+            whole = check_reply(text, reply, messages)
+            chosen = [index >= first and messages[index].get("weight") != 0 for index in reply.messages]
+            if all(chosen):
+                spans += reply.spans
+                all_whole &= whole
+            elif any(chosen):
+                raise Rejected(
+                    "untraceable",
+                    f"the chat template merges message {reply.messages[0] + 1} and the next into one turn, "
+                    "of which only a part is to be trained",
+                )
+        return spans, all_whole
+
+    def _all_but_weightless(
+        self, messages: list[Message], tools: Tools, template: ChatTemplate
+    ) -> list[Span]:
+        trace = template.trace(messages, tools)
+        left_out = []
+        for index, message in enumerate(messages):
+            if message.get("weight") != 0:
+                continue
+            if message["role"] == "assistant":
+                replies = template.replies(trace, messages)
+                left_out += next(reply.spans for reply in replies if index in reply.messages)
+                continue
+            # Its words are what changes when they are replaced.
+            other = [*messages[:index], {**message, "content": "\0"}, *messages[index + 1 :]]
+            texts = [trace.text, template.trace(other, tools).text]
+            start = len(os.path.commonprefix(texts))
+            rest = len(os.path.commonprefix([text[start:][::-1] for text in texts]))
+            left_out.append((start, len(trace.text) - rest))
+        return gaps(sorted(left_out), len(trace.text))
+
+    def _rendered(
+        self,
+        text: str,
+        spans: list[Span],
+        notes: list[str],
+        messages: list[Message],
+        tools: Tools,
+        prompt: bool,
+    ) -> Rendered:
+        if not self._quotes.occur_in_conversation(messages, tools):
+            return Rendered(text, spans, [], notes)
+        literal = []
+        if self._escapes:
+            trace = self._template(tools).trace
+            literal = self._quotes.locate(text, messages, tools, lambda *record: trace(*record, prompt).text)
+        return Rendered(text, spans, literal, [*notes, "quoted_special"])
+
+    def _join(self, prompt: Turns, response: Turns) -> Rendered:
+        if not (isinstance(prompt, str) and isinstance(response, str)):
+            raise Rejected("needs_template", "it holds messages, which chat_template=False can't join")
+        # `encode` adds the eos, and some corpora spell it out.
+        text = prompt + response.removesuffix(self._variables["eos_token"])
+        start = 0 if self._train_on == "all" else len(prompt)
+        quotes = self._quotes.find(text)
+        spans = [(start, len(text))] if start < len(text) else []
+        return Rendered(text, spans, quotes if self._escapes else [], ["quoted_special"] if quotes else [])
+
+
+def _choose_sources(vocabulary: Vocabulary, chat_template: str | bool) -> dict[str, str]:
+    own = vocabulary.chat_templates
+    if chat_template is False:
+        return {}
+    if chat_template is not True:
+        if "{" in chat_template or chat_template in own:
+            return {"default": own.get(chat_template, chat_template)}
+        names = f", or the name of one of the tokenizer's: {', '.join(own)}" if len(own) > 1 else ""
+        raise SpecError(f'chat_template is "{chat_template[:100]}". Pass the Jinja text itself{names}.')
+    if not own:
+        raise SpecError(
+            f"{vocabulary.name} has no chat template. Use the tokenizer of a chat model, pass one's Jinja text as "
+            "the task's option chat_template, or join prompt and response as they are with chat_template=False."
+        )
+    if "default" not in own:
+        raise SpecError(
+            f"{vocabulary.name} has no default template. Pass as chat_template: {', '.join(own)}."
+        )
+    return {name: own[name] for name in ("default", "tool_use") if name in own}
+
+
+@lru_cache(maxsize=16)
+def _load_template(source: str, variables: bytes, added_tokens: tuple[str, ...]) -> ChatTemplate:
+    """Tasks come and go, while a template keeps its probe and its plans."""
+    return ChatTemplate(source, msgspec.json.decode(variables), added_tokens)
+
+
+def _as_messages(turns: Turns, role: str) -> list[Message]:
+    return [{"role": role, "content": turns}] if isinstance(turns, str) else turns

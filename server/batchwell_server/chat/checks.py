@@ -1,0 +1,100 @@
+"""The check of every conversation: each reply is inside its spans, and each other message outside them."""
+
+import re
+from collections import Counter
+from typing import NamedTuple
+
+from batchwell_server.chat.messages import Message, Rejected, Span, functions_of, reasoning_of
+
+_TAG_OR_WORDS = re.compile(r"<[^<>\s]*>|(\w+(?: \w+)*)")
+
+
+class Reply(NamedTuple):
+    # The indices of its messages: one, unless the template merges neighbours into one turn.
+    messages: list[int]
+    spans: list[Span]
+
+
+def group_messages(messages: list[Message], turns: int) -> list[list[int]]:
+    """The messages of each of the assistant's turns."""
+    groups = [[index] for index, message in enumerate(messages) if message["role"] == "assistant"]
+    if len(groups) == turns:
+        return groups
+    merged: list[list[int]] = []
+    for group in groups:
+        if merged and merged[-1][-1] + 1 == group[0]:
+            merged[-1] += group
+        else:
+            merged.append(group)
+    if len(merged) != turns:
+        raise Rejected("untraceable", f"it has {len(groups)} replies, but the chat template prints {turns}")
+    return merged
+
+
+def check_reply(text: str, reply: Reply, messages: list[Message]) -> bool:
+    """Reject a reply that is missing from its spans. Returns whether all of it is there.
+
+    Templates drop parts of a reply on purpose: earlier reasoning, or the words before a tool call.
+    """
+    written = "\0".join([text[start:stop] for start, stop in reply.spans])
+    whole = True
+    for index in reply.messages:
+        message = messages[index]
+        found = _share_found(message["content"], written)
+        if len(message) > 2:
+            _check_calls(index, message, written)
+            reasoning = reasoning_of(message)
+            whole &= not isinstance(reasoning, str) or _share_found(reasoning, written) == 1
+        if not found and not message.get("tool_calls"):
+            raise _vanished(index, "a reply")
+        whole &= found == 1
+    return whole
+
+
+def check_context(text: str, spans: list[Span], messages: list[Message]) -> None:
+    """Reject a conversation with a message of another role that is printed only in `spans`, or not at all."""
+    context = text
+    if spans:
+        context = "\0".join([text[start:stop] for start, stop in gaps(spans, len(text))])
+    for index, message in enumerate(messages):
+        if message["role"] != "assistant" and not _share_found(message["content"], context):
+            raise _vanished(index, f'of the role "{message["role"][:50]}"')
+
+
+def gaps(spans: list[Span], length: int) -> list[Span]:
+    """All of a text but its sorted spans.
+
+    >>> gaps([(0, 2), (4, 6)], 9)
+    [(2, 4), (6, 9)]
+    """
+    found, start = [], 0
+    for stop, next_start in (*spans, (length, length)):
+        if start < stop:
+            found.append((start, stop))
+        start = max(start, next_start)
+    return found
+
+
+def _share_found(content: str, text: str) -> float:
+    """1, 0.5 or 0. Templates trim, escape and rearrange, so the first and the last words stand for all."""
+    if content in text or content.strip() in text:
+        return 1
+    words = [run for run in _TAG_OR_WORDS.findall(content) if run]
+    if not words:
+        return float(all(mark in text for mark in content if not mark.isspace()))
+    return ((words[0] in text) + (words[-1] in text)) / 2
+
+
+def _check_calls(index: int, message: Message, written: str) -> None:
+    names = Counter(str(function.get("name", "")) for function in functions_of(message))
+    for name, count in names.items():
+        if written.count(name) < count:
+            raise Rejected(
+                "vanished",
+                f'the chat template leaves out a call of "{name[:100]}" in message {index + 1} '
+                "(pass a chat_template that prints every tool call)",
+            )
+
+
+def _vanished(index: int, kind: str) -> Rejected:
+    return Rejected("vanished", f"the chat template leaves out message {index + 1}, which is {kind}")

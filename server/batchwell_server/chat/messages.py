@@ -1,0 +1,29 @@
+"""What the modules of this stage pass to each other."""
+
+from typing import Any
+
+Message = dict[str, Any]
+Tools = list[dict[str, Any]] | None
+# A range of characters: its start and its stop.
+Span = tuple[int, int]
+
+# The names that reasoning goes by, the standard one first.
+REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
+
+
+class Rejected(Exception):
+    """This conversation can't be trained on. The fields are the arguments of `Chunk.reject`."""
+
+    def __init__(self, reason: str, cause: str) -> None:
+        super().__init__(cause)
+        self.reason = reason
+        self.cause = cause
+
+
+def reasoning_of(message: Message) -> Any:
+    return next((message[name] for name in REASONING_FIELDS if name in message), None)
+
+
+def functions_of(message: Message) -> list[dict[str, Any]]:
+    """The name and arguments of each tool call."""
+    return [call.get("function", call) for call in message.get("tool_calls", ())]

@@ -1,0 +1,157 @@
+"""Try a template on conversations with a unique word in every field: what it wants, and how it prints."""
+
+import os
+import re
+from collections.abc import Callable, Collection
+from dataclasses import replace
+from itertools import product
+
+from batchwell_server.chat.dialect import Dialect
+from batchwell_server.chat.edges import Edges
+from batchwell_server.chat.messages import Message, Rejected, Tools
+from batchwell_server.chat.tracing import Trace
+from batchwell_server.tokenizer.engine import any_of
+
+# Takes messages, tools and whether to add the generation prompt.
+Render = Callable[[list[Message], Tools, bool], Trace]
+
+# The words of the assistant, and those of all others.
+WRITTEN = re.compile(r"Qwritten[a-z]+")
+READ = re.compile(r"Qread[a-z]+")
+
+TALK: list[Message] = [
+    {"role": "user", "content": "Qreadfirst"},
+    {"role": "assistant", "content": "Qwrittenfirst"},
+    {"role": "user", "content": "Qreadsecond"},
+    {"role": "assistant", "content": "Qwrittensecond"},
+]
+_ARGUMENTS = {"city": "Qwrittenargument"}
+_CALL = {"id": "call00001", "type": "function", "function": {"name": "look_up", "arguments": _ARGUMENTS}}
+TOOL_TALK: list[Message] = [
+    TALK[0],
+    {"role": "assistant", "content": "", "tool_calls": [_CALL]},
+    {"role": "tool", "name": "look_up", "tool_call_id": "call00001", "content": "Qreadresult"},
+    TALK[3],
+]
+_PARAMETERS = {
+    "type": "object",
+    "properties": {"city": {"type": "string", "description": "Qreadparameter"}},
+    "required": ["city"],
+}
+TOOLS = [
+    {
+        "type": "function",
+        "function": {"name": "look_up", "description": "Qreadtool", "parameters": _PARAMETERS},
+    }
+]
+
+# A tag or a word with the white space after it, or else one character.
+_UNIT = re.compile(r"(?:<[^<>\s]*>|\[[^\[\]\s]*\]|\w+)\s*|.", re.DOTALL)
+
+
+def find_dialect(render_in: Callable[[Dialect], Render]) -> Dialect:
+    """The first form in which the template prints every word, and no Python object."""
+    faults = []
+    for dialect in (Dialect(), Dialect(parts=True)):
+        try:
+            text = render_in(dialect)(TALK[2:], None, False).text
+        except Rejected as fault:
+            faults.append(fault)
+            continue
+        if all(message["content"] in text for message in TALK[2:]):
+            break
+    else:
+        raise faults[0] if faults else Rejected("vanished", "the chat template leaves out its messages")
+
+    for json_arguments, empty_content in product((False, True), repeat=2):
+        candidate = replace(dialect, json_arguments=json_arguments, empty_content=empty_content)
+        try:
+            text = render_in(candidate)(TOOL_TALK[:2], TOOLS, False).text
+        except Rejected:
+            continue
+        if _ARGUMENTS["city"] in text and repr(_ARGUMENTS) not in text:
+            return candidate
+    return replace(dialect, empty_content=True)
+
+
+def find_edges(render: Render, added_tokens: Collection[str], eos: str) -> Edges:
+    control_token = re.compile(rf"\s*(?:{any_of(filter(str.strip, added_tokens)).pattern})")
+    trace = render(TALK, None, False)
+    if len(trace.replies) != 2:
+        raise Rejected("untraceable", "the chat template doesn't print the replies one by one from a loop")
+    turns = [trace.text[reply[0][0] : reply[-1][1]] for reply in trace.replies]
+    closing = turns[0].partition(TALK[1]["content"])[2]
+    headers = _find_headers(_generation_prompt(render, TALK[:3], None), trace)
+    if headers is None:
+        headers = _named_header(turns)
+    return Edges(
+        headers=headers,
+        headers_after_tool=_find_headers_after_tool(render, headers),
+        closed=bool(closing.strip()),
+        separator=_after_stop_token(closing, control_token, eos),
+        eos=eos,
+        control_token=control_token,
+    )
+
+
+def _generation_prompt(render: Render, messages: list[Message], tools: Tools) -> str:
+    """What follows the last turn. Some templates print it from within their loop, and some always."""
+    plain, prompted = render(messages, tools, False), render(messages, tools, True)
+    if prompted.text.startswith(plain.text) and prompted.end > len(plain.text):
+        return prompted.text[len(plain.text) :]
+    return prompted.text[prompted.end :]
+
+
+def _find_headers(prompt: str, trace: Trace) -> tuple[str, ...] | None:
+    """What the prompt supplies of the turns. None if it doesn't tell where the last reply starts."""
+    text, start = trace.text, trace.replies[-1][0][0]
+    lead = WRITTEN.split(text[start:])[0]
+    # The turn before may have printed some of the prompt, or all of it.
+    printed = max(count for count in range(len(prompt) + 1) if text.endswith(prompt[:count], 0, start))
+    if prompt and printed == len(prompt) and not lead.startswith(prompt):
+        return ()
+    for rest in (prompt, prompt[printed:]):
+        shared = {_shared_start(rest, text[reply[0][0] :]) for reply in trace.replies} - {""}
+        if shared:
+            return tuple(sorted({rest, *shared}, key=len, reverse=True))
+    return None if lead.strip() else ()
+
+
+def _find_headers_after_tool(render: Render, headers: tuple[str, ...]) -> tuple[str, ...]:
+    try:
+        prompt = _generation_prompt(render, TOOL_TALK[:3], TOOLS)
+        trace = render(TOOL_TALK, TOOLS, False)
+    except Rejected:
+        return headers
+    if not trace.replies:
+        return headers
+    own = _find_headers(prompt, trace._replace(replies=trace.replies[-1:])) or ()
+    return tuple(sorted({*own, *headers}, key=len, reverse=True))
+
+
+def _named_header(turns: list[str]) -> tuple[str, ...]:
+    """For a template with no fitting generation prompt: all before the words, if it names the role."""
+    header = os.path.commonprefix([WRITTEN.split(turn)[0] for turn in turns])
+    if "assistant" not in header.lower():
+        raise Rejected(
+            "untraceable", "the generation prompt of the chat template is not how its replies start"
+        )
+    return (header,)
+
+
+def _shared_start(prompt: str, turn: str) -> str:
+    """The start of both, in whole units.
+
+    >>> _shared_start("<|bot|>\\n<think>\\n", "<|bot|>\\n<think></think>Hi")
+    '<|bot|>\\n'
+    """
+    stops = [unit.end() for unit in _UNIT.finditer(prompt) if turn.startswith(prompt[: unit.end()])]
+    return prompt[: max(stops, default=0)]
+
+
+def _after_stop_token(closing: str, control_token: re.Pattern[str], eos: str) -> str:
+    """The stop token is eos where the turn has one, and else its last control token."""
+    if eos and eos in closing:
+        return closing.partition(eos)[2]
+    stops = [token.end() for token in control_token.finditer(closing)]
+    return closing[stops[-1] :] if stops else ""

@@ -1,0 +1,209 @@
+"""Jinja as `transformers` sets it up for chat templates, but with no clock, no chance and a budget.
+
+The budget counts steps and characters, never seconds, so a busy machine changes no verdict.
+"""
+
+import json
+from collections.abc import Callable, Iterable, Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass
+from datetime import datetime
+from functools import wraps
+from typing import Any, ClassVar, NoReturn
+
+from jinja2 import Template, TemplateError, nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.runtime import Context
+from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
+from jinja2.utils import Namespace
+from jinja2.visitor import NodeTransformer
+
+from batchwell.errors import SpecError
+
+# What `strftime_now` reads. Another date would change the tokens of runs that are under way.
+TODAY = datetime(2025, 1, 1)
+
+_MAX_INTEGER_BITS = 1 << 12
+# Making a string or a list costs a step for this many characters or items.
+_ITEMS_A_STEP = 1 << 10
+
+
+@dataclass(slots=True)
+class Budget:
+    """What one rendering may spend. A step is a call, or an iteration of a loop."""
+
+    steps: int
+    length: int
+    spent: int = 0
+
+    @classmethod
+    def of(cls, variables: dict[str, Any]) -> "Budget":
+        # Real templates look at every pair of messages, and escape or indent their text.
+        size, messages = len(repr(variables)), len(variables["messages"])
+        return cls(steps=200_000 + 16 * size + 16 * messages**2, length=4_000_000 + 16 * size)
+
+    def spend(self, steps: int) -> None:
+        self.spent += steps
+        if self.spent > self.steps:
+            _stop(f"takes more than {self.steps:,} steps")
+
+    def allow(self, length: int) -> None:
+        if length > self.length:
+            _stop(f"builds a text or list longer than {self.length:,}")
+
+
+budget: ContextVar[Budget] = ContextVar("budget")
+
+
+class GenerationTag(Extension):
+    """`{% generation %}`, as a call block: as in `transformers`, what is set inside it stays there."""
+
+    tags: ClassVar = {"generation"}  # type: ignore[misc]
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        line = next(parser.stream).lineno
+        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        return nodes.CallBlock(self.call_method("_print"), [], [], body).set_lineno(line)
+
+    def _print(self, caller: Callable[[], str]) -> str:
+        return caller()
+
+    @staticmethod
+    def made(node: nodes.CallBlock) -> bool:
+        return isinstance(node.call.node, nodes.ExtensionAttribute)
+
+
+class Sandbox(ImmutableSandboxedEnvironment):
+    """Its templates run only while `budget` is set."""
+
+    intercepted_binops = frozenset(("+", "*", "**", "%"))
+
+    def __init__(self) -> None:
+        super().__init__(
+            trim_blocks=True, lstrip_blocks=True, extensions=[GenerationTag, loopcontrols], optimized=False
+        )
+        del self.filters["random"], self.globals["lipsum"]
+        self.filters["tojson"] = _tojson
+        self.filters = {name: _charged(function) for name, function in self.filters.items()}
+        self.filters |= {"count steps": _count_steps, "charge": _charge}
+        self.globals |= {
+            "raise_exception": _raise_exception,
+            "strftime_now": lambda format: TODAY.strftime(format),
+            "dict": DictMaker(),
+            "namespace": PublicNamespace,
+        }
+
+    def load(self, tree: nodes.Template) -> Template:
+        template = self.from_string(_Meter().visit(tree).set_environment(self))
+        template.globals = dict(template.globals)  # A chain of maps is slow to copy for each rendering.
+        return template
+
+    def concat(self, pieces: Iterable[str]) -> Any:  # type: ignore[override]
+        """Join the output of a macro or a block."""
+        pieces = list(pieces)
+        budget.get().allow(sum(map(len, pieces)))
+        return _charge("".join(pieces))
+
+    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+        budget.get().spend(1)
+        return _charge(super().call(context, function, *args, **kwargs))
+
+    def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
+        if isinstance(left, int) and isinstance(right, int):
+            bits = left.bit_length() * right if operator == "**" else left.bit_length() + right.bit_length()
+            if bits > _MAX_INTEGER_BITS:
+                _stop(f"computes a number of more than {_MAX_INTEGER_BITS:,} bits")
+        elif operator == "*":
+            count, items = (left, right) if isinstance(left, int) else (right, left)
+            if isinstance(count, int) and isinstance(items, str | list | tuple):
+                budget.get().allow(count * len(items))
+        return _charge(super().call_binop(context, operator, left, right))
+
+
+class DictMaker:
+    """`dict`, with none of the type's attributes to climb on."""
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> dict[Any, Any]:
+        return dict(*args, **kwargs)
+
+    def fromkeys(self, *args: Any) -> dict[Any, Any]:
+        return dict.fromkeys(*args)
+
+
+class PublicNamespace(Namespace):
+    """A namespace that can't pose as another object, as Python looks up some names that start with `_`."""
+
+    def __init__(self, /, *args: Any, **kwargs: Any) -> None:
+        Namespace.__init__(self)
+        for name, value in dict(*args, **kwargs).items():
+            self[name] = value
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if str(name).startswith("_"):
+            raise SecurityError(f"a namespace can't hold {name!r}, which starts with an underscore")
+        Namespace.__setitem__(self, name, value)
+
+
+def through(name: str, value: nodes.Expr, *args: nodes.Expr) -> nodes.Filter:
+    """The node for `value | name(*args)`."""
+    return nodes.Filter(value, name, list(args), [], None, None, lineno=value.lineno or 1)
+
+
+class _Meter(NodeTransformer):
+    """Charge for what the sandbox has no hook for."""
+
+    def visit_For(self, node: nodes.For) -> nodes.Node:
+        node.iter = through("count steps", node.iter)  # type: ignore[arg-type]
+        return self.generic_visit(node)
+
+    def visit_Concat(self, node: nodes.Concat) -> nodes.Node:
+        self.generic_visit(node)
+        return through("charge", node)
+
+
+def _count_steps(items: Iterable[Any]) -> Iterator[Any]:
+    spend = budget.get().spend
+    for item in items:
+        spend(1)
+        yield item
+
+
+def _charge(value: Any) -> Any:
+    if isinstance(value, (str, list, tuple)) and len(value) >= _ITEMS_A_STEP:
+        budget.get().allow(len(value))
+        budget.get().spend(len(value) // _ITEMS_A_STEP)
+    return value
+
+
+def _charged(function: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(function)
+    def charged(*args: Any, **kwargs: Any) -> Any:
+        # With no budget this fails, which keeps Jinja from running a filter on constants as it compiles.
+        budget.get().spend(1)
+        return _charge(function(*args, **kwargs))
+
+    return charged
+
+
+def _tojson(
+    value: Any,
+    ensure_ascii: bool = False,
+    indent: Any = None,
+    separators: Any = None,
+    sort_keys: bool = False,
+) -> str:
+    return json.dumps(
+        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    )
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise TemplateError(message)
+
+
+def _stop(excess: str) -> NoReturn:
+    raise SpecError(
+        f"The chat template {excess} for one conversation, so it was stopped. "
+        "Look for a loop or a macro in it that never ends."
+    )

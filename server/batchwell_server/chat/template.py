@@ -1,0 +1,113 @@
+"""One chat template: its text for a conversation, and the checked spans of the replies."""
+
+from collections.abc import Collection, Mapping
+from functools import cached_property, partial
+from typing import Any
+
+from batchwell.errors import SpecError
+from batchwell_server.chat import probe
+from batchwell_server.chat.checks import Reply, gaps, group_messages
+from batchwell_server.chat.dialect import Dialect
+from batchwell_server.chat.edges import Edges
+from batchwell_server.chat.messages import Message, Rejected, Tools
+from batchwell_server.chat.plans import Planner
+from batchwell_server.chat.sandbox import Sandbox
+from batchwell_server.chat.tracing import Trace, Tracer
+
+_HOW_TO_TAG = (
+    "Copy the template, put {% generation %} and {% endgeneration %} around what the assistant writes (its "
+    "words, its tool calls and the token that ends its turn) outside any macro or set block, and pass it as "
+    "the option chat_template. See docs/templates.md."
+)
+
+
+class ChatTemplate:
+    """`variables` are the tokenizer's special tokens and the user's arguments. Use it from one thread."""
+
+    def __init__(self, source: str, variables: Mapping[str, Any], added_tokens: Collection[str]) -> None:
+        self._variables = {"tools": None, "documents": None, **variables}
+        self._added_tokens = added_tokens
+        self._tracer = Tracer(source, Sandbox())
+        try:
+            self._dialect = probe.find_dialect(lambda dialect: partial(self._run, dialect))
+        except Rejected as fault:
+            raise SpecError(
+                f"Given a question and its answer, {fault}. Check template_args, or pass another chat_template."
+            ) from fault
+        self._planners = [
+            Planner(source, partial(self._variables_for, self._dialect, tools=None, prompt=prompt))
+            for prompt in (False, True)
+        ]
+
+    def trace(self, messages: list[Message], tools: Tools = None, prompt: bool = False) -> Trace:
+        """The text that `apply_chat_template` gives, with or without the generation prompt."""
+        planned = None if tools else self._planners[prompt].trace(messages)
+        return planned or self._run(self._dialect, messages, tools, prompt)
+
+    def replies(self, trace: Trace, messages: list[Message]) -> list[Reply]:
+        """What the model would have to write, turn by turn."""
+        edges, tool_fault = self.probed
+        if tool_fault and any(message["role"] == "tool" or "tool_calls" in message for message in messages):
+            raise Rejected("untraceable", f"{tool_fault} (docs/templates.md says how to tag a template)")
+        return _find_replies(trace, messages, edges)
+
+    @cached_property
+    def probed(self) -> tuple[Edges | None, str]:
+        """The edges, unless tags give them, and why calls of tools can't be trusted, if they can't.
+
+        It refuses a template whose spans can't be trusted at all.
+        """
+        render = partial(self._run, self._dialect)
+        try:
+            eos = str(self._variables.get("eos_token", ""))
+            edges = None if self._tracer.tagged else probe.find_edges(render, self._added_tokens, eos)
+            for messages in (probe.TALK[:2], probe.TALK):
+                _verify(render(messages, None, False), messages, edges)
+        except Rejected as fault:
+            raise SpecError(
+                f"The assistant's part of a text can't be found: {fault}. {_HOW_TO_TAG}"
+            ) from fault
+        try:
+            trace = render(probe.TOOL_TALK, probe.TOOLS, False)
+        except Rejected:
+            return edges, ""  # The template says so itself, or each record's check does.
+        try:
+            _verify(trace, probe.TOOL_TALK, edges)
+        except Rejected as fault:
+            return edges, f"where tools are called, {fault}"
+        return edges, ""
+
+    def _run(self, dialect: Dialect, messages: list[Message], tools: Tools, prompt: bool) -> Trace:
+        pieces = self._tracer.run(self._variables_for(dialect, messages, tools, prompt))
+        return pieces.join(pieces.texts)
+
+    def _variables_for(
+        self, dialect: Dialect, messages: list[Message], tools: Tools, prompt: bool
+    ) -> dict[str, Any]:
+        return self._variables | {
+            "messages": [dialect.adapt(message) for message in messages],
+            "tools": tools or self._variables["tools"],
+            "add_generation_prompt": prompt,
+        }
+
+
+def _find_replies(trace: Trace, messages: list[Message], edges: Edges | None) -> list[Reply]:
+    replies = []
+    for group, spans in zip(group_messages(messages, len(trace.replies)), trace.replies, strict=True):
+        if edges:
+            spans = edges.trim(trace, spans, messages[group[0] - 1]["role"] if group[0] else "")
+        replies.append(Reply(group, spans))
+    return replies
+
+
+def _verify(trace: Trace, messages: list[Message], edges: Edges | None) -> None:
+    """Every word of a probe is on its side of the spans' edges."""
+    text = trace.text
+    spans = [span for reply in _find_replies(trace, messages, edges) for span in reply.spans]
+    written = " ".join(text[start:stop] for start, stop in spans)
+    read = " ".join(text[start:stop] for start, stop in gaps(spans, len(text)))
+    if probe.READ.search(written):
+        raise Rejected("untraceable", "the chat template prints other messages as a part of a reply")
+    replies = (message["content"] for message in messages if message["role"] == "assistant")
+    if probe.WRITTEN.search(read) or not all(reply in written for reply in replies):
+        raise Rejected("untraceable", "the chat template prints a reply outside its turn or its tags")

@@ -1,0 +1,176 @@
+"""Render a template once, and learn which part of the text each assistant message printed.
+
+Hooks that print nothing go into the template's syntax tree: at the start of each iteration of a loop, after
+the loop, and around each `{% generation %}` block. They note how much has been printed so far. A turn is known
+by the role of the loop's item, not by its identity, since some templates rebuild their messages.
+"""
+
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+from jinja2 import TemplateSyntaxError, nodes
+from jinja2.visitor import NodeTransformer
+
+from batchwell.errors import SpecError
+from batchwell_server.chat.messages import Rejected, Span
+from batchwell_server.chat.sandbox import Budget, GenerationTag, Sandbox, budget, through
+
+
+class Trace(NamedTuple):
+    text: str
+    # For each turn of the assistant: what it printed or, where the template has tags, what it tagged.
+    # A turn has several ranges where it prints another message in its midst, such as a tool's result.
+    replies: list[list[Span]]
+    # Where the last turn of any role ends. The generation prompt follows.
+    end: int
+
+
+class Pieces(NamedTuple):
+    """A trace that counts in pieces of text, not in characters."""
+
+    texts: list[str]
+    replies: list[list[Span]]
+    end: int
+
+    def join(self, texts: list[str]) -> Trace:
+        """The trace, with these texts in place of its own."""
+        offsets = [0, *accumulate(map(len, texts))]
+        replies = [[(offsets[start], offsets[stop]) for start, stop in reply] for reply in self.replies]
+        return Trace("".join(texts), replies, offsets[self.end])
+
+
+class Tracer:
+    """One compiled template."""
+
+    def __init__(self, source: str, sandbox: Sandbox) -> None:
+        sandbox.filters |= {"enter turn": _enter_turn, "open tag": _open_tag, "close tag": _close_tag}
+        try:
+            tree = sandbox.parse(source)
+            self.tagged = any(map(GenerationTag.made, tree.find_all(nodes.CallBlock)))
+            self._template = sandbox.load(_Hooks().visit(tree, 0))
+        except (TemplateSyntaxError, SyntaxError, RecursionError) as error:
+            line = f", line {error.lineno}," if isinstance(error, TemplateSyntaxError) else ""
+            raise SpecError(f"The chat template{line} is not valid Jinja: {error}. Correct it.") from error
+
+    def run(self, variables: dict[str, Any]) -> Pieces:
+        log = _Log()
+        allowed = Budget.of(variables)
+        log_token, budget_token = _log.set(log), budget.set(allowed)
+        try:
+            length = 0
+            for text in self._template.generate(variables):
+                log.texts.append(text)
+                allowed.allow(length := length + len(text))
+        except (SpecError, MemoryError):
+            raise
+        except Exception as error:
+            said = str(error).rstrip(". \n")[:300]
+            raise Rejected("template_error", f'the chat template fails on it with "{said}"') from error
+        finally:
+            _log.reset(log_token)
+            budget.reset(budget_token)
+        replies, end = log.turns()
+        return Pieces(log.texts, log.tags_of(replies) if self.tagged else replies, end)
+
+
+@dataclass
+class _Log:
+    texts: list[str] = field(default_factory=list)
+    # Pieces printed so far, the depth of the loop, and the role of its new item if that is a message.
+    entries: list[tuple[int, int, Any]] = field(default_factory=list)
+    tags: list[Span] = field(default_factory=list)
+    open_tag: int = 0
+
+    def turns(self) -> tuple[list[list[Span]], int]:
+        """The pieces of each assistant turn that printed something, and the end of the last turn."""
+        replies: list[list[Span]] = []
+        open_turns: list[tuple[int, Any]] = []
+        end = 0
+        stops = [entry[0] for entry in self.entries[1:]]
+        for (start, depth, role), stop in zip(self.entries, stops, strict=False):
+            while open_turns and open_turns[-1][0] >= depth:
+                open_turns.pop()
+            if role == "assistant" and not open_turns:
+                replies.append([])
+            if role is not None:
+                open_turns.append((depth, role))
+            if not open_turns or start == stop:
+                continue
+            end = end if self._blank(start, stop) else stop
+            if all(role == "assistant" for _, role in open_turns):
+                ranges = replies[-1]
+                if ranges and self._blank(ranges[-1][1], start):
+                    start = ranges.pop()[0]
+                ranges.append((start, stop))
+        return [reply for reply in replies if not all(self._blank(*piece) for piece in reply)], end
+
+    def tags_of(self, replies: list[list[Span]]) -> list[list[Span]]:
+        """The tags by turn. One that follows a turn, as around a final eos, belongs to that turn."""
+        tags = [(start, stop) for start, stop in self.tags if any(self.texts[start:stop])]
+        if not replies:
+            return [[tag] for tag in tags]
+        grouped: list[list[Span]] = [[] for _ in replies]
+        turn = 0
+        for tag in tags:
+            while turn + 1 < len(replies) and replies[turn + 1][0][0] <= tag[0]:
+                turn += 1
+            grouped[turn].append(tag)
+        return grouped
+
+    def _blank(self, start: int, stop: int) -> bool:
+        return not any(text and not text.isspace() for text in self.texts[start:stop])
+
+
+_log: ContextVar[_Log] = ContextVar("log")
+
+
+def _enter_turn(item: Any, depth: int, *indexed: Any) -> None:
+    """A loop goes on to `item`, which its body may use as an index into the lists `indexed`."""
+    log = _log.get()
+    candidates = [item]
+    if type(item) is int:
+        candidates = [items[item] for items in indexed if isinstance(items, list) and 0 <= item < len(items)]
+    role = next((found["role"] for found in candidates if isinstance(found, dict) and "role" in found), None)
+    log.entries.append((len(log.texts), depth, role))
+
+
+def _open_tag(_: None) -> None:
+    log = _log.get()
+    log.open_tag = len(log.texts)
+
+
+def _close_tag(_: None) -> None:
+    log = _log.get()
+    log.tags.append((log.open_tag, len(log.texts)))
+
+
+def _hook(name: str, *args: nodes.Expr) -> nodes.Node:
+    return nodes.ExprStmt(through(name, *args), lineno=1)
+
+
+class _Hooks(NodeTransformer):
+    def visit_For(self, node: nodes.For, depth: int) -> Any:
+        if node.recursive:
+            return node
+        self.generic_visit(node, depth + 1)
+        if not isinstance(node.target, nodes.Name) or not node.find((nodes.Output, nodes.CallBlock)):  # type: ignore[arg-type]
+            return node
+        item = nodes.Name(node.target.name, "load")
+        lookups = (lookup for lookup in node.find_all(nodes.Getitem) if lookup.arg == item)
+        indexed = dict.fromkeys(lookup.node.name for lookup in lookups if isinstance(lookup.node, nodes.Name))
+        lists = [nodes.Name(name, "load") for name in indexed]
+        node.body.insert(0, _hook("enter turn", item, nodes.Const(depth), *lists))
+        return [node, _hook("enter turn", nodes.Const(None), nodes.Const(depth))]
+
+    def visit_CallBlock(self, node: nodes.CallBlock, depth: int) -> Any:
+        if not GenerationTag.made(node):
+            return node
+        return [_hook("open tag", nodes.Const(None)), node, _hook("close tag", nodes.Const(None))]
+
+    def visit_Macro(self, node: nodes.Node, depth: int) -> Any:
+        """Its output is gathered before it is printed, so hooks in it would learn nothing."""
+        return node
+
+    visit_AssignBlock = visit_FilterBlock = visit_Macro
