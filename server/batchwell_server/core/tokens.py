@@ -101,6 +101,20 @@ def constant(ids: Sequence[int], count: int, **flags: bool) -> Tokens:
     return Tokens.of(lengths, ids=values[which], **columns)
 
 
+def strip_end(tokens: Tokens, token: int) -> Tokens:
+    """The sequences without the copies of `token` that they end in.
+
+    >>> strip_end(Tokens.of([4, 1], ids=np.array([7, 5, 7, 7, 7])), 7).tolist()
+    [[7, 5], []]
+    """
+    ids, lengths = tokens.columns["ids"], tokens.lengths.copy()
+    ending = np.flatnonzero(lengths)
+    while len(ending := ending[ids[tokens.starts[ending] + lengths[ending] - 1] == token]):
+        lengths[ending] -= 1
+        ending = ending[lengths[ending] > 0]
+    return tokens.narrow(0, lengths)
+
+
 def id_type(vocabulary_size: int) -> type[np.uint16] | type[np.uint32]:
     """The narrowest type for ids of a vocabulary."""
     return np.uint16 if vocabulary_size <= 1 << 16 else np.uint32

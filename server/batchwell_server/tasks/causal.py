@@ -1,9 +1,7 @@
 """`causal`: plain text for a decoder, with loss on every token."""
 
-import numpy as np
-
 from batchwell_server.core.examples import Examples
-from batchwell_server.core.tokens import Tokens, constant, join
+from batchwell_server.core.tokens import constant, join, strip_end
 from batchwell_server.sources.chunk import Chunk, Shape
 from batchwell_server.tasks.pretokenized import PRETOKENIZED, pass_through
 from batchwell_server.tasks.task import Options, Task
@@ -24,15 +22,7 @@ class Causal(Task[Options]):
     def encode(self, chunk: Chunk, tokenizer: Tokenizer) -> Examples:
         if "input_ids" in chunk.columns:
             return pass_through(chunk, self.vocabulary)
-        texts = self._without_final_eos(tokenizer.encode(chunk.columns["text"]))
+        # Some corpora spell the eos out at the end of each text.
+        texts = strip_end(tokenizer.encode(chunk.columns["text"]), self.eos)
         prefix, suffix = constant(self.vocabulary.prefix, len(texts)), constant(self.suffix, len(texts))
         return Examples((join(prefix, texts, suffix),), chunk.records)
-
-    def _without_final_eos(self, texts: Tokens) -> Tokens:
-        """Some corpora spell the eos out at the end of each text."""
-        ids, lengths = texts.columns["ids"], texts.lengths.copy()
-        ending = np.flatnonzero(lengths)
-        while len(ending := ending[ids[texts.starts[ending] + lengths[ending] - 1] == self.eos]):
-            lengths[ending] -= 1
-            ending = ending[lengths[ending] > 0]
-        return texts.narrow(0, lengths)

@@ -66,14 +66,14 @@ class Task(ABC, Generic[OptionsT]):
                 f"Choose from: {', '.join(self.overlong_choices)}."
             )
 
-    def configure(self) -> None:  # noqa: B027
+    def configure(self) -> None:
         """Refuse options or a tokenizer that won't do, and keep what follows from them. It must be quick."""
 
-    def check(self, tokenizer: Tokenizer) -> None:  # noqa: B027
+    def check(self, tokenizer: Tokenizer) -> None:
         """Refuse what only a trial can show, before the first batch."""
 
     def token_settings(self) -> Any:
-        """All that changes the result of `encode`, bar the tokenizer and the task's name, as JSON-like values.
+        """All that changes the result of `encode`, bar the tokenizer and the task's name, as plain values.
 
         It names the cached examples. Leave out what `encode` doesn't read, so that jobs share them.
         """
@@ -101,6 +101,10 @@ class Task(ABC, Generic[OptionsT]):
     def count_labels(self, examples: Examples, leading: Bools | bool = True) -> Ints:
         """The labels of each example that enter the loss. `leading`: whether it starts a segment."""
         return examples.tokens.count_labels(skip=(leading & self.shifts) * 1)
+
+    def slot_lengths(self, examples: Examples) -> list[Ints]:
+        """For each part, the width that each example needs. It weighs rows and measures padding."""
+        return [part.lengths for part in examples.parts]
 
     def tensors(self, frame: Frame) -> dict[str, Tensor]:
         """The model's keyword arguments."""

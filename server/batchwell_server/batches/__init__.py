@@ -1,0 +1,1 @@
+"""Steps to one rank's batches, as the messages that travel."""

@@ -1,0 +1,122 @@
+"""Build one rank's run from the plan for all ranks."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from batchwell.v1.run_pb2 import File, Origins, Run
+from batchwell_server.core.arrays import Bools, Ints, indices_of, starts_of, sum_each
+from batchwell_server.core.examples import Examples, concatenate
+from batchwell_server.core.tokens import Tokens, constant
+from batchwell_server.layouts.layout import Layout, Rows
+from batchwell_server.sources.extents import Listing
+from batchwell_server.steps.deal import FILLER
+from batchwell_server.steps.plan import Plan
+from batchwell_server.tasks.task import Task
+from batchwell_server.tensors.encodings import integers
+from batchwell_server.tensors.frame import Frame
+from batchwell_server.tensors.grid import Padding
+
+
+def padding_for(task: Task[Any], layout: Layout) -> Padding:
+    return Padding(
+        pad_id=task.pad_id,
+        left=task.padding_side == "left",
+        multiple=task.spec.pad_to_multiple_of,
+        width=task.spec.max_length if layout.packed else None,
+    )
+
+
+def fill_run(
+    run: Run, plan: Plan, rank: int, task: Task[Any], listings: Sequence[Listing]
+) -> tuple[int, int]:
+    """Write into `run`, which saves a copy where it is part of another message. Gives its tokens and pads."""
+    run.counters.update(plan.counts)
+    run.last = plan.end is None
+    if not plan.steps:
+        return 0, 0
+    row_windows = plan.row_windows[rank]
+    filler = row_windows == FILLER
+    run.steps.extend(plan.steps)
+    for step, filler_rows in zip(run.steps, filler.sum(axis=1).tolist(), strict=True):
+        step.rows, step.filler_rows = filler.shape[1], filler_rows
+
+    rows = _collect(plan, row_windows.ravel(), plan.rows[rank].ravel(), task.pad_id)
+    layout = plan.windows[0][1].layout
+    frame = Frame(
+        examples=rows.examples,
+        batch_rows=np.full(len(plan.steps), filler.shape[1]),
+        padding=padding_for(task, layout),
+        row_examples=rows.sizes if layout.packed else None,
+        isolate=task.spec.isolate,
+    )
+    for name, tensor in task.tensors(frame).items():
+        run.tensors.append(tensor)
+        run.tensors[-1].name = name
+    sources = np.array([source for source, _ in plan.windows])[row_windows.ravel()]
+    names = [source.name for source in task.spec.sources]
+    run.origins.CopyFrom(_origins(rows, filler.ravel(), sources, names, listings))
+    if rows.examples.references is not None:
+        run.references.extend(rows.examples.references.tolist())
+
+    tokens = sum(int(part.lengths.sum()) for part in rows.examples.parts) - int(filler.sum()) * len(
+        rows.examples.parts
+    )
+    needs = [
+        sum_each(lengths, rows.sizes).reshape(filler.shape) for lengths in task.slot_lengths(rows.examples)
+    ]
+    return tokens, int(frame.padding.widths(np.max(needs, axis=2)).sum()) * filler.shape[1] - tokens
+
+
+def _collect(plan: Plan, row_windows: Ints, rows: Ints, pad_id: int) -> Rows:
+    """The rows in their order, out of their windows."""
+    groups = []
+    for number in np.unique(row_windows).tolist():
+        if number == FILLER:
+            count = int((row_windows == FILLER).sum())
+            like = plan.windows[0][1].rows.examples
+            groups.append(Rows(_filler(like, count, pad_id), np.ones(count, np.int64)))
+        else:
+            groups.append(plan.windows[number][1].take(rows[row_windows == number]))
+    if len(groups) == 1:
+        return groups[0]
+    order = np.argsort(np.argsort(row_windows, kind="stable"))
+    sizes = np.concatenate([group.sizes for group in groups])
+    examples = concatenate([group.examples for group in groups])
+    return Rows(examples.take(indices_of(starts_of(sizes)[order], sizes[order])), sizes[order])
+
+
+def _filler(like: Examples, count: int, pad_id: int) -> Examples:
+    """Rows of one pad token, which is attended to so that no softmax is over nothing, and has no label."""
+
+    def part_like(part: Tokens) -> Tokens:
+        zeros = {
+            name: np.zeros(count, column.dtype) for name, column in part.columns.items() if name != "ids"
+        }
+        return constant([pad_id], count, trained=False).with_columns(**zeros)
+
+    blank = like.take(np.zeros(count, np.int64)).with_parts(*map(part_like, like.parts))
+    return blank if like.references is None else replace(blank, references=np.full(count, "", object))
+
+
+def _origins(
+    rows: Rows, filler: Bools, row_sources: Ints, names: Sequence[str], listings: Sequence[Listing]
+) -> Origins:
+    examples = rows.examples.take(~np.repeat(filler, rows.sizes))
+    sizes = np.where(filler, 0, rows.sizes)
+    assert examples.files is not None
+    files, indices = np.unique(
+        examples.files * len(names) + np.repeat(row_sources, sizes), return_inverse=True
+    )
+    return Origins(
+        files=[
+            File(source=names[source], name=listings[source].files[index].name)
+            for index, source in (divmod(file, len(names)) for file in files.tolist())
+        ],
+        row_examples=integers(sizes),
+        file_indices=integers(indices),
+        records=integers(examples.records),
+        lengths=integers(examples.tokens.lengths),
+    )

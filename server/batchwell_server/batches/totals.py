@@ -1,0 +1,63 @@
+"""What an epoch's batches add up to in one layout, from the lengths of their rows alone."""
+
+from typing import Any
+
+import numpy as np
+
+from batchwell.v1.service_pb2 import LayoutTotals
+from batchwell_server.batches.run import padding_for
+from batchwell_server.core.arrays import Array, sum_each
+from batchwell_server.layouts.layout import Layout
+from batchwell_server.steps.deal import FILLER, deal
+from batchwell_server.tasks.task import Task
+from batchwell_server.windows.window import ROW_TOTALS, Window
+
+
+class EpochTotals:
+    """Takes the windows of one source after another, and forms steps as a stream would."""
+
+    def __init__(self, task: Task[Any], layout: Layout, world_size: int) -> None:
+        self.layout = layout
+        self.message = LayoutTotals()
+        self.loss_tokens = 0
+        self.delivered = 0
+        self.dropped = 0
+        self._task = task
+        self._world_size = world_size
+        self._step_rows = task.spec.batch_size * world_size
+        self._padding = padding_for(task, layout)
+        # The rows of the open step: their totals, and the width that each of their parts needs.
+        self._totals = np.zeros(0, ROW_TOTALS)
+        self._widths = np.zeros((0, 0), np.int64)
+
+    def add(self, window: Window) -> None:
+        if not len(window):
+            return
+        order = window.row_order(-len(self._totals) % self._step_rows, self._step_rows)
+        parts = self._task.slot_lengths(window.rows.examples)
+        widths = np.stack([sum_each(lengths, window.rows.sizes) for lengths in parts], axis=1)
+        widths = np.concatenate([self._widths.reshape(-1, len(parts)), widths[order]])
+        totals = np.concatenate([self._totals, window.totals[order]])
+        whole = len(totals) - len(totals) % self._step_rows
+        self._count(totals[:whole], widths[:whole], self._step_rows)
+        self._totals, self._widths = totals[whole:], widths[whole:]
+
+    def end_source(self) -> None:
+        if self._task.spec.last_step == "drop" and not self._task.spec.repeat:
+            self.dropped += int(self._totals["records"].sum())
+        else:
+            self._count(self._totals, self._widths, len(self._totals))
+        self._totals, self._widths = self._totals[:0], self._widths[:0]
+
+    def _count(self, totals: Array, widths: Array, step_rows: int) -> None:
+        if not len(totals):
+            return
+        steps = len(totals) // step_rows
+        dealt = deal(totals["cost"].reshape(steps, step_rows), self._world_size)
+        needed = widths.reshape(steps, step_rows, -1)[np.arange(steps)[:, None], dealt]
+        needed[dealt == FILLER] = 1
+        self.message.steps += steps
+        self.message.slots += int(self._padding.widths(needed.max(axis=2)).sum()) * dealt.shape[2]
+        self.message.tokens += int(totals["tokens"].sum())
+        self.loss_tokens += int(totals["loss_tokens"].sum())
+        self.delivered += int(totals["records"].sum())

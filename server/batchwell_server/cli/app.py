@@ -1,0 +1,27 @@
+"""The commands, and how their errors reach the terminal."""
+
+import sys
+
+import typer
+
+from batchwell.errors import BatchwellError
+from batchwell_server.cli.health import health
+from batchwell_server.cli.serve import private, serve
+
+app = typer.Typer(
+    help="Raw text in, ready training batches out, once for a whole cluster.",
+    add_completion=False,
+    no_args_is_help=True,
+    # Those would show local variables, secrets among them.
+    pretty_exceptions_enable=False,
+)
+app.command()(serve)
+app.command()(health)
+app.command(hidden=True)(private)
+
+
+def main() -> None:
+    try:
+        app(prog_name="batchwell")
+    except BatchwellError as error:
+        sys.exit(f"batchwell: {error}")

@@ -1,0 +1,28 @@
+"""`batchwell health`, for a container's health check."""
+
+from typing import Annotated
+
+import grpc
+import typer
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+
+from batchwell.errors import UnavailableError
+from batchwell_server.service.settings import DEFAULT_LISTEN
+
+_SECONDS = 5
+
+
+def health(
+    server: Annotated[str, typer.Option(envvar="BATCHWELL_ADDRESS", metavar="ADDRESS")] = DEFAULT_LISTEN,
+) -> None:
+    """Exit with 0 if a server is serving. For one with TLS, ask /healthz on its metrics port."""
+    with grpc.insecure_channel(server) as channel:
+        try:
+            answer = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest(), _SECONDS)
+        except grpc.RpcError as error:
+            raise UnavailableError(
+                f"No server answers at {server}. Start one with batchwell serve."
+            ) from error
+    if answer.status != answer.SERVING:
+        raise UnavailableError(f"The server at {server} is stopping.")
+    typer.echo("serving")

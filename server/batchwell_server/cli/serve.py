@@ -1,0 +1,102 @@
+"""`batchwell serve`, and the private server that a client starts for itself."""
+
+import asyncio
+import logging
+import os
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from batchwell_server.service.settings import (
+    DEFAULT_LISTEN,
+    DEFAULT_MAX_STREAMS,
+    DEFAULT_MEMORY_MIB,
+    Settings,
+    usable_cores,
+)
+from batchwell_server.sources.roots import DataRoots
+
+
+def _flag(name: str, text: str, **more: Any) -> Any:
+    variable = f"BATCHWELL_{name.upper().replace('-', '_')}"
+    return typer.Option(f"--{name}", envvar=variable, help=text, **more)
+
+
+def serve(
+    listen: Annotated[str, _flag("listen", "Where to listen.", metavar="HOST:PORT")] = DEFAULT_LISTEN,
+    redis: Annotated[str | None, _flag("redis", "The cache. Default: this process.", metavar="URL")] = None,
+    data_root: Annotated[
+        list[str] | None,
+        _flag("data-root", "What clients may read. Repeatable. Default: this folder.", metavar="DIR_OR_URL"),
+    ] = None,
+    workers: Annotated[int | None, _flag("workers", "Default: one a core, up to 16.", min=1)] = None,
+    metrics: Annotated[
+        str | None, _flag("metrics", "Serve /metrics and /healthz.", metavar="HOST:PORT")
+    ] = None,
+    auth_token: Annotated[str | None, _flag("auth-token", "What clients must send.", metavar="TOKEN")] = None,
+    tls_cert: Annotated[Path | None, _flag("tls-cert", "The server's certificate chain.")] = None,
+    tls_key: Annotated[Path | None, _flag("tls-key", "Its private key.")] = None,
+    tls_client_ca: Annotated[Path | None, _flag("tls-client-ca", "Demand certificates signed by it.")] = None,
+    insecure: Annotated[bool, _flag("insecure", "Let in anyone who can reach the port.")] = False,
+    trust_remote_code: Annotated[
+        bool, _flag("trust-remote-code", "Run the code of any tokenizer that a client names.")
+    ] = False,
+    max_streams: Annotated[int, _flag("max-streams", "Refuse more than these.", min=1)] = DEFAULT_MAX_STREAMS,
+    memory: Annotated[
+        int, _flag("memory", "For windows, and for the cache without Redis.", metavar="MIB", min=1)
+    ] = DEFAULT_MEMORY_MIB,
+) -> None:
+    """Serve batches until SIGTERM or Ctrl-C."""
+    _start_logging(logging.INFO)
+    settings = Settings(
+        roots=DataRoots(data_root or ["."]),
+        listen=listen,
+        redis=redis,
+        workers=workers or usable_cores(),
+        metrics=metrics,
+        auth_token=auth_token and auth_token.strip(),
+        tls_cert=tls_cert,
+        tls_key=tls_key,
+        tls_client_ca=tls_client_ca,
+        insecure=insecure,
+        trust_remote_code=trust_remote_code,
+        max_streams=max_streams,
+        memory_mib=memory,
+    )
+    asyncio.run(_serve(settings, private=False))
+
+
+def private(socket: Path) -> None:
+    """Serve the process that started this one, until it closes our stdin."""
+    _start_logging(logging.WARNING)
+    settings = Settings(
+        roots=DataRoots(["."], unrestricted=True),
+        listen=f"unix:{socket}",
+        # Every rank on a machine starts a server of its own.
+        workers=max(usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE") or 1), 1),
+        # The owner of this process is its operator.
+        trust_remote_code=os.environ.get("BATCHWELL_TRUST_REMOTE_CODE", "").lower() in ("1", "true", "yes"),
+    )
+    asyncio.run(_serve(settings, private=True))
+
+
+async def _serve(settings: Settings, private: bool) -> None:
+    # Here, so that the other commands don't wait for it.
+    from batchwell_server.service.replica import replica
+
+    # Threads that build windows and batches hand the interpreter back to the event loop sooner.
+    sys.setswitchinterval(0.001)
+    async with replica(settings) as stop:
+        if private:
+            asyncio.get_running_loop().add_reader(sys.stdin, stop.set)
+            print("ready", flush=True)
+        await stop.wait()
+        if private:
+            asyncio.get_running_loop().remove_reader(sys.stdin)
+
+
+def _start_logging(level: int) -> None:
+    logging.basicConfig(format="%(asctime)s batchwell %(levelname)s %(message)s")
+    logging.getLogger("batchwell_server").setLevel(level)

@@ -1,0 +1,83 @@
+"""The first cache layer: a window's tokenized chunks, from the cache or else from the workers."""
+
+import asyncio
+from dataclasses import dataclass, field
+
+from batchwell_server.cache.cache import Cache
+from batchwell_server.core.digests import digest
+from batchwell_server.jobs import metrics
+from batchwell_server.jobs.concurrency import gather
+from batchwell_server.jobs.encoding import encode_chunk
+from batchwell_server.jobs.job import Job, JobSource
+from batchwell_server.windows.order import Pick, WindowId
+from batchwell_server.windows.tokenized import TokenizedChunk, load_chunk
+from batchwell_server.windows.window import Content
+from batchwell_server.workers.pool import WorkerPool
+
+
+@dataclass
+class _Progress:
+    pick: Pick
+    chunks: list[TokenizedChunk] = field(default_factory=list)
+    stored_bytes: int = 0
+
+    @property
+    def ended(self) -> bool:
+        return bool(self.chunks) and self.chunks[-1].last
+
+    @property
+    def missing(self) -> range:
+        return range(0) if self.ended else self.pick.chunks[len(self.chunks) :]
+
+
+class Chunks:
+    def __init__(self, cache: Cache, workers: WorkerPool, worker_count: int) -> None:
+        self._cache = cache
+        self._workers = workers
+        # Enough to keep the workers busy. More would take leases on chunks that other replicas could do.
+        self._at_once = 2 * worker_count + 2
+
+    async def load(self, job: Job, source: JobSource, at: WindowId) -> Content:
+        extents = [_Progress(pick) for pick in await asyncio.to_thread(source.order.picks, at)]
+        turns = asyncio.Semaphore(self._at_once)
+
+        async def advance(extent: _Progress, wait: bool) -> None:
+            async with turns:
+                while extent.missing:
+                    stored = await self._chunk(job, source, extent.pick, extent.missing[0], wait)
+                    if stored is None:
+                        return
+                    extent.chunks.append(load_chunk(stored))
+                    extent.stored_bytes += len(stored)
+
+        # First all that nobody else is working on, then the rest.
+        for wait in (False, True):
+            await gather(advance(extent, wait) for extent in extents if extent.missing)
+        return Content(
+            chunks=[(extent.pick.file_index, chunk) for extent in extents for chunk in extent.chunks],
+            ends_group=all(extent.ended for extent in extents),
+            stored_bytes=sum(extent.stored_bytes for extent in extents),
+        )
+
+    async def _chunk(
+        self, job: Job, source: JobSource, pick: Pick, index: int, wait: bool
+    ) -> bytes | memoryview | None:
+        extent_key = digest(source.chunks_key, pick.extent)
+        # A long extent is read in order, by a reader that one worker keeps open.
+        affinity = None if pick.extent.file.single_chunk else extent_key
+        result = "hit"
+
+        async def encode() -> bytes:
+            nonlocal result
+            result = "miss"
+            arguments = (job.recipe, source.reading, pick.extent, index)
+            encoded = await self._workers.run(encode_chunk, *arguments, job=job.key, affinity=affinity)
+            metrics.TOKENIZED_TOKENS.inc(encoded.tokens)
+            metrics.STAGE_SECONDS.labels("read").inc(encoded.read_seconds)
+            metrics.STAGE_SECONDS.labels("tokenize").inc(encoded.encode_seconds)
+            return encoded.stored
+
+        stored = await self._cache.get_or_compute(f"chunk:{extent_key}:{index}", encode, wait=wait)
+        if stored is not None:
+            metrics.CACHE_REQUESTS.labels("chunks", result).inc()
+        return stored

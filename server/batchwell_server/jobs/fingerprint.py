@@ -1,0 +1,82 @@
+"""The fingerprint: all that decides a stream's batches, bar their shape, by the keyword that sets it.
+
+Users keep fingerprints in checkpoints, so no later release may spell an entry differently. A keyword at its
+default has no entry, which lets a release add one. `batch_size` has none, because a state loads under any.
+"""
+
+import dataclasses
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import msgspec
+
+from batchwell_server.core.digests import digest
+from batchwell_server.core.randomness import ORDER_VERSION
+from batchwell_server.core.spec import SOLE_SOURCE, Source, Spec
+from batchwell_server.sources.extents import Listing
+from batchwell_server.tasks.task import Task
+
+_LONGEST_SHOWN = 48
+_NAMED_FILES = 4
+_OF_SOURCE = " of source "
+
+
+def take_fingerprint(task: Task[Any], listings: Sequence[Listing]) -> dict[str, str]:
+    spec = dataclasses.replace(task.spec, overlong=task.overlong, padding_side=task.padding_side)
+    values = {
+        "order version": ORDER_VERSION,
+        **dict(_given(spec, but=("sources", "options", "batch_size"))),
+        **{f"option {name}": value for name, value in msgspec.to_builtins(task.options).items()},
+        **task.fingerprint(),
+    }
+    fingerprint = {name: _show(value) for name, value in values.items()}
+    # By what it does and not by its name, so that a copy of it resumes.
+    fingerprint["tokenizer"] = f"#{task.vocabulary.behaviour_digest[:12]}"
+    for source, listing in zip(spec.sources, listings, strict=True):
+        for keyword, value in _given(source, but=("name", "data")):
+            fingerprint[entry_of(keyword, source.name)] = _show(value)
+        fingerprint[entry_of("data", source.name)] = _show_files(listing)
+    return fingerprint
+
+
+def entry_of(keyword: str, source: str) -> str:
+    return keyword if source == SOLE_SOURCE else f"{keyword}{_OF_SOURCE}{source}"
+
+
+def source_names(fingerprint: Mapping[str, str]) -> list[str]:
+    """In the order of a position's cursors."""
+    entries = (entry.partition(_OF_SOURCE) for entry in fingerprint)
+    return sorted(
+        source if parted else SOLE_SOURCE for keyword, parted, source in entries if keyword == "data"
+    )
+
+
+def changed_entries(old: Mapping[str, str], new: Mapping[str, str]) -> list[str]:
+    return sorted(entry for entry in {*old, *new} if old.get(entry) != new.get(entry))
+
+
+def describe_changes(old: Mapping[str, str], new: Mapping[str, str]) -> str:
+    return "; ".join(
+        f"{entry} was {old.get(entry, 'not set')} and is now {new.get(entry, 'not set')}"
+        for entry in changed_entries(old, new)
+    )
+
+
+def _given(settings: Spec | Source, but: Sequence[str]) -> Iterator[tuple[str, Any]]:
+    for field in dataclasses.fields(settings):
+        value = getattr(settings, field.name)
+        if field.name not in but and value not in (field.default, {}):
+            yield field.name, value
+
+
+def _show(value: object) -> str:
+    text = json.dumps(value, sort_keys=True)
+    return text if len(text) <= _LONGEST_SHOWN else f"#{digest(text)[:12]}"
+
+
+def _show_files(listing: Listing) -> str:
+    files = [(file.name, file.size) for file in listing.files]
+    if len(files) <= _NAMED_FILES:
+        return ", ".join(f"{name} ({size:,} bytes)" for name, size in files)
+    return f"{len(files):,} files ({sum(size for _, size in files):,} bytes, #{digest(files)[:12]})"

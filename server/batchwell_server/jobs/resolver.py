@@ -1,0 +1,47 @@
+"""From a spec to a job."""
+
+import asyncio
+
+from batchwell.v1 import spec_pb2
+from batchwell_server.cache.memo import Memo
+from batchwell_server.core.spec import check_choice, read_spec
+from batchwell_server.jobs.concurrency import gather
+from batchwell_server.jobs.encoding import check_recipe
+from batchwell_server.jobs.job import Job, make_job
+from batchwell_server.jobs.metrics import timed
+from batchwell_server.jobs.tokenizers import Tokenizers
+from batchwell_server.sources.listing import list_source
+from batchwell_server.sources.roots import DataRoots
+from batchwell_server.tasks import TASKS
+from batchwell_server.windows.order import chunk_bytes_for
+from batchwell_server.workers.pool import WorkerPool
+
+_KEPT_CHECKS = 1024
+
+
+class Resolver:
+    """Every call lists the files anew, so that a change is seen. Ranks that ask at once share the work."""
+
+    def __init__(self, roots: DataRoots, tokenizers: Tokenizers, workers: WorkerPool) -> None:
+        self._roots = roots
+        self._tokenizers = tokenizers
+        self._workers = workers
+        self._resolving: Memo[Job] = Memo(0)
+        self._checked: Memo[None] = Memo(_KEPT_CHECKS)
+
+    async def resolve(self, message: spec_pb2.Spec) -> Job:
+        key = message.SerializeToString(deterministic=True)
+        return await self._resolving.get(key, lambda: self._resolve(message))
+
+    async def _resolve(self, message: spec_pb2.Spec) -> Job:
+        spec = read_spec(message)
+        check_choice("task", spec.task, TASKS)
+        chunk_bytes = chunk_bytes_for(spec.shuffle_window)
+        listings = await gather(
+            asyncio.to_thread(timed("list", list_source), source, self._roots, chunk_bytes)
+            for source in spec.sources
+        )
+        tokenizer = await self._tokenizers.get(spec)
+        job = await asyncio.to_thread(make_job, spec, tokenizer, listings)
+        await self._checked.get(job.recipe, lambda: self._workers.run(check_recipe, job.recipe, job=job.key))
+        return job

@@ -1,0 +1,109 @@
+"""The second cache layer: a rank's runs, as the bytes that go on the wire."""
+
+import asyncio
+import struct
+from collections.abc import AsyncGenerator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+
+from batchwell.v1.service_pb2 import StreamBatchesResponse
+from batchwell_server.batches.run import fill_run
+from batchwell_server.cache.cache import Cache
+from batchwell_server.cache.memo import Memo
+from batchwell_server.core.digests import digest
+from batchwell_server.jobs import metrics
+from batchwell_server.jobs.concurrency import abandon, gather
+from batchwell_server.jobs.job import Job
+from batchwell_server.jobs.windows import Windows
+from batchwell_server.steps.plan import Plan, plan_run
+from batchwell_server.steps.position import dump_position, load_position
+from batchwell_server.steps.walk import Walk
+
+# A run is of use again only to a job that repeats or resumes, and is quick to build from cached chunks.
+_TIME_TO_LIVE = 3600
+_THREADS = 2
+# A stored run is its message, its end position, and these: the position's size, its tokens and its pads.
+_TRAILER = struct.Struct("<IQQ")
+
+
+@dataclass(frozen=True)
+class _Request:
+    job: Job
+    world_size: int
+    rank: int
+
+
+class Runs:
+    """A replica plans a run once for all its ranks, and builds each rank's message when it is asked for."""
+
+    def __init__(self, cache: Cache, windows: Windows, memory_bytes: int) -> None:
+        self._cache = cache
+        self._windows = windows
+        self._plans: Memo[Plan] = Memo(memory_bytes, lambda plan: plan.nbytes)
+        self._threads = ThreadPoolExecutor(_THREADS, "run")
+
+    async def stream(self, job: Job, start: bytes, world_size: int, rank: int) -> AsyncGenerator[bytes]:
+        """Serialized `StreamBatchesResponse`s. The next one is fetched while this one is sent."""
+        request = _Request(job, world_size, rank)
+        coming = asyncio.ensure_future(self._get(request, start))
+        try:
+            while start:
+                stored = memoryview(await coming)
+                size, tokens, pads = _TRAILER.unpack(stored[-_TRAILER.size :])
+                border = len(stored) - _TRAILER.size - size
+                if start := bytes(stored[border : border + size]):
+                    coming = asyncio.ensure_future(self._get(request, start))
+                metrics.SERVED_TOKENS.inc(tokens)
+                metrics.SERVED_PADDING.inc(pads)
+                metrics.SERVED_BYTES.inc(border)
+                message = bytes(stored[:border])
+                del stored
+                yield message
+        finally:
+            abandon(coming)
+
+    def close(self) -> None:
+        self._threads.shutdown(cancel_futures=True)
+
+    async def _get(self, request: _Request, start: bytes) -> bytes | memoryview:
+        # The whole position is in the key, so a forged one can't poison the run of another stream.
+        plan_key = digest(request.job.key, request.world_size, start)
+        key = f"run:{plan_key}:{request.rank}"
+        found = await self._cache.get(key)
+        metrics.CACHE_REQUESTS.labels("runs", "miss" if found is None else "hit").inc()
+        if found is not None:
+            return found
+        plan = await self._plans.get(plan_key, lambda: self._plan(request, start))
+        build = metrics.timed("batch", _build)
+        stored = await asyncio.get_running_loop().run_in_executor(self._threads, build, request, plan)
+        await self._cache.put(key, stored, _TIME_TO_LIVE)
+        return stored
+
+    async def _plan(self, request: _Request, start: bytes) -> Plan:
+        job, spec = request.job, request.job.spec
+        position = load_position(start, len(job.sources))
+        walks = await gather(
+            Walk.start(
+                index,
+                source.order,
+                partial(self._windows.get, job, source),
+                cursor,
+                step_rows=spec.batch_size * request.world_size,
+                repeat=spec.repeat,
+            )
+            for index, (source, cursor) in enumerate(zip(job.sources, position.cursors, strict=True))
+        )
+        plan = await plan_run(position, walks, spec, request.world_size)
+        for source, walk in zip(job.sources, walks, strict=True):
+            self._windows.build_ahead(job, source, walk.upcoming)
+        return plan
+
+
+def _build(request: _Request, plan: Plan) -> bytes:
+    job, response = request.job, StreamBatchesResponse()
+    response.run.SetInParent()
+    listings = [source.order.listing for source in job.sources]
+    tokens, pads = fill_run(response.run, plan, request.rank, job.task, listings)
+    end = b"" if plan.end is None else dump_position(plan.end)
+    return b"".join([response.SerializeToString(), end, _TRAILER.pack(len(end), tokens, pads)])

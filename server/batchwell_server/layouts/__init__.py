@@ -1,0 +1,46 @@
+"""Examples to rows. A layout is one file and one line of this table."""
+
+from typing import Any
+
+from batchwell.errors import SpecError
+from batchwell_server.core.spec import check_choice
+from batchwell_server.layouts.bucket import arrange_by_length
+from batchwell_server.layouts.concat import concat
+from batchwell_server.layouts.layout import Layout
+from batchwell_server.layouts.pack import pack
+from batchwell_server.tasks.task import Task
+
+LAYOUTS = {
+    "pad": Layout(),
+    "bucket": Layout(arrange=arrange_by_length),
+    "pack": Layout(rows=pack, packed=True),
+    "concat": Layout(rows=concat, packed=True, cuts=True),
+}
+
+
+def layouts_for(task: Task[Any]) -> dict[str, Layout]:
+    return {name: layout for name, layout in LAYOUTS.items() if not _why_not(task, layout)}
+
+
+def choose_layout(task: Task[Any]) -> Layout:
+    """The spec's layout, unless it can't go with the task or with another keyword."""
+    spec = task.spec
+    check_choice("layout", spec.layout, LAYOUTS)
+    layout = LAYOUTS[spec.layout]
+    if reason := _why_not(task, layout):
+        raise SpecError(
+            f'The task {spec.task} can\'t use layout="{spec.layout}": {reason}. '
+            f"Choose from: {', '.join(layouts_for(task))}."
+        )
+    if layout.packed and task.padding_side == "left":
+        raise SpecError(f'Rows of layout="{spec.layout}" are padded at their end. Leave out padding_side.')
+    if not (layout.packed or spec.isolate):
+        raise SpecError(
+            f'isolate=False lets the examples of a row see each other, but layout="{spec.layout}" puts one '
+            'in each row. Leave out isolate, or pass layout="concat".'
+        )
+    return layout
+
+
+def _why_not(task: Task[Any], layout: Layout) -> str:
+    return (layout.packed and task.why_not_packed) or (layout.cuts and task.why_not_cut) or ""

@@ -1,0 +1,34 @@
+"""What a layout is: how a window's examples become rows, and how its rows line up with steps."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from batchwell_server.core.arrays import Ints
+from batchwell_server.core.examples import Examples
+
+
+@dataclass(frozen=True)
+class Rows:
+    # In the order of the rows.
+    examples: Examples
+    # How many examples each row holds.
+    sizes: Ints
+
+
+def one_a_row(examples: Examples, max_length: int) -> Rows:
+    return Rows(examples, np.ones(len(examples), np.int64))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layout:
+    # From the shuffled examples and `max_length`.
+    rows: Callable[[Examples, int], Rows] = one_a_row
+    # Whether a row holds several examples and is always `max_length` wide.
+    packed: bool = False
+    # Whether an example runs on from one row into the next.
+    cuts: bool = False
+    # For a layout that chooses which rows share a step: their order, from their lengths, the rows that the
+    # open step still needs, the rows of a step, and a key (None for no shuffle).
+    arrange: Callable[[Ints, int, int, int | None], Ints] | None = None

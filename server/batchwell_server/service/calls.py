@@ -1,0 +1,93 @@
+"""What every call goes through: the token, the limit on streams, draining, and errors to statuses."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
+
+import grpc
+
+from batchwell._status import to_status
+from batchwell.errors import BatchwellError, UnavailableError
+from batchwell_server.jobs import metrics
+from batchwell_server.service.access import has_token
+
+log = logging.getLogger(__name__)
+
+Context = grpc.aio.ServicerContext[Any, Any]
+
+# A status travels in 8 KB of metadata, where a byte can take three.
+_LONGEST_DETAILS = 2400
+_STOPPING = "The server is stopping."
+
+
+class Calls:
+    def __init__(self, auth_token: str | None, max_streams: int) -> None:
+        self._auth_token = auth_token
+        self._max_streams = max_streams
+        self._streams = 0
+        self._deadlines: set[asyncio.Timeout] = set()
+        self.draining = False
+
+    def drain(self) -> None:
+        """End every call as UNAVAILABLE, so that its client goes on from its position on another replica."""
+        self.draining = True
+        for deadline in self._deadlines:
+            deadline.reschedule(0)
+
+    @asynccontextmanager
+    async def admit(self, context: Context, *, stream: bool = False) -> AsyncIterator[None]:
+        if self._auth_token and not has_token(context.invocation_metadata() or (), self._auth_token):
+            details = (
+                "The token is wrong or missing. Pass the server's as auth_token or BATCHWELL_AUTH_TOKEN."
+            )
+            await _refuse(context, grpc.StatusCode.UNAUTHENTICATED, details)
+        try:
+            async with self._place(stream):
+                yield
+        except BatchwellError as error:
+            await _refuse(context, to_status(error), str(error))
+        except Exception as error:
+            if context.done():
+                return
+            log.exception("A call from %s failed", context.peer())
+            details = f"The server failed with {type(error).__name__}. This is a bug: its log has the cause."
+            await _refuse(context, grpc.StatusCode.INTERNAL, details)
+
+    @asynccontextmanager
+    async def _place(self, stream: bool) -> AsyncIterator[None]:
+        if self.draining:
+            raise UnavailableError(_STOPPING)
+        if stream and self._streams >= self._max_streams:
+            raise UnavailableError(
+                f"The server has {self._streams} open streams, which is its limit. "
+                "Add a replica, or raise --max-streams."
+            )
+        deadline = asyncio.timeout(None)
+        self._deadlines.add(deadline)
+        self._streams += stream
+        metrics.OPEN_STREAMS.set(self._streams)
+        try:
+            async with deadline:
+                yield
+        except TimeoutError:
+            if deadline.expired():
+                raise UnavailableError(_STOPPING) from None
+            raise
+        finally:
+            self._deadlines.remove(deadline)
+            self._streams -= stream
+            metrics.OPEN_STREAMS.set(self._streams)
+
+
+async def _refuse(context: Context, status: grpc.StatusCode, details: str) -> None:
+    encoded = details.encode(errors="replace")
+    if len(encoded) > _LONGEST_DETAILS:
+        # The cause comes first and the remedy last.
+        half = _LONGEST_DETAILS // 2
+        encoded = encoded[:half] + b" [...] " + encoded[-half:]
+    details = encoded.decode(errors="ignore")
+    metrics.ERRORS.labels(status.name).inc()
+    log.info("Answered %s with %s: %r", context.peer(), status.name, details)
+    await context.abort(status, details)

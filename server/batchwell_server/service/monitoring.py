@@ -1,0 +1,43 @@
+"""The HTTP port for `/metrics`, and for `/healthz`, which probes that can't speak gRPC over TLS ask."""
+
+import socket
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from http.server import ThreadingHTTPServer
+
+from prometheus_client import MetricsHandler
+
+from batchwell.errors import SpecError
+from batchwell_server.service.access import split_address
+
+
+@contextmanager
+def monitoring(address: str, is_healthy: Callable[[], bool]) -> Iterator[str]:
+    """Serve from a thread, and give the address with the port that it got."""
+    host, port = split_address("--metrics", address)
+
+    class Handler(MetricsHandler):
+        timeout = 10
+
+        def do_GET(self) -> None:
+            if self.path != "/healthz":
+                return super().do_GET()
+            self.send_response(200 if is_healthy() else 503)
+            return self.end_headers()
+
+    class Server(ThreadingHTTPServer):
+        address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
+
+    try:
+        server = Server((host, port), Handler)
+    except OSError as error:
+        raise SpecError(
+            f"Can't serve metrics on {address}: {error.strerror}. Pass another address with --metrics."
+        ) from error
+    with server:
+        threading.Thread(target=server.serve_forever, args=(0.1,), daemon=True).start()
+        try:
+            yield f"{address.rpartition(':')[0]}:{server.server_port}"
+        finally:
+            server.shutdown()

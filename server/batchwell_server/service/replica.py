@@ -1,0 +1,110 @@
+"""Start a replica, and stop it cleanly."""
+
+import asyncio
+import logging
+import signal
+import tempfile
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from pathlib import Path
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from batchwell_server.cache.cache import open_cache
+from batchwell_server.jobs import encoding
+from batchwell_server.jobs.chunks import Chunks
+from batchwell_server.jobs.resolver import Resolver
+from batchwell_server.jobs.runs import Runs
+from batchwell_server.jobs.tokenizers import Tokenizers
+from batchwell_server.jobs.windows import Windows
+from batchwell_server.service.access import bind
+from batchwell_server.service.calls import Calls
+from batchwell_server.service.monitoring import monitoring
+from batchwell_server.service.servicer import SERVICE_NAME, Servicer
+from batchwell_server.service.settings import Settings
+from batchwell_server.tokenizer import loading
+from batchwell_server.workers.pool import WorkerPool
+
+log = logging.getLogger(__name__)
+
+# What one call may take before its worker is killed. It is far more than any chunk needs, but a resume
+# deep in a file that can't be split reads all that comes before.
+_CALL_SECONDS = 900
+_WORKER_BYTES = 4 << 30
+_GRACE_SECONDS = 2
+
+_GRPC_OPTIONS = (
+    # Otherwise a second server would bind a taken port in silence.
+    ("grpc.so_reuseport", 0),
+    # Clients ping to notice a frozen replica, and the replica pings to notice a vanished client.
+    ("grpc.http2.min_ping_interval_without_data_ms", 500),
+    ("grpc.http2.max_ping_strikes", 0),
+    ("grpc.http2.max_pings_without_data", 0),
+    ("grpc.keepalive_permit_without_calls", 1),
+    ("grpc.keepalive_time_ms", 60_000),
+    ("grpc.keepalive_timeout_ms", 60_000),
+    ("grpc.http2.ping_timeout_ms", 60_000),
+)
+
+
+@asynccontextmanager
+async def replica(settings: Settings) -> AsyncIterator[asyncio.Event]:
+    """A replica that serves inside the block. The event is set by SIGTERM and SIGINT."""
+    stop = asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    server = grpc.aio.server(options=_GRPC_OPTIONS)
+    address = bind(server, settings)
+    calls = Calls(settings.auth_token, settings.max_streams)
+    async with AsyncExitStack() as stack:
+        if settings.metrics:
+            where = stack.enter_context(monitoring(settings.metrics, lambda: not calls.draining))
+            log.info("Metrics at http://%s/metrics", where)
+        servicer = await _assemble(settings, calls, stack)
+        server.add_generic_rpc_handlers([servicer.handler()])
+        checks = health.aio.HealthServicer()
+        await checks.set(SERVICE_NAME, health_pb2.HealthCheckResponse.SERVING)
+        health_pb2_grpc.add_HealthServicer_to_server(checks, server)
+        reflection.enable_server_reflection(
+            [SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME], server
+        )
+        await server.start()
+        log.info("%d workers, data roots %s, cache in %s", settings.workers, settings.roots, servicer.cache)
+        log.info("Listening on %s", address)
+        try:
+            yield stop
+        finally:
+            log.info("Stopping")
+            await checks.enter_graceful_shutdown()
+            calls.drain()
+            await server.stop(_GRACE_SECONDS)
+    log.info("Stopped")
+
+
+async def _assemble(settings: Settings, calls: Calls, stack: AsyncExitStack) -> Servicer:
+    memory = settings.memory_mib << 20
+    cached = 0 if settings.redis else memory // 2
+    cache = open_cache(settings.redis, cached)
+    stack.push_async_callback(cache.close)
+    scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="batchwell-")))
+    # `transformers` is slow to import and large, so one process of its own loads the tokenizers.
+    loader, workers = [
+        await stack.enter_async_context(
+            WorkerPool(size, name=name, preload=preload, timeout=_CALL_SECONDS, memory_bytes=_WORKER_BYTES)
+        )
+        for name, size, preload in (
+            ("loader", 1, loading.preload),
+            ("chunk", settings.workers, encoding.preload),
+        )
+    ]
+    chunks = Chunks(cache, workers, settings.workers)
+    # Plans keep their windows alive, but mostly the same ones that are kept anyway.
+    windows = Windows(chunks, (memory - cached) // 2)
+    runs = Runs(cache, windows, (memory - cached) // 2)
+    stack.callback(windows.close)
+    stack.callback(runs.close)
+    tokenizers = Tokenizers(loader, settings.roots, scratch, settings.trust_remote_code)
+    resolver = Resolver(settings.roots, tokenizers, workers)
+    return Servicer(calls=calls, resolver=resolver, chunks=chunks, runs=runs, cache=cache)

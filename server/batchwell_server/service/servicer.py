@@ -1,0 +1,98 @@
+"""The calls of `service.proto`."""
+
+import logging
+from contextlib import aclosing
+from dataclasses import dataclass
+
+import grpc
+
+from batchwell.errors import SpecError
+from batchwell.v1 import service_pb2
+from batchwell.v1.service_pb2 import (
+    ResolveRequest,
+    ResolveResponse,
+    StreamBatchesRequest,
+    StreamBatchesResponse,
+    SurveyRequest,
+    SurveyResponse,
+)
+from batchwell_server.cache.cache import Cache
+from batchwell_server.core.spec import check_range
+from batchwell_server.jobs.chunks import Chunks
+from batchwell_server.jobs.job import Job
+from batchwell_server.jobs.resolver import Resolver
+from batchwell_server.jobs.resume import carry_over, check_unchanged
+from batchwell_server.jobs.runs import Runs
+from batchwell_server.jobs.survey import survey
+from batchwell_server.service.calls import Calls, Context
+from batchwell_server.steps.position import MAX_COUNT, dump_position, start_of
+
+log = logging.getLogger(__name__)
+
+SERVICE_NAME = service_pb2.DESCRIPTOR.services_by_name["BatchService"].full_name
+MAX_STEP_ROWS = 1 << 20
+
+
+@dataclass(frozen=True, kw_only=True)
+class Servicer:
+    calls: Calls
+    resolver: Resolver
+    chunks: Chunks
+    runs: Runs
+    cache: Cache
+
+    def handler(self) -> grpc.GenericRpcHandler:
+        """Not the generated registration, because cached runs are sent as the bytes that they are."""
+        unary, stream = grpc.unary_unary_rpc_method_handler, grpc.unary_stream_rpc_method_handler
+        methods = {
+            "Resolve": unary(self._resolve, ResolveRequest.FromString, ResolveResponse.SerializeToString),
+            "StreamBatches": stream(self._stream_batches, StreamBatchesRequest.FromString),
+            "Survey": stream(self._survey, SurveyRequest.FromString, SurveyResponse.SerializeToString),
+        }
+        return grpc.method_handlers_generic_handler(SERVICE_NAME, methods)
+
+    async def _resolve(self, request: ResolveRequest, context: Context) -> ResolveResponse:
+        response = ResolveResponse()
+        async with self.calls.admit(context):
+            job = await self.resolver.resolve(request.spec)
+            response.resolution.CopyFrom(job.resolution)
+            if request.HasField("resume"):
+                response.position, warnings = carry_over(request.resume, job.resolution.fingerprint)
+                response.warnings.extend(warnings)
+        return response
+
+    async def _stream_batches(self, request: StreamBatchesRequest, context: Context) -> None:
+        async with self.calls.admit(context, stream=True):
+            job = await self.resolver.resolve(request.spec)
+            _check_epoch_and_world(job, request)
+            check_range("rank", request.rank, 0, request.world_size - 1)
+            if request.fingerprint:
+                check_unchanged(request.fingerprint, job.resolution.fingerprint)
+            elif request.position:
+                raise SpecError("A position means nothing without its fingerprint. Send both.")
+            epoch = 0 if job.spec.repeat else request.epoch
+            start = request.position or dump_position(start_of(epoch, len(job.sources)))
+            log.info(
+                "Job %s (%s, %d files): rank %d of %d at %s %s",
+                *(job.key[:8], job.spec.task, job.resolution.files, request.rank, request.world_size),
+                *(context.peer(), "goes on from a position" if request.position else f"starts epoch {epoch}"),
+            )
+            await context.write(StreamBatchesResponse(resolution=job.resolution).SerializeToString())
+            async with aclosing(self.runs.stream(job, start, request.world_size, request.rank)) as messages:
+                async for message in messages:
+                    await context.write(message)
+
+    async def _survey(self, request: SurveyRequest, context: Context) -> None:
+        async with self.calls.admit(context, stream=True):
+            job = await self.resolver.resolve(request.spec)
+            _check_epoch_and_world(job, request)
+            capacity = await self.cache.capacity()
+            async with aclosing(survey(job, request, self.chunks)) as reports:
+                async for report in reports:
+                    report.cache_capacity = capacity
+                    await context.write(report)
+
+
+def _check_epoch_and_world(job: Job, request: StreamBatchesRequest | SurveyRequest) -> None:
+    check_range("epoch", request.epoch, 0, MAX_COUNT - 1)
+    check_range("batch_size x world_size", job.spec.batch_size * request.world_size, 1, MAX_STEP_ROWS)

@@ -1,0 +1,139 @@
+"""Plan a run: its steps' rows for all ranks, with no token touched."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from batchwell.v1.run_pb2 import Step
+from batchwell_server.core.arrays import Array, Ints
+from batchwell_server.core.spec import Spec
+from batchwell_server.steps.deal import FILLER, deal
+from batchwell_server.steps.mixture import Quota
+from batchwell_server.steps.position import Position, dump_position
+from batchwell_server.steps.walk import Slice, Walk
+from batchwell_server.windows.window import ROW_TOTALS, Window
+
+# A rank's run has at most this many slots, which makes a message of about 1 MiB, and this many steps.
+_RUN_SLOTS = 1 << 19
+_RUN_STEPS = 32
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    # All but the fields that are about one rank.
+    steps: Sequence[Step]
+    # The windows that the rows are in, each with the index of its source.
+    windows: Sequence[tuple[int, Window]]
+    # `[ranks, steps, rows a rank]`: an index into `windows` or FILLER, and a row of that window.
+    row_windows: Ints
+    rows: Ints
+    counts: Counter[str]
+    # Where the next run starts. None: the epoch is over.
+    end: Position | None
+
+    @property
+    def nbytes(self) -> int:
+        return sum(window.nbytes for _, window in self.windows) + 2 * self.rows.nbytes + 4096
+
+
+async def plan_run(start: Position, walks: Sequence[Walk], spec: Spec, world_size: int) -> Plan:
+    """The steps from `start` to the end of their run, from walks that stand at its cursors.
+
+    A run ends at a fixed multiple of steps, so that a resumed stream falls back in line with the cached ones.
+    It also ends before a step that needs another window, so that no batch waits for a window after its own.
+    """
+    step_rows = spec.batch_size * world_size
+    run_steps = min(max(_RUN_SLOTS // (spec.batch_size * spec.max_length), 1), _RUN_STEPS)
+    draw = _Draw(spec, step_rows, whole_steps=walks[0].window.layout.arrange is not None)
+    slices: list[Slice] = []
+    turns: list[int] = []
+    positions: list[Position] = []
+    position, ended = start, False
+    while not ended and (not positions or position.step % run_steps):
+        step_turns, needs, draws = draw(position.draws)
+        if positions and any(walk.left < need for walk, need in zip(walks, needs, strict=True)):
+            break
+        taken = [
+            part for walk, need in zip(walks, needs, strict=True) if need for part in await walk.take(need)
+        ]
+        ended = sum(len(part.rows) for part in taken) < step_rows
+        position = Position(position.step + 1, tuple(walk.cursor for walk in walks), draws)
+        slices += taken
+        turns += step_turns
+        positions.append(position)
+
+    counts = sum((walk.counts for walk in walks), Counter())
+    # A short step is alone in its run, as it had to look for another window.
+    if ended and not slices and start.step == 0:
+        raise walks[0].no_examples()
+    if ended and (not slices or spec.last_step == "drop"):
+        counts["dropped.last_step"] += sum(int(s.window.totals["records"][s.rows].sum()) for s in slices)
+        slices, positions = [], []
+    windows, row_windows, rows, totals = _line_up(slices, turns, len(positions))
+    dealt = deal(totals["cost"], world_size)
+    each_step = np.arange(len(positions))[:, None]
+    return Plan(
+        steps=_describe(positions, totals),
+        windows=windows,
+        row_windows=np.where(dealt == FILLER, FILLER, row_windows[each_step, dealt]),
+        rows=rows[each_step, dealt],
+        counts=+counts,
+        end=None if ended else position,
+    )
+
+
+class _Draw:
+    """The source of each row of a step (none for a single source), the rows from each, and the new draws."""
+
+    def __init__(self, spec: Spec, step_rows: int, whole_steps: bool) -> None:
+        self._quota = Quota([source.weight for source in spec.sources])
+        self._step_rows = step_rows
+        self._rows_a_draw = step_rows if whole_steps else 1
+
+    def __call__(self, draws: tuple[int, ...]) -> tuple[list[int], list[int], tuple[int, ...]]:
+        if len(draws) == 1:
+            return [], [self._step_rows], draws
+        turns, drawn = self._quota.draw(draws, self._step_rows // self._rows_a_draw)
+        needs = [(after - before) * self._rows_a_draw for before, after in zip(draws, drawn, strict=True)]
+        return turns * self._rows_a_draw, needs, drawn
+
+
+def _line_up(
+    slices: list[Slice], turns: list[int], steps: int
+) -> tuple[list[tuple[int, Window]], Ints, Ints, Array]:
+    """The windows, and as `[steps, rows]` each row's window, its number there and its totals."""
+    if not steps:
+        nothing = np.zeros((0, 0), np.int64)
+        return [], nothing, nothing, np.zeros((0, 0), ROW_TOTALS)
+    numbers: dict[tuple[int, Window], int] = {}
+    sizes = [len(part.rows) for part in slices]
+    row_windows = np.repeat([numbers.setdefault((s.source, s.window), len(numbers)) for s in slices], sizes)
+    rows = np.concatenate([part.rows for part in slices])
+    if turns:
+        # The n-th row taken from a source goes where it is that source's turn for the n-th time.
+        order = np.empty_like(rows)
+        order[np.argsort(turns, kind="stable")] = np.argsort(
+            np.repeat([part.source for part in slices], sizes), kind="stable"
+        )
+        row_windows, rows = row_windows[order], rows[order]
+    totals = np.empty(len(rows), ROW_TOTALS)
+    for (_, window), number in numbers.items():
+        totals[row_windows == number] = window.totals[rows[row_windows == number]]
+    return list(numbers), row_windows.reshape(steps, -1), rows.reshape(steps, -1), totals.reshape(steps, -1)
+
+
+def _describe(positions: list[Position], totals: Array) -> list[Step]:
+    sums = (totals[name].sum(axis=1).tolist() for name in ("tokens", "loss_tokens", "records"))
+    return [
+        Step(
+            epoch=min(cursor.epoch for cursor in position.cursors),
+            number=position.step - 1,
+            tokens=tokens,
+            loss_tokens=loss_tokens,
+            records=records,
+            position=dump_position(position),
+        )
+        for position, tokens, loss_tokens, records in zip(positions, *sums, strict=True)
+    ]

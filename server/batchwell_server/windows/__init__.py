@@ -1,0 +1,1 @@
+"""Chunks to windows: what is shuffled together and laid out in rows."""

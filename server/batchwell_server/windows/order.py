@@ -1,0 +1,135 @@
+"""Which chunks each window holds, from the names and sizes of the files alone.
+
+An epoch shuffles the extents and takes them in groups. A group's first window holds the first chunks of each
+of its extents, the next window the next chunks, until none has more. Where every extent is one chunk, as in
+plain JSONL, a group is one window.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from batchwell_server.core.arrays import Ints, indices_of
+from batchwell_server.core.randomness import derive, permute
+from batchwell_server.core.spec import Spec
+from batchwell_server.sources.extents import CHUNK_BYTES, Extent, File, Listing
+
+# A large source starts with a window this small, for a quick first batch, and doubles from there.
+_FIRST_WINDOW_BYTES = 8 << 20
+# About this many long extents are read side by side, each of which keeps a reader open.
+_OPEN_EXTENTS = 128
+# Opening a file costs about as much as reading this share of a chunk.
+_OPENINGS_A_CHUNK = 16
+
+
+def chunk_bytes_for(shuffle_window: int) -> int:
+    """A very small window gets smaller chunks, so that it still draws on several places."""
+    return min(CHUNK_BYTES, shuffle_window // 8)
+
+
+@dataclass(frozen=True, order=True)
+class WindowId:
+    epoch: int
+    group: int = 0
+    window: int = 0
+
+
+@dataclass(frozen=True)
+class Pick:
+    """The chunks of one extent that a window holds. The extent may end before or among them."""
+
+    file_index: int
+    extent: Extent
+    chunks: range
+
+
+class Order:
+    def __init__(self, listing: Listing, spec: Spec, source_name: str) -> None:
+        self.listing = listing
+        self.shuffle = spec.shuffle
+        self._key = derive(spec.seed, source_name)
+        self._window_bytes = spec.shuffle_window
+        self._extents = int(listing.first_extents[-1])
+        least = listing.chunk_bytes // _OPENINGS_A_CHUNK
+        self._fits = sum(max(_guess(file), least) for file in listing.files) <= self._window_bytes
+        self._group_starts = self._find_group_starts(least)
+
+    @property
+    def groups(self) -> int:
+        return len(self._group_starts) - 1
+
+    def key(self, at: WindowId) -> int:
+        """All the randomness of one window."""
+        return derive(self._key, at.epoch, at.group, at.window)
+
+    def after(self, at: WindowId, ends_group: bool) -> WindowId:
+        """The next window, which may be the first of the next epoch."""
+        if not ends_group:
+            return WindowId(at.epoch, at.group, at.window + 1)
+        return WindowId(at.epoch, at.group + 1) if at.group + 1 < self.groups else WindowId(at.epoch + 1)
+
+    def picks(self, at: WindowId) -> list[Pick]:
+        """In file order. Long extents give chunks in proportion to their size, so that they end together."""
+        extents = self._group(at)
+        long_bytes = sum(_guess(extent.file, extent) for _, extent in extents if not extent.file.single_chunk)
+        picks = []
+        for file_index, extent in extents:
+            if not extent.file.single_chunk:
+                picks.append(
+                    Pick(file_index, extent, self._chunks(at, _guess(extent.file, extent), long_bytes))
+                )
+            elif at.window == 0:
+                picks.append(Pick(file_index, extent, range(1)))
+        return picks
+
+    def progress(self, at: WindowId) -> float:
+        """Roughly how much of the epoch lies before this window, below 1."""
+        guess = sum(_guess(extent.file, extent) for _, extent in self._group(at))
+        within = min(at.window * self._window_bytes / max(guess, 1), 0.99)
+        start, stop = self._group_starts[at.group : at.group + 2].tolist()
+        return float(start + within * (stop - start)) / self._extents
+
+    def _group(self, at: WindowId) -> list[tuple[int, Extent]]:
+        numbers = np.arange(*self._group_starts[at.group : at.group + 2])
+        if self.shuffle:
+            numbers = np.sort(permute(derive(self._key, at.epoch), self._extents, numbers))
+        return [(self.listing.file_of(number), self.listing.extent(number)) for number in numbers.tolist()]
+
+    def _chunks(self, at: WindowId, extent_bytes: int, group_bytes: int) -> range:
+        def count(window: int) -> int:
+            share = self._budget(at.group + window) * extent_bytes // max(group_bytes, 1)
+            return max((share + self.listing.chunk_bytes // 2) // self.listing.chunk_bytes + self._fits, 1)
+
+        growing = min(at.window, self._doublings)
+        first = sum(map(count, range(growing))) + (at.window - growing) * count(growing)
+        return range(first, first + count(at.window))
+
+    @property
+    def _doublings(self) -> int:
+        return 0 if self._fits else ((self._window_bytes - 1) // _FIRST_WINDOW_BYTES).bit_length()
+
+    def _budget(self, number: int) -> int:
+        """The bytes of the window that comes about `number`th in the epoch."""
+        return _FIRST_WINDOW_BYTES << number if number < self._doublings else self._window_bytes
+
+    def _find_group_starts(self, least: int) -> Ints:
+        """Places in the shuffled extents, and at the end their number."""
+        files, firsts = self.listing.files, self.listing.first_extents
+        starts = np.array([0])
+        if not self._fits:
+            most = max(self.listing.chunk_bytes, self._window_bytes // _OPEN_EXTENTS)
+            weight = sum(min(max(_guess(file), least), most * file.extents) for file in files)
+            sizes = [max(self._budget(n) * self._extents // weight, 1) for n in range(self._doublings + 1)]
+            starts = np.cumsum([0, *sizes[:-1]])
+            starts = np.append(starts, np.arange(starts[-1], self._extents, sizes[-1]))
+        if not self.shuffle:
+            # File order: a long extent is a group of its own, so that nothing is read beside it.
+            long = np.array([not file.single_chunk for file in files])
+            alone = indices_of(firsts[:-1][long], np.diff(firsts)[long])
+            starts = np.concatenate([starts, alone, alone + 1])
+        return np.union1d(starts[starts < self._extents], [self._extents])
+
+
+def _guess(file: File, extent: Extent | None = None) -> int:
+    """The bytes of records in a file, or in one of its extents."""
+    return (extent.stop - extent.start if extent else file.size) * file.expansion

@@ -1,0 +1,76 @@
+"""A chunk after its task has encoded it, and its form in the first cache layer."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import msgspec
+import numpy as np
+
+from batchwell_server.core.arrays import Array
+from batchwell_server.core.examples import Examples
+from batchwell_server.core.tokens import Tokens
+
+NO_EXAMPLES = Examples((), np.zeros(0, np.int64))
+
+
+@dataclass(frozen=True)
+class TokenizedChunk:
+    examples: Examples
+    # As `Chunk.counts` and `Chunk.last`.
+    counts: Mapping[str, int]
+    last: bool
+
+    @property
+    def tokens(self) -> int:
+        return sum(int(part.lengths.sum()) for part in self.examples.parts)
+
+
+class _StoredArray(msgspec.Struct, array_like=True):
+    dtype: str
+    size: int
+    data: memoryview
+
+
+class _StoredChunk(msgspec.Struct, array_like=True):
+    parts: list[tuple[_StoredArray, dict[str, _StoredArray]]]
+    records: _StoredArray
+    references: list[str] | None
+    counts: dict[str, int]
+    last: bool
+
+
+_decoder = msgspec.msgpack.Decoder(_StoredChunk)
+
+
+def dump_chunk(chunk: TokenizedChunk) -> bytes:
+    examples = chunk.examples
+    parts = [
+        (_dump(part.lengths.astype(np.uint32)), {name: _dump(part.flat(name)) for name in part.columns})
+        for part in examples.parts
+    ]
+    references = None if examples.references is None else examples.references.tolist()
+    return msgspec.msgpack.encode(
+        _StoredChunk(parts, _dump(examples.records), references, dict(chunk.counts), chunk.last)
+    )
+
+
+def load_chunk(data: bytes | memoryview) -> TokenizedChunk:
+    stored = _decoder.decode(data)
+    parts = tuple(
+        Tokens.of(_load(lengths), **{name: _load(column) for name, column in columns.items()})
+        for lengths, columns in stored.parts
+    )
+    references = None if stored.references is None else np.array(stored.references, object)
+    examples = Examples(parts, _load(stored.records), references=references)
+    return TokenizedChunk(examples, stored.counts, stored.last)
+
+
+def _dump(values: Array) -> _StoredArray:
+    packed = np.packbits(values) if values.dtype == bool else np.ascontiguousarray(values)
+    return _StoredArray(values.dtype.str, len(values), packed.view(np.uint8).data)
+
+
+def _load(stored: _StoredArray) -> Array:
+    if np.dtype(stored.dtype) == bool:
+        return np.unpackbits(np.frombuffer(stored.data, np.uint8), count=stored.size).view(bool)
+    return np.frombuffer(stored.data, stored.dtype)

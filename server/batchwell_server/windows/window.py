@@ -1,0 +1,187 @@
+"""Inside a window: cut to length, add noise, shuffle, lay out in rows, shuffle the rows."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from batchwell_server.core.arrays import Array, Ints, indices_of, starts_of, sum_each
+from batchwell_server.core.examples import Examples, concatenate
+from batchwell_server.core.randomness import derive, permutation
+from batchwell_server.core.tokens import id_type
+from batchwell_server.layouts.layout import Layout, Rows
+from batchwell_server.tasks.task import Task
+from batchwell_server.windows.tokenized import NO_EXAMPLES, TokenizedChunk
+
+# One a row. `cost` is what it takes of a batch, and `records` counts those that it is the first to hold.
+ROW_TOTALS = np.dtype([(name, np.int64) for name in ("cost", "tokens", "loss_tokens", "records")])
+
+_KEPT_ARRANGEMENTS = 4
+
+
+@dataclass(frozen=True)
+class Content:
+    """The chunks of a window in order, each with the index of its file."""
+
+    chunks: Sequence[tuple[int, TokenizedChunk]]
+    # Whether every extent of the group has ended.
+    ends_group: bool
+    # What the chunks take in the cache.
+    stored_bytes: int = 0
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Window:
+    layout: Layout
+    # None: no shuffle.
+    key: int | None
+    ends_group: bool
+    # Of the tokens as they were read, never 0. It shows an edit that leaves a file's size as it was.
+    digest: int
+    # As `Run.counters`.
+    counts: Counter[str]
+    # The lengths of the examples that went into the layout.
+    example_lengths: Ints
+    rows: Rows
+    row_starts: Ints
+    totals: Array
+    _arrangements: dict[tuple[int, int], Ints] = field(default_factory=dict)
+
+    def __len__(self) -> int:
+        return len(self.totals)
+
+    @property
+    def nbytes(self) -> int:
+        columns = (column for part in self.rows.examples.parts for column in part.columns.values())
+        references = self.rows.examples.references
+        texts = 0 if references is None else sum(map(len, references))
+        return sum(column.nbytes for column in columns) + texts + 128 * (len(self.rows.examples) + 16)
+
+    def row_order(self, lead: int, step_rows: int) -> Ints:
+        """The order in which steps take the rows, when the open step still needs `lead`."""
+        if self.layout.arrange is None:
+            lead = step_rows = 0
+        if (lead, step_rows) not in self._arrangements:
+            if len(self._arrangements) >= _KEPT_ARRANGEMENTS:
+                self._arrangements.clear()
+            self._arrangements[lead, step_rows] = self._arrange(lead, step_rows)
+        return self._arrangements[lead, step_rows]
+
+    def take(self, rows: Ints) -> Rows:
+        sizes = self.rows.sizes[rows]
+        return Rows(self.rows.examples.take(indices_of(self.row_starts[rows], sizes)), sizes)
+
+    def _arrange(self, lead: int, step_rows: int) -> Ints:
+        if self.layout.arrange is None:
+            return np.arange(len(self))
+        key = None if self.key is None else derive(self.key, "steps")
+        return self.layout.arrange(self.totals["cost"], lead, step_rows, key)
+
+
+def build_window(content: Content, task: Task[Any], layout: Layout, key: int) -> Window:
+    counts: Counter[str] = Counter()
+    for _, chunk in content.chunks:
+        counts.update(chunk.counts)
+    examples = _gather(content)
+    digest = _digest(examples, task)
+    if len(examples):
+        examples = _prepare(examples, task, layout, key, counts)
+    rows = (
+        _lay_out(examples, task, layout, key) if len(examples) else Rows(NO_EXAMPLES, np.zeros(0, np.int64))
+    )
+    totals = _row_totals(rows, task)
+    counts["tokens"] = int(totals["tokens"].sum())
+    return Window(
+        layout=layout,
+        key=key if task.spec.shuffle else None,
+        ends_group=content.ends_group,
+        digest=digest,
+        counts=+counts,
+        example_lengths=_lengths(examples),
+        rows=rows,
+        row_starts=starts_of(rows.sizes),
+        totals=totals,
+    )
+
+
+def _gather(content: Content) -> Examples:
+    groups = [
+        replace(chunk.examples, files=np.full(len(chunk.examples), file)) for file, chunk in content.chunks
+    ]
+    return concatenate(groups or [NO_EXAMPLES])
+
+
+def _digest(examples: Examples, task: Task[Any]) -> int:
+    hasher = xxhash.xxh3_64()
+    for part in examples.parts if len(examples) else ():
+        hasher.update(part.lengths.astype("<i8").data)
+        hasher.update(part.flat("ids").astype(id_type(task.vocabulary.size), copy=False).data)
+    return hasher.intdigest() or 1
+
+
+def _prepare(examples: Examples, task: Task[Any], layout: Layout, key: int, counts: Counter[str]) -> Examples:
+    encoded = len(examples)
+    # A layout that cuts does the splitting itself, at the ends of its rows.
+    if not (layout.cuts and task.overlong == "split"):
+        examples = task.fit(examples, counts)
+    fitting = len(_first_of_each_record(examples))
+    counts["dropped.overlong"] += encoded - fitting
+    if not fitting:
+        return examples
+
+    examples = task.add_noise(examples, derive(key, "noise"))
+    usable = examples.tokens.lengths > 0
+    if not task.generate:
+        usable &= task.count_labels(examples) > 0
+    kept = examples.take(usable)
+    lost_records = fitting - len(_first_of_each_record(kept))
+    counts["dropped.empty" if task.generate else "dropped.no_label"] += lost_records
+    lost_pieces = ~usable & np.isin(_origins(examples), _origins(kept))
+    counts["cut.tokens"] += int(_lengths(examples)[lost_pieces].sum())
+    return kept
+
+
+def _lay_out(examples: Examples, task: Task[Any], layout: Layout, key: int) -> Rows:
+    if not task.spec.shuffle:
+        return layout.rows(examples, task.spec.max_length)
+    shuffled = examples.take(permutation(derive(key, "examples"), len(examples)))
+    rows = layout.rows(shuffled, task.spec.max_length)
+    if not layout.packed:
+        return rows
+    order = permutation(derive(key, "rows"), len(rows.sizes))
+    sizes = rows.sizes[order]
+    return Rows(rows.examples.take(indices_of(starts_of(rows.sizes)[order], sizes)), sizes)
+
+
+def _row_totals(rows: Rows, task: Task[Any]) -> Array:
+    totals = np.zeros(len(rows.sizes), ROW_TOTALS)
+    examples = rows.examples
+    if not len(examples):
+        return totals
+    leading = np.full(len(examples), task.spec.isolate)
+    leading[starts_of(rows.sizes)] = True
+    first = np.zeros(len(examples), bool)
+    first[_first_of_each_record(examples)] = True
+    totals["cost"] = sum_each(np.sum(task.slot_lengths(examples), axis=0), rows.sizes)
+    totals["tokens"] = sum_each(_lengths(examples), rows.sizes)
+    totals["records"] = sum_each(first, rows.sizes)
+    if not task.generate:
+        totals["loss_tokens"] = sum_each(task.count_labels(examples, leading), rows.sizes)
+    return totals
+
+
+def _lengths(examples: Examples) -> Ints:
+    return sum((part.lengths for part in examples.parts), np.zeros(len(examples), np.int64))
+
+
+def _origins(examples: Examples) -> Array:
+    """One number for each record. A file has fewer than 2**43 bytes, and a source fewer than 2**20 files."""
+    assert examples.files is not None
+    return examples.files << 43 | examples.records
+
+
+def _first_of_each_record(examples: Examples) -> Ints:
+    return np.unique(_origins(examples), return_index=True)[1]

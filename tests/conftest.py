@@ -1,0 +1,29 @@
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from tests.support.data import SHARED
+from tests.support.redis import Redis
+from tests.support.servers import Server
+
+
+@pytest.fixture(scope="session")
+def server(tmp_path_factory):
+    """A real server with a real Redis (`server.redis`). It can also read `../shared`, by absolute paths."""
+    public = ["--data-root", SHARED] if SHARED.exists() else []
+    root = tmp_path_factory.mktemp("root")
+    with (
+        Redis("--maxmemory", "1gb", "--maxmemory-policy", "allkeys-lru") as redis,
+        Server("--redis", redis.url, *public, data_root=root) as server,
+    ):
+        server.redis = redis
+        yield server
+        log = server.log
+    assert "Traceback" not in log, log[log.index("Traceback") :][:4000]
+
+
+@pytest.fixture
+def folder(server):
+    """A fresh folder that the server may read."""
+    return Path(tempfile.mkdtemp(dir=server.data_root))

@@ -1,0 +1,73 @@
+"""Real `batchwell serve` processes on loopback."""
+
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.request
+from pathlib import Path
+
+from prometheus_client.parser import text_string_to_metric_families
+
+
+class Server:
+    """A context manager. `stop` and `start` keep the address."""
+
+    def __init__(self, *flags, data_root, env=None):
+        self.flags = [str(flag) for flag in flags]
+        self.data_root = Path(data_root)
+        inherited = {name: value for name, value in os.environ.items() if not name.startswith("BATCHWELL_")}
+        self.env = inherited | (env or {})
+        self.address = "127.0.0.1:0"
+
+    def __enter__(self):
+        self._scratch = tempfile.TemporaryDirectory(prefix="server-")
+        self._log = Path(self._scratch.name, "log")
+        self.start()
+        return self
+
+    def __exit__(self, *_):
+        self.stop()
+        self._scratch.cleanup()
+
+    @property
+    def log(self):
+        """Of the latest start."""
+        return self._log.read_text()
+
+    def start(self):
+        # A flag that is given again among `self.flags` wins, and a further data root is added.
+        defaults = ["--listen", self.address, "--metrics", "127.0.0.1:0", "--workers", "2"]
+        command = [sys.executable, "-m", "batchwell_server", "serve", "--data-root", self.data_root]
+        with self._log.open("w") as log:
+            self.process = subprocess.Popen(
+                [*command, *defaults, *self.flags],
+                stdout=log,
+                stderr=log,
+                env=self.env | {"TMPDIR": self._scratch.name},
+            )
+        deadline = time.monotonic() + 120
+        while not (listening := re.search(r"Listening on (\S+)\n", self.log)):
+            if self.process.poll() is not None or time.monotonic() > deadline:
+                self.process.kill()
+                raise RuntimeError(f"The server did not start:\n{self.log}")
+            time.sleep(0.02)
+        self.address = listening[1]
+        self.metrics_url = re.search(r"Metrics at (\S+)", self.log)[1]
+
+    def stop(self):
+        self.process.terminate()
+        try:
+            self.process.wait(10)
+        except subprocess.TimeoutExpired:
+            self.process.kill()
+            self.process.wait()
+
+    def metric(self, name, **labels):
+        """The sum of the samples that have this name and these labels."""
+        with urllib.request.urlopen(self.metrics_url, timeout=30) as response:
+            families = text_string_to_metric_families(response.read().decode())
+        samples = (sample for family in families for sample in family.samples)
+        return sum(s.value for s in samples if s.name == name and labels.items() <= s.labels.items())
