@@ -20,11 +20,9 @@ class Origin:
 @dataclass(frozen=True, kw_only=True)
 class TokenizerBundle:
     vocabulary: Vocabulary
-    # A `tokenizer.json` that gives the reference's ids, with no padding, truncation or post-processor.
-    # None where only the reference's own Python code gives them: a worker then loads it from `origin`.
-    definition: str | None = field(repr=False)
     origin: Origin
-    # Without a definition: what the worker must find there.
-    code_digest: str = ""
-    # Whether `fastokens` accepts the definition and agrees with the reference on the probe.
-    fast: bool = False
+    # The fastest of `tokenizer.ENGINES` that agrees with the reference on the probe.
+    engine: str
+    # The reference's `tokenizer.json`, with no padding, truncation or post-processor. The engine "python"
+    # loads the tokenizer again from `origin` instead, and this is the digest of what it must find there.
+    content: str = field(repr=False)

@@ -1,43 +1,56 @@
 """`fastokens`, for the texts on which it can be trusted. `tokenizers` takes the others."""
 
-import contextlib
 import os
+import re
 from collections.abc import Sequence
 from functools import cached_property
+from typing import Any
 
+import msgspec
 import numpy as np
 
 from batchwell_server.core.arrays import Ints, starts_of, sum_each
 from batchwell_server.core.tokens import Tokens, concatenate
+from batchwell_server.tokenizer.bundle import TokenizerBundle
 from batchwell_server.tokenizer.engine import Spans, lay_end_to_end, overlapping, replace_sequences
 from batchwell_server.tokenizer.spelling import spell
 from batchwell_server.tokenizer.tokenizers_engine import TokenizersEngine
-from batchwell_server.tokenizer.vocabulary import Vocabulary
 
-# White space to the regular expressions of `fastokens` (PCRE2), but not to those of `tokenizers` (Oniguruma).
-_DISPUTED = "\u180e"
+# Where the regular expressions of `fastokens` (PCRE2) and of `tokenizers` (Oniguruma) disagree: one character
+# that is white space only to the first, and the classes that are not defined by one Unicode property.
+_DISPUTED_CHARACTER = "\u180e"
+_DISPUTED_CLASS = re.compile(r"\\[wWbBhHRX]|\[:\^?[a-z]+:\]")
 
 
 class FastEngine:
-    def __init__(self, definition: str, vocabulary: Vocabulary) -> None:
+    @classmethod
+    def suits(cls, definition: dict[str, Any]) -> bool:
+        steps = msgspec.json.encode([definition["normalizer"], definition["pre_tokenizer"]]).decode()
+        return not _DISPUTED_CLASS.search(steps)
+
+    def __init__(self, bundle: TokenizerBundle) -> None:
         # There is one worker a core already. A second thread spins, and fills a word cache of its own.
         os.environ.setdefault("FASTOKENS_BPE_THREADS", "1")
         os.environ.setdefault("RAYON_NUM_THREADS", "1")
         import fastokens
 
-        self._definition, self._vocabulary = definition, vocabulary
-        self._backend = fastokens.Tokenizer.from_json_str(definition)
+        self._bundle = bundle
+        self._backend = fastokens.Tokenizer.from_json_str(self._simplify(bundle.content))
 
     def encode(self, texts: Sequence[str]) -> Tokens:
-        if not any(_DISPUTED in text for text in texts):
-            # It refuses a byte that the vocabulary lacks, where the reference leaves that byte out.
-            with contextlib.suppress(ValueError):
-                ids, offsets = self._backend.encode_batch_flat(list(texts))
-                return Tokens.of(np.diff(np.frombuffer(offsets, "<i8")), ids=np.frombuffer(ids, "<u4"))
-        if len(texts) <= 1:
-            return self._fallback.encode(texts)
-        half = len(texts) // 2
-        return concatenate([self.encode(texts[:half]), self.encode(texts[half:])])
+        if doubted := [index for index, text in enumerate(texts) if not self._trusts(text)]:
+            trusted = list(texts)
+            for index in doubted:
+                trusted[index] = ""
+            exact = self._fallback.encode([texts[index] for index in doubted])
+            return replace_sequences(self.encode(trusted), doubted, exact)
+        try:
+            return self._run(texts)
+        except ValueError:  # Such as for a byte that the vocabulary lacks, which the reference leaves out.
+            half = len(texts) // 2
+            if not half:
+                return self._fallback.encode(texts)
+            return concatenate([self.encode(texts[:half]), self.encode(texts[half:])])
 
     def encode_spans(self, texts: Sequence[str], spans: Sequence[Spans]) -> Tokens:
         """Where the tokens spell the text byte for byte, their lengths are the offsets."""
@@ -66,13 +79,24 @@ class FastEngine:
     def encode_quoting(self, text: str, spans: Spans, literal: Spans) -> Tokens:
         return self._fallback.encode_quoting(text, spans, literal)
 
+    def _simplify(self, definition: str) -> str:
+        """What `fastokens` is to run. With the next two methods, a subclass makes up for the difference."""
+        return definition
+
+    def _trusts(self, text: str) -> bool:
+        return _DISPUTED_CHARACTER not in text
+
+    def _run(self, texts: Sequence[str]) -> Tokens:
+        ids, offsets = self._backend.encode_batch_flat(list(texts))
+        return Tokens.of(np.diff(np.frombuffer(offsets, "<i8")), ids=np.frombuffer(ids, "<u4"))
+
     @cached_property
     def _fallback(self) -> TokenizersEngine:
-        return TokenizersEngine(self._definition)
+        return TokenizersEngine(self._bundle)
 
     @cached_property
     def _spellings(self) -> Tokens:
-        spellings = spell(self._vocabulary)
+        spellings = spell(self._bundle.vocabulary)
         lengths = np.fromiter(map(len, spellings), np.int64)
         return Tokens.of(lengths, bytes=np.frombuffer(b"".join(spellings), np.uint8))
 

@@ -10,6 +10,8 @@ from batchwell.errors import SpecError
 from batchwell_server.core.digests import digest
 from batchwell_server.tokenizer import probe
 from batchwell_server.tokenizer.bundle import Origin, TokenizerBundle
+from batchwell_server.tokenizer.digits_engine import DigitsEngine
+from batchwell_server.tokenizer.fast_engine import FastEngine
 from batchwell_server.tokenizer.reference import code_digest, encode, open_reference, preload
 from batchwell_server.tokenizer.spelling import byte_level_name
 from batchwell_server.tokenizer.tokenizer import Tokenizer
@@ -36,13 +38,13 @@ def load_tokenizer(
         vocabulary = _describe(reference, name, model_type, definition)
         texts = probe.texts(sorted(vocabulary.added_ids, key=vocabulary.added_ids.__getitem__))
         expected = encode(reference, texts)
-        for fast in (True, False):
-            bundle = TokenizerBundle(vocabulary=vocabulary, definition=definition, origin=origin, fast=fast)
+        for engine in _candidates(msgspec.json.decode(definition)):
+            bundle = TokenizerBundle(vocabulary=vocabulary, origin=origin, engine=engine, content=definition)
             if _agrees(bundle, texts, expected):
                 return bundle
     code = code_digest(reference)
     vocabulary = _describe(reference, name, model_type, code)
-    return TokenizerBundle(vocabulary=vocabulary, definition=None, origin=origin, code_digest=code)
+    return TokenizerBundle(vocabulary=vocabulary, origin=origin, engine="python", content=code)
 
 
 def _definition(reference: Any, name: str) -> str | None:
@@ -61,6 +63,11 @@ def _definition(reference: Any, name: str) -> str | None:
         )
     # The post-processor only adds the prefix and suffix, and trims white space off the offsets.
     return msgspec.json.encode(parts | dict.fromkeys(("padding", "truncation", "post_processor"))).decode()
+
+
+def _candidates(definition: dict[str, Any]) -> list[str]:
+    fast = {"digits": DigitsEngine, "fast": FastEngine}
+    return [*(name for name, engine in fast.items() if engine.suits(definition)), "tokenizers"]
 
 
 def _agrees(bundle: TokenizerBundle, texts: Sequence[str], expected: list[list[int]]) -> bool:

@@ -2,6 +2,10 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
+from batchwell_server.core.randomness import bits
+
 # Their ids are part of every saved state's fingerprint, so they never change.
 FIXED_TEXTS = (
     "The quick brown fox doesn't jump; it's 12,345.678 km away.",
@@ -16,11 +20,26 @@ _EDGES = (
     *("\x00\x01\x04\x1c\x1f\x7f\x85\xa0\xad \u2003\u2028\u200b\u3000\ufeff\ufffd\ue000", "▁a ▁ Ġ ##b <0x41>"),
     *("a" * 300, " " * 70 + "x", "=" * 90, "1" * 40, "https://example.org/a_b?c=d&e=%20#f camelCaseHTTPText"),
 )
+_PIECES = (
+    *"  \n\n\r\t.,'-_/aAé1²中あ\u0301\xa0",
+    "  ",
+    "\n\n",
+    "the",
+    "The",
+    "THE",
+    "'s",
+    "2024",
+    "...",
+    "🙂",
+)
+_MIXTURES = 300
 _SAMPLED_TOKENS = 100
 
 
 def texts(added_tokens: Sequence[str]) -> list[str]:
-    """Ordinary text, odd text, and the first and last added tokens in every kind of company."""
+    """Ordinary text, odd text, the first and last added tokens in all company, and random mixtures."""
     sample = dict.fromkeys([*added_tokens[:_SAMPLED_TOKENS], *added_tokens[-_SAMPLED_TOKENS:]])
     company = [f"{token}a{token} b {token}\n\n{token}{token}  {token.upper()} {token}" for token in sample]
-    return [*FIXED_TEXTS, *_EDGES, " ".join(FIXED_TEXTS + _EDGES), *company]
+    draws = bits(0, np.arange(_MIXTURES * 12)).reshape(_MIXTURES, -1) % np.uint64(len(_PIECES))
+    mixtures = ["".join(_PIECES[draw] for draw in row) for row in draws.tolist()]
+    return [*FIXED_TEXTS, *_EDGES, " ".join(FIXED_TEXTS + _EDGES), *company, *mixtures]

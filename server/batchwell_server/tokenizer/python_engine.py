@@ -16,7 +16,7 @@ from batchwell_server.tokenizer.spelling import spell
 class PythonEngine:
     def __init__(self, bundle: TokenizerBundle) -> None:
         self._reference, _ = reference.open_reference(bundle.origin)
-        if reference.code_digest(self._reference) != bundle.code_digest:
+        if reference.code_digest(self._reference) != bundle.content:
             raise SpecError(
                 f'The tokenizer "{bundle.vocabulary.name}" has changed since the server loaded it. '
                 "Put it back as it was, or restart the server."

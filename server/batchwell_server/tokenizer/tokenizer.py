@@ -1,16 +1,24 @@
 """Texts to tokens, in a worker."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 
 from batchwell_server.core.tokens import Tokens, concatenate, id_type
 from batchwell_server.tokenizer.bundle import TokenizerBundle
+from batchwell_server.tokenizer.digits_engine import DigitsEngine
 from batchwell_server.tokenizer.engine import Engine, Spans, any_of, replace_sequences
 from batchwell_server.tokenizer.fast_engine import FastEngine
 from batchwell_server.tokenizer.python_engine import PythonEngine
 from batchwell_server.tokenizer.tokenizers_engine import TokenizersEngine
 from batchwell_server.tokenizer.words import Words
+
+ENGINES: dict[str, Callable[[TokenizerBundle], Engine]] = {
+    "digits": DigitsEngine,
+    "fast": FastEngine,
+    "tokenizers": TokenizersEngine,
+    "python": PythonEngine,
+}
 
 
 class Tokenizer:
@@ -56,11 +64,7 @@ class Tokenizer:
 
     @cached_property
     def _engine(self) -> Engine:
-        if self._bundle.definition is None:
-            return PythonEngine(self._bundle)
-        if self._bundle.fast:
-            return FastEngine(self._bundle.definition, self.vocabulary)
-        return TokenizersEngine(self._bundle.definition)
+        return ENGINES[self._bundle.engine](self._bundle)
 
     @cached_property
     def _special_tokens(self) -> re.Pattern[str]:

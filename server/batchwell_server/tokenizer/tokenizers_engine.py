@@ -11,6 +11,7 @@ import numpy as np
 
 from batchwell_server.core.arrays import Ints, starts_of
 from batchwell_server.core.tokens import Tokens
+from batchwell_server.tokenizer.bundle import TokenizerBundle
 from batchwell_server.tokenizer.engine import Spans, from_lists, inside, lay_end_to_end, overlapping
 
 # Occurs in no text, and never reaches a result.
@@ -18,9 +19,9 @@ _STAND_IN = f"\ufdd0{secrets.token_hex(16)}\ufdd0"
 
 
 class TokenizersEngine:
-    def __init__(self, definition: str) -> None:
-        self._definition = definition
-        self._backend = _build(definition)
+    def __init__(self, bundle: TokenizerBundle) -> None:
+        self._definition = bundle.content
+        self._backend = _build(bundle.content)
 
     def encode(self, texts: Sequence[str]) -> Tokens:
         return from_lists([encoding.ids for encoding in self._backend.encode_batch_fast(list(texts))])
