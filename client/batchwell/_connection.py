@@ -91,6 +91,13 @@ class Connection:
         [response] = self._with_failover(attempt, rank, Cancellation())
         return response
 
+    def decode(self, request: service_pb2.DecodeRequest) -> service_pb2.DecodeResponse:
+        def attempt(stub: Any) -> Iterator[service_pb2.DecodeResponse]:
+            yield stub.Decode(request, metadata=self._credentials.metadata)
+
+        [response] = self._with_failover(attempt, 0, Cancellation())
+        return response
+
     def stream_batches(
         self, request: service_pb2.StreamBatchesRequest, cancellation: Cancellation | None = None
     ) -> Generator[service_pb2.StreamBatchesResponse, None, None]:

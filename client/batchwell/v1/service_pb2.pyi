@@ -105,7 +105,7 @@ class SurveyRequest(_message.Message):
     def __init__(self, spec: _Optional[_Union[_spec_pb2.Spec, _Mapping]] = ..., world_size: _Optional[int] = ..., epoch: _Optional[int] = ..., compare_layouts: bool = ...) -> None: ...
 
 class SurveyResponse(_message.Message):
-    __slots__ = ("progress", "counters", "examples", "tokens", "loss_tokens", "lengths", "layouts", "cache_bytes", "cache_capacity", "steps")
+    __slots__ = ("progress", "counters", "examples", "tokens", "loss_tokens", "lengths", "layouts", "cache_bytes", "cache_capacity", "steps", "cache_failed")
     class CountersEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -137,6 +137,7 @@ class SurveyResponse(_message.Message):
     CACHE_BYTES_FIELD_NUMBER: _ClassVar[int]
     CACHE_CAPACITY_FIELD_NUMBER: _ClassVar[int]
     STEPS_FIELD_NUMBER: _ClassVar[int]
+    CACHE_FAILED_FIELD_NUMBER: _ClassVar[int]
     progress: float
     counters: _containers.ScalarMap[str, int]
     examples: int
@@ -147,7 +148,8 @@ class SurveyResponse(_message.Message):
     cache_bytes: int
     cache_capacity: int
     steps: int
-    def __init__(self, progress: _Optional[float] = ..., counters: _Optional[_Mapping[str, int]] = ..., examples: _Optional[int] = ..., tokens: _Optional[int] = ..., loss_tokens: _Optional[int] = ..., lengths: _Optional[_Mapping[int, int]] = ..., layouts: _Optional[_Mapping[str, LayoutTotals]] = ..., cache_bytes: _Optional[int] = ..., cache_capacity: _Optional[int] = ..., steps: _Optional[int] = ...) -> None: ...
+    cache_failed: bool
+    def __init__(self, progress: _Optional[float] = ..., counters: _Optional[_Mapping[str, int]] = ..., examples: _Optional[int] = ..., tokens: _Optional[int] = ..., loss_tokens: _Optional[int] = ..., lengths: _Optional[_Mapping[int, int]] = ..., layouts: _Optional[_Mapping[str, LayoutTotals]] = ..., cache_bytes: _Optional[int] = ..., cache_capacity: _Optional[int] = ..., steps: _Optional[int] = ..., cache_failed: bool = ...) -> None: ...
 
 class LayoutTotals(_message.Message):
     __slots__ = ("steps", "tokens", "slots")
@@ -158,3 +160,42 @@ class LayoutTotals(_message.Message):
     tokens: int
     slots: int
     def __init__(self, steps: _Optional[int] = ..., tokens: _Optional[int] = ..., slots: _Optional[int] = ...) -> None: ...
+
+class DecodeRequest(_message.Message):
+    __slots__ = ("spec", "ids")
+    SPEC_FIELD_NUMBER: _ClassVar[int]
+    IDS_FIELD_NUMBER: _ClassVar[int]
+    spec: _spec_pb2.Spec
+    ids: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, spec: _Optional[_Union[_spec_pb2.Spec, _Mapping]] = ..., ids: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class DecodeResponse(_message.Message):
+    __slots__ = ("tokens", "decoder", "model_shifts", "separate_labels", "left_padding")
+    class TokensEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: Token
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[_Union[Token, _Mapping]] = ...) -> None: ...
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    DECODER_FIELD_NUMBER: _ClassVar[int]
+    MODEL_SHIFTS_FIELD_NUMBER: _ClassVar[int]
+    SEPARATE_LABELS_FIELD_NUMBER: _ClassVar[int]
+    LEFT_PADDING_FIELD_NUMBER: _ClassVar[int]
+    tokens: _containers.MessageMap[int, Token]
+    decoder: bool
+    model_shifts: bool
+    separate_labels: bool
+    left_padding: bool
+    def __init__(self, tokens: _Optional[_Mapping[int, Token]] = ..., decoder: bool = ..., model_shifts: bool = ..., separate_labels: bool = ..., left_padding: bool = ...) -> None: ...
+
+class Token(_message.Message):
+    __slots__ = ("text", "special", "mask")
+    TEXT_FIELD_NUMBER: _ClassVar[int]
+    SPECIAL_FIELD_NUMBER: _ClassVar[int]
+    MASK_FIELD_NUMBER: _ClassVar[int]
+    text: bytes
+    special: bool
+    mask: bool
+    def __init__(self, text: _Optional[bytes] = ..., special: bool = ..., mask: bool = ...) -> None: ...

@@ -58,6 +58,11 @@ class BatchServiceStub(object):
                 request_serializer=batchwell_dot_v1_dot_service__pb2.SurveyRequest.SerializeToString,
                 response_deserializer=batchwell_dot_v1_dot_service__pb2.SurveyResponse.FromString,
                 _registered_method=True)
+        self.Decode = channel.unary_unary(
+                '/batchwell.v1.BatchService/Decode',
+                request_serializer=batchwell_dot_v1_dot_service__pb2.DecodeRequest.SerializeToString,
+                response_deserializer=batchwell_dot_v1_dot_service__pb2.DecodeResponse.FromString,
+                _registered_method=True)
 
 
 class BatchServiceServicer(object):
@@ -88,6 +93,13 @@ class BatchServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Decode(self, request, context):
+        """What it takes to show a spec's batches to a person: the text of tokens, and how a model reads the tensors.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_BatchServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -105,6 +117,11 @@ def add_BatchServiceServicer_to_server(servicer, server):
                     servicer.Survey,
                     request_deserializer=batchwell_dot_v1_dot_service__pb2.SurveyRequest.FromString,
                     response_serializer=batchwell_dot_v1_dot_service__pb2.SurveyResponse.SerializeToString,
+            ),
+            'Decode': grpc.unary_unary_rpc_method_handler(
+                    servicer.Decode,
+                    request_deserializer=batchwell_dot_v1_dot_service__pb2.DecodeRequest.FromString,
+                    response_serializer=batchwell_dot_v1_dot_service__pb2.DecodeResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -192,6 +209,33 @@ class BatchService(object):
             '/batchwell.v1.BatchService/Survey',
             batchwell_dot_v1_dot_service__pb2.SurveyRequest.SerializeToString,
             batchwell_dot_v1_dot_service__pb2.SurveyResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Decode(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/batchwell.v1.BatchService/Decode',
+            batchwell_dot_v1_dot_service__pb2.DecodeRequest.SerializeToString,
+            batchwell_dot_v1_dot_service__pb2.DecodeResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -1,6 +1,8 @@
 """The calls of `service.proto`."""
 
+import asyncio
 import logging
+import secrets
 from contextlib import aclosing
 from dataclasses import dataclass
 
@@ -9,6 +11,8 @@ import grpc
 from batchwell.errors import SpecError
 from batchwell.v1 import service_pb2
 from batchwell.v1.service_pb2 import (
+    DecodeRequest,
+    DecodeResponse,
     ResolveRequest,
     ResolveResponse,
     StreamBatchesRequest,
@@ -19,6 +23,7 @@ from batchwell.v1.service_pb2 import (
 from batchwell_server.cache.cache import Cache
 from batchwell_server.core.spec import check_range
 from batchwell_server.jobs.chunks import Chunks
+from batchwell_server.jobs.decoding import decode
 from batchwell_server.jobs.job import Job
 from batchwell_server.jobs.resolver import Resolver
 from batchwell_server.jobs.resume import carry_over, check_unchanged
@@ -48,6 +53,7 @@ class Servicer:
             "Resolve": unary(self._resolve, ResolveRequest.FromString, ResolveResponse.SerializeToString),
             "StreamBatches": stream(self._stream_batches, StreamBatchesRequest.FromString),
             "Survey": stream(self._survey, SurveyRequest.FromString, SurveyResponse.SerializeToString),
+            "Decode": unary(self._decode, DecodeRequest.FromString, DecodeResponse.SerializeToString),
         }
         return grpc.method_handlers_generic_handler(SERVICE_NAME, methods)
 
@@ -90,7 +96,18 @@ class Servicer:
             async with aclosing(survey(job, request, self.chunks)) as reports:
                 async for report in reports:
                     report.cache_capacity = capacity
+                    report.cache_failed = report.progress >= 1 and not await self._cache_works()
                     await context.write(report)
+
+    async def _decode(self, request: DecodeRequest, context: Context) -> DecodeResponse:
+        async with self.calls.admit(context):
+            job = await self.resolver.resolve(request.spec)
+            return await asyncio.to_thread(decode, job.task, request.ids)
+
+    async def _cache_works(self) -> bool:
+        key = f"probe:{secrets.token_hex(8)}"
+        await self.cache.put(key, b"kept", ttl=5)
+        return await self.cache.get(key) is not None
 
 
 def _check_epoch_and_world(job: Job, request: StreamBatchesRequest | SurveyRequest) -> None:
