@@ -1,0 +1,141 @@
+"""Each fault strikes a cluster when its block is entered, and is mended when the block is left."""
+
+import signal
+import time
+from contextlib import contextmanager, suppress
+
+import psutil
+
+
+def _workers(replica):
+    return psutil.Process(replica.process.pid).children()
+
+
+def _signal(processes, number):
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.send_signal(number)
+
+
+@contextmanager
+def _down(replicas, number):
+    for replica in replicas:
+        replica.process.send_signal(number)
+        replica.process.wait(30)
+    try:
+        yield
+    finally:
+        for replica in replicas:
+            replica.start()
+
+
+@contextmanager
+def _frozen(process):
+    process.send_signal(signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        process.send_signal(signal.SIGCONT)
+
+
+def replica_killed(cluster, rng):
+    return _down([cluster.busiest()], signal.SIGKILL)
+
+
+def replica_frozen(cluster, rng):
+    return _frozen(cluster.busiest().process)
+
+
+@contextmanager
+def replica_restarted(cluster, rng):
+    replica = cluster.busiest()
+    replica.stop()
+    assert replica.process.returncode == 0, replica.log
+    replica.start()
+    yield
+
+
+@contextmanager
+def all_replicas_down(cluster, rng):
+    with _down(cluster.replicas, signal.SIGKILL):
+        time.sleep(rng.uniform(0.5, 2))
+    yield
+
+
+@contextmanager
+def workers_killed(cluster, rng):
+    """Frozen first, so that they die holding calls."""
+    workers = [worker for replica in cluster.replicas for worker in _workers(replica)]
+    _signal(workers, signal.SIGSTOP)
+    time.sleep(rng.uniform(0.2, 0.4))
+    _signal(workers, signal.SIGKILL)
+    yield
+
+
+@contextmanager
+def lease_holder_dead(cluster, rng):
+    """With its workers frozen, a replica keeps the leases that it takes. Yields those that it left."""
+    replica, client = cluster.busiest(), cluster.redis.client
+    _signal(_workers(replica), signal.SIGSTOP)
+    client.flushall()
+    lasting = earlier = set()
+    for _ in range(10):
+        time.sleep(0.3)
+        leases = set(client.scan_iter("batchwell:lease:*", 1000))
+        if lasting := leases & earlier:
+            break
+        earlier = leases
+    with _down([replica], signal.SIGKILL):
+        yield lasting
+
+
+@contextmanager
+def redis_killed(cluster, rng):
+    cluster.redis.stop()
+    try:
+        yield
+    finally:
+        cluster.redis.start()
+
+
+def redis_frozen(cluster, rng):
+    return _frozen(cluster.redis.process)
+
+
+@contextmanager
+def redis_flushed(cluster, rng):
+    cluster.redis.client.flushall()
+    yield
+
+
+@contextmanager
+def redis_full(cluster, rng):
+    cluster.redis.client.config_set("maxmemory", 1)
+    try:
+        yield
+    finally:
+        cluster.redis.client.config_set("maxmemory", 0)
+
+
+@contextmanager
+def values_damaged(cluster, rng):
+    """Each value gets a bit flipped, loses its end, or is replaced by another."""
+    client, other = cluster.redis.client, b""
+    for name in sorted(client.scan_iter(count=1000)):
+        if value := client.get(name):
+            at = rng.randrange(len(value))
+            flipped = value[:at] + bytes([value[at] ^ 1 << rng.randrange(8)]) + value[at + 1 :]
+            client.set(name, rng.choice([flipped, value[:at], other]), keepttl=True)
+            other = value
+    yield
+
+
+REPLICA_FAULTS = [
+    replica_killed,
+    replica_frozen,
+    replica_restarted,
+    all_replicas_down,
+    workers_killed,
+    lease_holder_dead,
+]
+REDIS_FAULTS = [redis_killed, redis_frozen, redis_flushed, redis_full, values_damaged]
