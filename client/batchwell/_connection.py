@@ -2,6 +2,7 @@
 
 import logging
 import numbers
+import os
 import random
 import threading
 import time
@@ -11,6 +12,7 @@ from typing import Any
 import grpc
 
 from batchwell._credentials import Credentials, Tls
+from batchwell._prefetch import has_threads_of
 from batchwell._replicas import Replica, Replicas
 from batchwell._status import to_error
 from batchwell.errors import AccessError, SpecError, UnavailableError
@@ -182,12 +184,15 @@ class Connection:
         options = list(_CHANNEL_OPTIONS)
         if replica.name != replica.target:
             options.append(("grpc.default_authority", replica.name))
-        with self._credentials.open_channel(replica.target, options) as channel:
-            try:
-                yield from attempt(BatchServiceStub(channel))
-            except grpc.RpcError as error:
-                status = grpc.StatusCode.UNAVAILABLE if error.code() in _RETRIED else error.code()
-                raise to_error(status, error.details() or "") from None
+        channel, process = self._credentials.open_channel(replica.target, options), os.getpid()
+        try:
+            yield from attempt(BatchServiceStub(channel))
+        except grpc.RpcError as error:
+            status = grpc.StatusCode.UNAVAILABLE if error.code() in _RETRIED else error.code()
+            raise to_error(status, error.details() or "") from None
+        finally:
+            if has_threads_of(process):
+                channel.close()
 
     def _give_up_if_hopeless(self, failures: dict[Replica, str], deadline: float) -> None:
         # Where TLS has worked before, the fault may be a passing one, such as a certificate being renewed.

@@ -9,14 +9,12 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 
 from batchwell._batch import Batch, Info
-from batchwell._buffers import Buffers
 from batchwell._expand import Intervals, expand_run
 from batchwell._origins import Contents
-from batchwell.v1.run_pb2 import Run
+from batchwell.v1.run_pb2 import Run, Tensor
 
 _log = logging.getLogger("batchwell")
 
@@ -34,7 +32,7 @@ class Arrival:
 class Prepared:
     run: Run
     fingerprint: Mapping[str, str]
-    batches: list[Batch]
+    batches: Iterator[Batch]
     copied: torch.cuda.Event | None
 
 
@@ -43,7 +41,6 @@ class Delivery:
 
     def __init__(self, arrival: Arrival) -> None:
         device, pin_memory = arrival.device, arrival.pin_memory
-        self._buffers = Buffers()
         self._stream = None
         if device is not None and device.type == "cuda":
             self._stream = torch.cuda.Stream(device)
@@ -56,49 +53,48 @@ class Delivery:
         self._cuda_index = torch.cuda.current_device() if pin_memory and self._stream is None else -1
 
     def prepare(self, run: Run, fingerprint: Mapping[str, str]) -> Prepared:
-        expanded = expand_run(run, self._buffers)
-        copied = None
+        batches, copied = self._batches(run, fingerprint), None
         if self._stream is not None:
             with torch.cuda.stream(self._stream):
-                columns = self._to_tensors(run, expanded)
-                copied = self._stream.record_event()
+                batches, copied = iter(list(batches)), self._stream.record_event()
         elif self._pins:
             with torch.cuda.device(self._cuda_index):  # Or pinning would open a context on device 0.
-                columns = self._to_tensors(run, expanded)
-        else:
-            columns = self._to_tensors(run, expanded)
-        contents = Contents(run)
-        batches = [Batch(zip(expanded, values, strict=True)) for values in zip(*columns, strict=True)]
-        for index, batch in enumerate(batches):
-            batch.info = Info(contents, index, fingerprint)
+                batches = iter(list(batches))
         return Prepared(run, fingerprint, batches, copied)
 
     def hand_out(self, prepared: Prepared) -> Iterator[Batch]:
         masks = [tensor.name for tensor in prepared.run.tensors if tensor.HasField("intervals")]
-        batches = prepared.batches
-        batches.reverse()
-        while batches:
-            batch = batches.pop()  # Nothing but the trainer may hold a mask.
-            if prepared.copied is not None:
-                self._await_copy(batch, prepared.copied)
-            for name in masks:
-                batch[name] = build_mask(batch[name], pinned=self._pins and self._device is None)
-            yield batch
+        if not masks and prepared.copied is None:
+            return prepared.batches
+        return (self._finish(batch, masks, prepared.copied) for batch in prepared.batches)
 
-    def _to_tensors(self, run: Run, expanded: dict[str, list[Any]]) -> list[list[Any]]:
+    def _finish(self, batch: Batch, masks: list[str], copied: torch.cuda.Event | None) -> Batch:
+        if copied is not None:
+            self._await_copy(batch, copied)
+        finished = batch.copy()  # Nothing but the trainer may hold a mask.
+        for name in masks:
+            finished[name] = build_mask(batch[name], pinned=self._pins and self._device is None)
+        return finished
+
+    def _batches(self, run: Run, fingerprint: Mapping[str, str]) -> Iterator[Batch]:
+        """The run is expanded at once, and each batch's tensors are made as it is asked for."""
+        expanded, contents = expand_run(run), Contents(run)
+        columns = map(self._to_tensors, run.tensors, expanded.values())
+
+        def to_batch(index: int, *values: Any) -> Batch:
+            batch = Batch(zip(expanded, values, strict=True))
+            batch.info = Info(contents, index, fingerprint)
+            return batch
+
+        return map(to_batch, range(len(run.steps)), *columns)
+
+    def _to_tensors(self, tensor: Tensor, values: Iterator[Any]) -> Iterator[Any]:
         convert = self._place if self._pins or self._device else torch.from_numpy
-        columns = []
-        for tensor, values in zip(run.tensors, expanded.values(), strict=False):
-            if isinstance(values[0], Intervals):
-                values = [
-                    one._replace(firsts=convert(one.firsts), stops=convert(one.stops)) for one in values
-                ]
-            elif isinstance(values[0], np.ndarray):
-                values = list(map(convert, values))
-                if tensor.dtype == "bfloat16":
-                    values = [value.bfloat16() for value in values]
-            columns.append(values)
-        return columns
+        if tensor.HasField("intervals"):
+            return (one._replace(firsts=convert(one.firsts), stops=convert(one.stops)) for one in values)
+        if tensor.dtype == "bfloat16":
+            return (convert(one).bfloat16() for one in values)
+        return values if tensor.dtype.startswith("python") else map(convert, values)
 
     def _place(self, array: Any) -> torch.Tensor:
         tensor = torch.from_numpy(array)

@@ -1,12 +1,18 @@
-"""A run's encodings to numpy arrays. Each tensor is expanded once for the whole run, and then sliced."""
+"""A run's encodings to numpy arrays. Each tensor is expanded once for the whole run, and then sliced.
+
+The expansion stays in narrow integers, and a batch is widened only when it is needed. A whole run in int64
+outgrows the processor's cache, and writing it out to memory took three times as long.
+"""
 
 import functools
+import itertools
+import math
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from batchwell._buffers import Buffers
 from batchwell.errors import BatchwellError
 from batchwell.v1 import run_pb2
 
@@ -28,22 +34,22 @@ class Intervals(NamedTuple):
     dtype: str
 
 
-def expand_run(run: run_pb2.Run, buffers: Buffers | None = None) -> dict[str, list[Any]]:
-    """For each key, its value in each batch: an array, a plain int or bool, or `Intervals`."""
-    buffers = buffers or Buffers()
+def expand_run(run: run_pb2.Run) -> dict[str, Iterator[Any]]:
+    """For each key, its value in each batch in turn: a new array, a plain int or bool, or `Intervals`."""
     wholes: dict[str, Array] = {}
-    values: dict[str, list[Any]] = {}
+    values: dict[str, Iterator[Any]] = {}
     for tensor in run.tensors if run.steps else ():
         if tensor.dtype not in _NUMPY_TYPES or not tensor.WhichOneof("encoding"):
             raise BatchwellError(f'"{tensor.name}" came in a form that this client lacks. Upgrade batchwell.')
-        shapes = _read_int64(tensor.shapes).reshape(len(run.steps), tensor.dimensions)
         if tensor.HasField("intervals"):
-            values[tensor.name] = _split_intervals(tensor, shapes)
+            values[tensor.name] = _split_intervals(tensor)
             continue
-        whole = buffers.empty(int(shapes.prod(axis=1).sum()), _NUMPY_TYPES[tensor.dtype])
-        _expand_into(whole, tensor, wholes)
-        wholes[tensor.name] = whole
-        values[tensor.name] = whole.tolist() if tensor.dtype.startswith("python") else _split(whole, shapes)
+        whole = wholes[tensor.name] = _expand(tensor, wholes)
+        dtype = _NUMPY_TYPES[tensor.dtype]
+        if tensor.dtype.startswith("python"):
+            values[tensor.name] = iter(whole.astype(dtype).tolist())
+        else:
+            values[tensor.name] = _split(whole, _read_shapes(tensor) or [[]] * len(run.steps), dtype)
     return values
 
 
@@ -63,26 +69,36 @@ def _read_int64(integers: run_pb2.Integers) -> Array:
     return read_integers(integers).astype(np.int64)
 
 
-def _expand_into(whole: Array, tensor: run_pb2.Tensor, earlier: dict[str, Array]) -> None:
-    """Every element is written, as `whole` may hold an earlier run."""
+def _expand(tensor: run_pb2.Tensor, earlier: dict[str, Array]) -> Array:
     match tensor.WhichOneof("encoding"):
-        case "integers":
-            whole[:] = _sized(read_integers(tensor.integers), len(whole))
         case "ramps":
-            whole[:] = _sized(_expand_ramps(tensor.ramps), len(whole))
+            return _expand_ramps(tensor.ramps)
         case "scatter":
-            kept = _stretches(tensor.scatter.lengths, fill=False)
-            whole.fill(tensor.scatter.fill)
-            whole[kept] = _sized(read_integers(tensor.scatter.values), np.count_nonzero(kept))
+            return _expand_scatter(tensor.scatter)
         case "selection":
-            whole[:] = _sized(earlier[tensor.selection.tensor], len(whole))
-            whole[_stretches(tensor.selection.lengths, fill=True)] = tensor.selection.fill
+            return _expand_selection(tensor.selection, earlier[tensor.selection.tensor])
+    return read_integers(tensor.integers)
 
 
-def _sized(values: Array, count: int | np.integer[Any]) -> Array:
-    if len(values) != count:
-        raise BatchwellError(f"The server sent {len(values)} values for a tensor's {count} places.")
-    return values
+def _expand_scatter(scatter: run_pb2.Scatter) -> Array:
+    values = read_integers(scatter.values)
+    if not read_integers(scatter.lengths)[::2].any():
+        return values
+    kept = _stretches(scatter.lengths, fill=False)
+    whole = np.full(len(kept), scatter.fill, _type_for(values, scatter.fill))
+    whole[kept] = values
+    return whole
+
+
+def _expand_selection(selection: run_pb2.Selection, source: Array) -> Array:
+    whole = source.astype(_type_for(source, selection.fill))
+    whole[_stretches(selection.lengths, fill=True)] = selection.fill
+    return whole
+
+
+def _type_for(values: Array, fill: int) -> DTypeLike:
+    both = np.promote_types(values.dtype, np.min_scalar_type(fill))
+    return both if both.itemsize < 8 else np.int64
 
 
 def _stretches(lengths: run_pb2.Integers, *, fill: bool) -> Array:
@@ -110,21 +126,24 @@ def _count_up(count: int, dtype: DTypeLike) -> Array:
     return np.arange(count).astype(dtype)
 
 
-def _split(whole: Array, shapes: Array) -> list[Array]:
-    if shapes.size and (shapes == shapes[0]).all():
-        return list(whole.reshape(len(shapes), *shapes[0]))
-    stops = np.cumsum(shapes.prod(axis=1)).tolist()
-    return [
-        whole[start:stop].reshape(shape)
-        for start, stop, shape in zip([0, *stops[:-1]], stops, shapes.tolist(), strict=True)
-    ]
+def _read_shapes(tensor: run_pb2.Tensor) -> list[list[int]]:
+    shapes: list[list[int]] = read_integers(tensor.shapes).reshape(-1, tensor.dimensions or 1).tolist()
+    return shapes
 
 
-def _split_intervals(tensor: run_pb2.Tensor, shapes: Array) -> list[Intervals]:
-    keys = shapes[:, -1].tolist()
-    shapes[:, -1] = 1
-    firsts, stops = (
-        _split(_sized(_expand_ramps(ramps), shapes.prod(axis=1).sum()).astype(np.int32), shapes)
-        for ramps in (tensor.intervals.firsts, tensor.intervals.stops)
+def _split(whole: Array, shapes: list[list[int]], dtype: str) -> Iterator[Array]:
+    starts, wide = [0, *itertools.accumulate(map(math.prod, shapes))], np.dtype(dtype)
+    if starts[-1] != len(whole):
+        raise BatchwellError(f"The server sent {len(whole)} values for a tensor's {starts[-1]} places.")
+    return (
+        whole[start:stop].reshape(shape).astype(wide)
+        for start, stop, shape in zip(starts, starts[1:], shapes, strict=False)
     )
-    return [Intervals(*parts, tensor.dtype) for parts in zip(firsts, stops, keys, strict=True)]
+
+
+def _split_intervals(tensor: run_pb2.Tensor) -> Iterator[Intervals]:
+    shapes = _read_shapes(tensor)
+    queries = [[*shape[:-1], 1] for shape in shapes]
+    firsts = _split(_expand_ramps(tensor.intervals.firsts), queries, "int32")
+    stops = _split(_expand_ramps(tensor.intervals.stops), queries, "int32")
+    return map(Intervals, firsts, stops, [shape[-1] for shape in shapes], itertools.repeat(tensor.dtype))

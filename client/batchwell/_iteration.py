@@ -1,8 +1,10 @@
 """One pass of a trainer over a dataset."""
 
+import atexit
 import time
+import weakref
 from collections.abc import Generator, Iterator, Mapping
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -53,6 +55,7 @@ class Iteration(Iterator[Batch]):
     def __init__(self, stream: Stream, cursor: Cursor, tally: Tally) -> None:
         self._stream, self._cursor, self._tally = stream, cursor, tally
         self._batches = _batches(stream, cursor.begin(), cursor, tally)
+        _open.add(self)
 
     def __next__(self) -> Batch:
         return next(self._batches)
@@ -66,6 +69,17 @@ class Iteration(Iterator[Batch]):
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         self._batches = _batches(self._stream, self._cursor.settle_late_load(), self._cursor, self._tally)
+
+
+_open: weakref.WeakSet[Iteration] = weakref.WeakSet()
+
+
+@atexit.register
+def _close_all() -> None:
+    """While threads still run and modules are whole."""
+    for iteration in list(_open):
+        with suppress(ValueError):  # Another thread is inside it.
+            iteration.close()
 
 
 def _batches(stream: Stream, start: State, cursor: Cursor, tally: Tally) -> Generator[Batch, None, None]:

@@ -2,6 +2,7 @@
 
 import os
 import queue
+import sys
 import threading
 from collections.abc import Callable, Generator
 from contextlib import closing
@@ -12,6 +13,7 @@ from batchwell.errors import BatchwellError
 Item = TypeVar("Item")
 
 _END = object()
+_JOIN_SECONDS = 1
 
 
 def prefetch(
@@ -41,7 +43,8 @@ def prefetch(
             made.put(error)
 
     process = os.getpid()
-    threading.Thread(target=work, name="batchwell-prefetch", daemon=True).start()
+    thread = threading.Thread(target=work, name="batchwell-prefetch", daemon=True)
+    thread.start()
     try:
         while (item := made.get()) is not _END:
             if isinstance(item, BaseException):
@@ -51,6 +54,13 @@ def prefetch(
             if os.getpid() != process:
                 raise BatchwellError("An iterator can't cross a fork. Call iter(dataset) in the new process.")
     finally:
-        if os.getpid() == process:
+        if has_threads_of(process):
             taken.put(None)
             cancel()
+            if thread is not threading.current_thread():
+                thread.join(_JOIN_SECONDS)
+
+
+def has_threads_of(process: int) -> bool:
+    """False after a fork and as Python exits. Cleaning up would then wait for threads that are gone."""
+    return os.getpid() == process and not sys.is_finalizing()

@@ -1,5 +1,6 @@
 """A gRPC server in this process that follows a script: for what a real server can't be made to do on cue."""
 
+import itertools
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -30,7 +31,14 @@ def numbered_run(numbers, *, epoch=0, width=1, **fields):
         shapes=integers([1, width] * len(steps)),
         integers=run_pb2.Integers(width=2, data=np.repeat(numbers, width).astype("<u2").tobytes()),
     )
-    return service_pb2.StreamBatchesResponse(run=run_pb2.Run(steps=steps, tensors=[ids], **fields))
+    origins = run_pb2.Origins(row_examples=integers([0] * len(steps), 1))
+    run = run_pb2.Run(steps=steps, tensors=[ids], origins=origins, **fields)
+    return service_pb2.StreamBatchesResponse(run=run)
+
+
+def numbers(batches, count=None):
+    """What the batches of `numbered_run` hold."""
+    return [batch["input_ids"][0, 0].item() for batch in itertools.islice(batches, count)]
 
 
 def counting(steps):

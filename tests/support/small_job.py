@@ -1,0 +1,35 @@
+"""A job of a few steps, for tests of the client."""
+
+import json
+
+import torch
+
+
+def write_job(folder, records=40, extra_lines=()):
+    """Record i has i + 2 tokens, its eos included."""
+    lines = [json.dumps({"text": "a" + " a" * index}) for index in range(records)]
+    (folder / "text.jsonl").write_text("\n".join([*lines, *extra_lines]) + "\n")
+    return {
+        "data": folder / "text.jsonl",
+        "tokenizer": "openai-community/gpt2",
+        "task": "causal",
+        "max_length": 64,
+        "batch_size": 6,
+    }
+
+
+def plain(batches):
+    """Batches as values that compare."""
+    return [
+        {
+            "tensors": {key: torch.as_tensor(value).tolist() for key, value in batch.items()},
+            "origins": batch.info.origins,
+            "state": batch.info.state,
+        }
+        for batch in batches
+    ]
+
+
+def epoch_of(dataset, epoch):
+    dataset.set_epoch(epoch)
+    return plain(dataset)
