@@ -48,9 +48,9 @@ class Calls:
                 yield
         except BatchwellError as error:
             await _refuse(context, to_status(error), str(error))
+        except grpc.aio.InternalError:
+            pass  # A write failed, as the client has left.
         except Exception as error:
-            if context.done():
-                return
             log.exception("A call from %s failed", context.peer())
             details = f"The server failed with {type(error).__name__}. This is a bug: its log has the cause."
             await _refuse(context, grpc.StatusCode.INTERNAL, details)
