@@ -1,13 +1,12 @@
 """Calls to the service that go on, on another replica, when one fails."""
 
 import logging
-import numbers
 import os
 import random
 import threading
 import time
 from collections.abc import Callable, Generator, Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import grpc
 
@@ -72,7 +71,7 @@ class Connection:
         tls: Tls = None,
         timeout: float = DEFAULT_TIMEOUT,
     ) -> None:
-        if isinstance(timeout, bool) or not isinstance(timeout, numbers.Real) or not float(timeout) >= 0:
+        if isinstance(timeout, bool) or not isinstance(timeout, int | float) or not timeout >= 0:
             raise SpecError(
                 f"timeout is {timeout!r}. Pass the seconds to go on trying while no server answers."
             )
@@ -87,18 +86,10 @@ class Connection:
         return ", ".join(self._replicas.addresses) or "a private server"
 
     def resolve(self, request: service_pb2.ResolveRequest, rank: int = 0) -> service_pb2.ResolveResponse:
-        def attempt(stub: Any) -> Iterator[service_pb2.ResolveResponse]:
-            yield stub.Resolve(request, metadata=self._credentials.metadata)
-
-        [response] = self._with_failover(attempt, rank, Cancellation())
-        return response
+        return cast(service_pb2.ResolveResponse, self._ask("Resolve", request, rank))
 
     def decode(self, request: service_pb2.DecodeRequest) -> service_pb2.DecodeResponse:
-        def attempt(stub: Any) -> Iterator[service_pb2.DecodeResponse]:
-            yield stub.Decode(request, metadata=self._credentials.metadata)
-
-        [response] = self._with_failover(attempt, 0, Cancellation())
-        return response
+        return cast(service_pb2.DecodeResponse, self._ask("Decode", request, 0))
 
     def stream_batches(
         self, request: service_pb2.StreamBatchesRequest, cancellation: Cancellation | None = None
@@ -140,6 +131,13 @@ class Connection:
             return furthest > before
 
         return self._with_failover(attempt, rank, Cancellation(), advances)
+
+    def _ask(self, method: str, request: Any, rank: int) -> Any:
+        def attempt(stub: Any) -> Iterator[Any]:
+            yield getattr(stub, method)(request, metadata=self._credentials.metadata)
+
+        [response] = self._with_failover(attempt, rank, Cancellation())
+        return response
 
     def _with_failover(
         self,

@@ -14,6 +14,8 @@ class Cursor:
     """The start is shared with DataLoader workers: a persistent one would otherwise miss `set_epoch`,
     and a fresh one would resume a second time. The place is each process's own."""
 
+    place: State | Info  # The info of the last batch handed out, if there is one.
+
     def __init__(self) -> None:
         self._shared = SharedNote()
         self._overruled_epoch = -1
@@ -61,7 +63,7 @@ class Cursor:
 
     def _move_to(self, start: State, epoch_is_fresh: bool = False) -> None:
         self._write(start, epoch_is_fresh)
-        self.place: State | Info = start  # Or, just after a batch, that batch's info.
+        self.place = start
 
     def _write(self, start: State, epoch_is_fresh: bool = False) -> None:
         flags = {"in_worker": get_worker_info() is not None, "epoch_is_fresh": epoch_is_fresh}

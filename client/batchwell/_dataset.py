@@ -19,6 +19,7 @@ from batchwell._iteration import Iteration, Stream
 from batchwell._spec import to_spec
 from batchwell._state import State
 from batchwell._stats import Tally
+from batchwell._wrappers import refuse_harmful_wrapper
 from batchwell.errors import BatchwellError, SpecError
 from batchwell.v1 import service_pb2, spec_pb2
 
@@ -71,8 +72,7 @@ class BatchDataset(IterableDataset[Batch]):
     def __iter__(self) -> Iterator[Batch]:
         """One epoch from its start, or from the position that was just loaded."""
         worker = get_worker_info()
-        if self._coordinates.world_size > 1:
-            _ranks.refuse_second_sharding()
+        refuse_harmful_wrapper()
         if worker and (self._arrival.pin_memory or self._arrival.device):
             raise SpecError(
                 "device= and pin_memory= can't work in a DataLoader worker. Pass num_workers=0, which is "

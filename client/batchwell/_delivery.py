@@ -120,9 +120,10 @@ def build_mask(intervals: Intervals, pinned: bool = False) -> torch.Tensor:
             [ True, False,  True]])
     """
     keys = torch.arange(intervals.keys, dtype=torch.int32, device=intervals.firsts.device)
-    mask = keys < intervals.firsts
+    mask: torch.Tensor = keys < intervals.firsts
     mask |= keys >= intervals.stops
     if intervals.dtype != "bool":
         dtype = getattr(torch, intervals.dtype)
-        mask = torch.zeros_like(mask, dtype=dtype).masked_fill_(mask, torch.finfo(dtype).min)
+        zero = torch.zeros((), dtype=dtype, device=mask.device)
+        mask = torch.where(mask, zero + torch.finfo(dtype).min, zero)
     return mask.pin_memory() if pinned else mask

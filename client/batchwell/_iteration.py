@@ -92,8 +92,8 @@ def _batches(stream: Stream, start: State, cursor: Cursor, tally: Tally) -> Gene
                 cursor.leave(start, prepared.fingerprint)
             tally.add_counters(prepared.run.counters)
             for step, batch in zip(prepared.run.steps, delivery.hand_out(prepared), strict=True):
-                tally.add_step(step)
+                tally.batches += 1
+                tally.delivered += step.records
                 cursor.place = batch.info
                 yield batch
             asked = time.perf_counter()
-    tally.warn()

@@ -39,10 +39,10 @@ class Contents:
         """In the order of rows, and then from left to right."""
         origins = self.alone(batch).origins
         counts = read_integers(origins.row_examples).astype(np.int64)
-        files = [(file.source, file.name) for file in origins.files]
+        files = list(origins.files)
         columns = (origins.lengths, origins.file_indices, origins.records)
         return [
-            Example(row, length, Origin(*files[file], record))
+            Example(row, length, Origin(files[file].source, files[file].name, record))
             for row, length, file, record in zip(
                 np.repeat(np.arange(len(counts)), counts).tolist(),
                 *(read_integers(column).tolist() for column in columns),

@@ -1,6 +1,5 @@
 """Which share of the data is this process's."""
 
-import inspect
 import numbers
 import os
 from typing import Any, NamedTuple
@@ -8,9 +7,6 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 
 from batchwell.errors import SpecError
-
-# What accelerate and transformers.Trainer wrap around a dataset to share it out among ranks.
-_SHARDERS = ("IterableDatasetShard.", "DataLoaderDispatcher.")
 
 
 class Coordinates(NamedTuple):
@@ -49,20 +45,6 @@ def environment_coordinates() -> Coordinates:
             "Set both to integers, or pass rank= and world_size=."
         )
     return _checked(int(rank), int(world_size))
-
-
-def refuse_second_sharding() -> None:
-    """Call it from `__iter__`: a wrapper shows only in the stack."""
-    frame = inspect.currentframe()
-    while frame:
-        if frame.f_code.co_qualname.startswith(_SHARDERS):
-            raise SpecError(
-                f"A BatchDataset already gives each rank its own batches, and accelerate's "
-                f"{frame.f_code.co_qualname.partition('.')[0]} would share them out again and lose most. "
-                "Leave the dataset and its DataLoader out of accelerator.prepare(), "
-                "and use batchwell.transformers.Trainer in place of transformers.Trainer."
-            )
-        frame = frame.f_back
 
 
 def _checked(rank: Any, world_size: Any) -> Coordinates:

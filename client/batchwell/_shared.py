@@ -18,6 +18,9 @@ _CAPACITY = 1 << 18
 class SharedNote:
     """A dict. A process that is no DataLoader worker, such as a forked rank, takes a copy of its own."""
 
+    _memory: torch.Tensor
+    _owner: int
+
     def __init__(self) -> None:
         self.__setstate__((torch.from_numpy(np.zeros(_CAPACITY, np.uint8)),))
 

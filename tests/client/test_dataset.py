@@ -8,7 +8,7 @@ from tests.support.small_job import write_job
 
 @pytest.mark.parametrize("layout", ["pad", "bucket", "pack", "concat"])
 def test_count_is_the_steps_of_the_current_epoch_on_this_world_size(server, folder, layout):
-    job = write_job(folder, 200) | {"layout": layout, "batch_size": 1, "shuffle_window": 4096}
+    job = write_job(folder, 60) | {"layout": layout, "batch_size": 2, "shuffle_window": 2048}
     dataset = BatchDataset(server.address, **job, rank=1, world_size=2)
     for epoch in range(3):
         dataset.set_epoch(epoch)
@@ -57,7 +57,7 @@ def test_the_other_split_is_no_loss(server, folder, caplog):
         ({"task": "casual"}, SpecError, 'Did you mean "causal"'),
         ({"task": {"causal": {"speed": 2}}}, SpecError, "speed"),
         ({"tokenizer": "./no-such-folder"}, SpecError, "no-such-folder"),
-        ({"task": "sft"}, SpecError, "chat.template"),
+        ({"task": "sft", "columns": {"prompt": "text", "response": "text"}}, SpecError, "chat.template"),
         ({"pad_to_multiple_of": 7}, SpecError, "Pass max_length=63"),
     ],
 )

@@ -112,14 +112,16 @@ def test_stats_follow_the_batches_handed_out_in_the_latest_iteration():
         ({"dropped.overlong": 10}, 1, []),
     ],
 )
-def test_a_large_loss_is_in_the_log_of_rank_zero_once(counters, rank, expected, caplog):
-    with Scripted(windows(counters, counters, {})) as server, caplog.at_level(logging.WARNING, "batchwell"):
+def test_a_large_loss_is_in_the_log_of_rank_zero_once_from_the_first_batch(counters, rank, expected, caplog):
+    lost = sum(count for key, count in counters.items() if key.startswith(("dropped", "skipped")))
+    script = windows(counters | {"read": 10 + lost, "tokens": 10}, {})
+    with Scripted(script) as server, caplog.at_level(logging.WARNING, "batchwell"):
         dataset = BatchDataset(server.address, rank=rank, world_size=2)
-        assert numbers(dataset) == numbers(dataset)
-    assert [text[: len(words)] for text, words in zip(caplog.messages, expected, strict=True)] == expected
+        assert numbers(dataset, 1) == numbers(dataset, 1)
+    assert all(words in text for text, words in zip(caplog.messages, expected, strict=True))
 
 
 def test_a_small_loss_is_no_warning_even_before_its_window_is_delivered(caplog):
-    with Scripted(windows({"dropped.empty": 1}, {}, {}, {})) as server:
+    with Scripted(windows({"dropped.empty": 1, "read": 31}, {}, {}, {})) as server:
         assert len(numbers(BatchDataset(server.address))) == 30
     assert not caplog.messages

@@ -9,7 +9,7 @@ import pytest
 from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-from batchwell import BatchDataset, BatchwellError, SpecError
+from batchwell import BatchDataset, BatchwellError, DataError, SpecError
 from tests.support.small_job import epoch_of, plain, write_job
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(set_vital|worker processes in total)")
@@ -82,7 +82,7 @@ def test_a_fresh_worker_notices_data_that_changed_since_the_last_epoch(make, fol
     list(loader)
     write_job(folder, records=41)
     loader.dataset.set_epoch(1)
-    with pytest.raises(SpecError, match="data"):
+    with pytest.raises(DataError, match="changed"):
         list(loader)
 
 

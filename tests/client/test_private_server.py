@@ -14,7 +14,7 @@ from tests.support.small_job import write_job
 TRAINER = """
 import json, os, sys, psutil
 from torch.utils.data import DataLoader
-from batchwell import BatchDataset
+from batchwell import BatchDataset, SpecError
 
 job = json.loads(sys.argv[1])
 first, second = BatchDataset(**job), BatchDataset(**job, seed=1)
@@ -23,7 +23,10 @@ steps = [len(list(DataLoader(first, batch_size=None, num_workers=1))), len(list(
 folder = os.path.dirname(server.cmdline()[-1])
 mode = oct(os.stat(folder).st_mode & 0o777)
 server.kill()
-steps.append(len(list(first)))
+try:
+    list(BatchDataset(**job | {"batch_size": 0}))
+except SpecError:  # Only a server says so.
+    steps.append("answered")
 processes = [child.pid for child in psutil.Process().children(recursive=True)]
 print(json.dumps([steps, mode, folder, processes]))
 """
@@ -34,7 +37,7 @@ def test_one_private_server_serves_all_datasets_comes_back_and_ends_with_its_own
     command = [sys.executable, "-c", TRAINER, json.dumps(job)]
     output = subprocess.run(command, cwd=tmp_path, stdout=subprocess.PIPE, check=True, timeout=200).stdout
     steps, mode, folder, processes = json.loads(output)
-    assert (steps, mode) == ([7, 7, 7], "0o700")
+    assert (steps, mode) == ([7, 7, "answered"], "0o700")
     assert not Path(folder).exists() and not psutil.pid_exists(processes[0])
 
 
