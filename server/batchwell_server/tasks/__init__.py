@@ -7,6 +7,7 @@ from batchwell_server.tasks.causal import Causal
 from batchwell_server.tasks.glm import Glm
 from batchwell_server.tasks.glm_infill import GlmInfill
 from batchwell_server.tasks.mlm import Mlm
+from batchwell_server.tasks.preference import Preference
 from batchwell_server.tasks.prefix_lm import PrefixLm
 from batchwell_server.tasks.seq2seq import Seq2Seq
 from batchwell_server.tasks.sft import Sft
@@ -23,6 +24,7 @@ TASKS: dict[str, type[Task[Any]]] = {
     "mlm": Mlm,
     "seq2seq": Seq2Seq,
     "span_corruption": SpanCorruption,
+    "preference": Preference,
 }
 
 

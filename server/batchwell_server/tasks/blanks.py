@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from batchwell_server.core.arrays import Array, Bools, Ints, restart_positions, starts_of, sum_each
-from batchwell_server.core.randomness import bits, derive, uniform
+from batchwell_server.core.randomness import bits, derive
+from batchwell_server.tasks.sampling import below, weighted
 
 LONGEST_SPAN = 40
 
@@ -25,7 +26,7 @@ def short_spans(key: int, sizes: Ints, most: Ints, density: float, mean: float) 
     texts = np.repeat(np.arange(len(sizes)), counts)
     # Products, sums and quotients are the same on every platform, which `exp` is not.
     odds = np.cumprod(mean / np.arange(1, LONGEST_SPAN + 1))
-    lengths = weighted_choice(derive(key, "lengths"), odds, len(texts)) + 1
+    lengths = weighted(derive(key, "lengths"), odds.tolist(), len(texts)) + 1
     lengths = np.minimum(lengths, np.maximum(sizes - 1, 1)[texts])
     apart = sum_before(lengths + 1, counts) + lengths <= sizes[texts]
     kept = apart & _within_share(lengths, counts, sizes * density)
@@ -33,7 +34,7 @@ def short_spans(key: int, sizes: Ints, most: Ints, density: float, mean: float) 
 
     # Push the spans together, one token apart, then move each right by its part of the tokens to spare.
     spare = sizes - sum_each(lengths + 1, counts) + 1
-    moves = _below(derive(key, "places"), spare[texts] + 1)
+    moves = below(derive(key, "places"), spare[texts] + 1)
     return Blanks(texts, sum_before(lengths + 1, counts) + moves[np.lexsort((moves, texts))], lengths)
 
 
@@ -52,14 +53,8 @@ def sentences(key: int, sizes: Ints, most: Ints, density: float, ends: Bools) ->
 
 def tails(key: int, sizes: Ints) -> Blanks:
     """The end of each text: from half of it to all but its first token."""
-    starts = np.minimum(_below(key, np.maximum(sizes // 2, 1)) + 1, sizes - 1)
+    starts = np.minimum(below(key, np.maximum(sizes // 2, 1)) + 1, sizes - 1)
     return Blanks(np.arange(len(sizes)), starts, sizes - starts)
-
-
-def weighted_choice(key: int, weights: Array, count: int) -> Ints:
-    """`count` indices into `weights`, each as likely as its weight."""
-    totals = np.cumsum(weights)
-    return np.searchsorted(totals / totals[-1], uniform(key, count), "right")
 
 
 def shuffle_within(key: int, texts: Ints) -> Ints:
@@ -81,7 +76,3 @@ def _within_share(lengths: Ints, counts: Ints, budgets: Array) -> Bools:
     before = sum_before(lengths, counts)
     kept: Bools = (before == 0) | (before + lengths / 2 < np.repeat(budgets, counts))
     return kept
-
-
-def _below(key: int, limits: Ints) -> Ints:
-    return (uniform(key, len(limits)) * limits).astype(np.int64)

@@ -18,6 +18,7 @@ from batchwell_server.sources.chunk import Chunk, Shape
 from batchwell_server.tasks import blanks, overlong
 from batchwell_server.tasks.blanks import Blanks
 from batchwell_server.tasks.glm_base import GlmBase, GlmBaseOptions
+from batchwell_server.tasks.sampling import weighted
 from batchwell_server.tokenizer.tokenizer import Tokenizer
 
 # Each objective, and the option that names its mask token.
@@ -79,8 +80,7 @@ class GlmInfill(GlmBase[InfillOptions]):
 
     def add_noise(self, examples: Examples, key: int) -> Examples:
         texts = examples.tokens
-        weights = np.array(list(self.weights.values()))
-        objectives = blanks.weighted_choice(derive(key, "objectives"), weights, len(texts))
+        objectives = weighted(derive(key, "objectives"), list(self.weights.values()), len(texts))
         drawn = []
         for index, name in enumerate(self.weights):
             which = np.flatnonzero((objectives == index) & (texts.lengths > 0))

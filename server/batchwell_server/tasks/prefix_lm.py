@@ -5,7 +5,7 @@ import numpy as np
 from batchwell.errors import SpecError
 from batchwell.v1.run_pb2 import Tensor
 from batchwell_server.core.examples import Examples
-from batchwell_server.core.tokens import constant, join
+from batchwell_server.core.tokens import constant, join, strip_end
 from batchwell_server.sources.chunk import Chunk
 from batchwell_server.tasks.prompts import encode_prompts, prompt_shapes
 from batchwell_server.tasks.task import Options, Task
@@ -38,7 +38,7 @@ class PrefixLm(Task[PrefixOptions]):
             return examples.with_parts(prompts)
         prompts = prompts.with_columns(trained=np.zeros(prompts.lengths.sum(), bool))
         ends = constant([self.eos], len(examples))
-        return examples.with_parts(join(prompts, responses, ends))
+        return examples.with_parts(join(prompts, strip_end(responses, self.eos), ends))
 
     def tensors(self, frame: Frame) -> dict[str, Tensor]:
         tensors = super().tensors(frame)

@@ -9,8 +9,7 @@ from batchwell_server.tokenizer.tokenizer import Tokenizer
 
 def prompt_shapes(generate: bool) -> tuple[Shape, ...]:
     """Prompts for evaluation need no response."""
-    both = Shape(("prompt", "response"))
-    return (both, Shape(("prompt",), ("response",))) if generate else (both,)
+    return (Shape(("prompt",), ("response",)) if generate else Shape(("prompt", "response")),)
 
 
 def encode_prompts(chunk: Chunk, tokenizer: Tokenizer, generate: bool) -> Examples:
@@ -23,7 +22,7 @@ def encode_prompts(chunk: Chunk, tokenizer: Tokenizer, generate: bool) -> Exampl
             kept.append(index)
         else:
             cause = 'it holds a list of messages where this task reads a string (task="sft" reads messages)'
-            chunk.reject(index, "wrong_type", cause)
+            chunk.reject(index, "not_text", cause)
     prompts, responses = [prompts[index] for index in kept], [responses[index] for index in kept]
     return Examples(
         (tokenizer.encode(prompts), tokenizer.encode([""] * len(kept) if generate else responses)),

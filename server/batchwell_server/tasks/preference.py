@@ -1,0 +1,169 @@
+"""`preference`: a chosen and a rejected answer to one prompt, as TRL's DPO trainer tokenizes them."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from batchwell.v1.run_pb2 import Tensor
+from batchwell_server.chat.chat import Chat, Rendered, Turns
+from batchwell_server.chat.messages import Rejected, Tools
+from batchwell_server.core.arrays import Bools, Ints, restart_positions, starts_of
+from batchwell_server.core.examples import Examples
+from batchwell_server.core.tokens import Tokens, concatenate
+from batchwell_server.sources.chunk import Chunk, Shape
+from batchwell_server.tasks.framing import enclose
+from batchwell_server.tasks.task import Options, Task
+from batchwell_server.tensors.frame import Frame
+from batchwell_server.tokenizer.tokenizer import Tokenizer
+
+_CONTEXT = ("system", "tools")
+
+
+class PreferenceOptions(Options, frozen=True):
+    # None: messages go through the tokenizer's template, and strings are joined as they are. Otherwise, and
+    # for the other options, as in `sft`.
+    chat_template: str | bool | None = None
+    system: str = ""
+    template_args: dict[str, Any] = {}  # noqa: RUF012 (msgspec copies it)
+
+
+class Preference(Task[PreferenceOptions]):
+    """An example has two parts. In both, the completion starts where either departs from the bare prompt."""
+
+    shapes = (Shape(("prompt", "chosen", "rejected"), _CONTEXT), Shape(("chosen", "rejected"), _CONTEXT))
+    overlong_choices = ("truncate", "truncate_left", "drop")
+    why_not_packed = "trainers find a pair's two answers by their rows"
+
+    def configure(self) -> None:
+        options = self.options
+        template = options.chat_template
+        self.wraps_strings = bool(template or options.system or options.template_args)
+        if template is None:
+            template = self.wraps_strings or "default" in self.vocabulary.chat_templates
+        self.chat = None
+        if template is not False or self.wraps_strings:
+            # "all" asks for no spans of replies, so that any template will do.
+            self.chat = Chat(
+                self.vocabulary,
+                chat_template=template,
+                template_args=options.template_args,
+                system=options.system,
+                train_on="all",
+            )
+        self.sources = self.chat.sources if self.chat else {}
+
+    def check(self, tokenizer: Tokenizer) -> None:
+        if self.chat:
+            self.chat.check(spans=False)
+
+    def token_settings(self) -> Any:
+        return self.options, self.sources
+
+    def fingerprint(self) -> dict[str, str]:
+        return {f"{name} chat template": source for name, source in self.sources.items()}
+
+    def encode(self, chunk: Chunk, tokenizer: Tokenizer) -> Examples:
+        absent = [None] * len(chunk)
+        columns = [chunk.columns.get(role, absent) for role in ("prompt", "chosen", "rejected", *_CONTEXT)]
+        kept, texts, plain = [], [], []
+        for index, (prompt, chosen, rejected, system, tools) in enumerate(zip(*columns, strict=True)):
+            strings = not any(isinstance(turns, list) for turns in (prompt, chosen, rejected))
+            try:
+                if joined := strings and not self.wraps_strings:
+                    texts += self._join(prompt, chosen, rejected, bool(system or tools))
+                else:
+                    rendered = self._render(prompt, chosen, rejected, system, tools)
+                    texts += [one.text for one in rendered]
+                    chunk.counts.update({f"noted.{note}" for one in rendered for note in one.notes})
+            except Rejected as fault:
+                chunk.reject(index, fault.reason, fault.cause)
+            else:
+                kept.append(index)
+                plain.append(joined)
+
+        tokens = self._add_special_tokens(tokenizer.encode(texts), np.repeat(np.array(plain, bool), 3))
+        prompts, *answers = (tokens.take(np.arange(first, len(tokens), 3)) for first in range(3))
+        shared = np.minimum(*(_shared_start(prompts, answer) for answer in answers))
+        return Examples(tuple(_train_after(answer, shared) for answer in answers), chunk.records[kept])
+
+    def count_labels(self, examples: Examples, leading: Bools | bool = True) -> Ints:
+        chosen, rejected = (part.count_labels(skip=1) for part in examples.parts)
+        return chosen + rejected
+
+    def slot_lengths(self, examples: Examples) -> list[Ints]:
+        return [np.maximum(*(part.lengths for part in examples.parts))] * 2
+
+    def tensors(self, frame: Frame) -> dict[str, Tensor]:
+        batches = np.repeat(np.arange(len(frame.batch_rows)), frame.batch_rows)
+        order = np.argsort(np.tile(batches, 2), kind="stable")
+        rows = concatenate(frame.examples.parts).take(order)
+        if frame.padding.left:
+            # A row's first token would be predicted from a pad.
+            rows = rows.with_columns(trained=rows.flat("trained") & (restart_positions(rows.lengths) > 0))
+        examples = Examples((rows,), np.tile(frame.examples.records, 2)[order])
+        frame = replace(frame, examples=examples, batch_rows=2 * frame.batch_rows)
+        tensors = super().tensors(frame)
+        del tensors["labels"]
+        return tensors | {"completion_mask": frame.grid().trained_mask()}
+
+    def _join(self, prompt: str | None, chosen: str, rejected: str, has_context: bool) -> list[str]:
+        """The prompt alone and with each answer, which ends in eos."""
+        if has_context and self.options.chat_template is None:
+            raise Rejected(
+                "needs_template",
+                "it has a system message or tools, for which plain strings have no place (the option "
+                "chat_template=True makes a chat of it, and False leaves them out)",
+            )
+        if prompt is None:
+            shared = _shared_length(chosen, rejected)
+            shared -= chosen[:shared].endswith(" ")
+            prompt, chosen, rejected = chosen[:shared], chosen[shared:], rejected[shared:]
+        eos = self.vocabulary.special_tokens.get("eos_token", "")
+        return [prompt, *(prompt + answer.removesuffix(eos) + eos for answer in (chosen, rejected))]
+
+    def _render(
+        self, prompt: Turns | None, chosen: Turns, rejected: Turns, system: str | None, tools: Tools
+    ) -> list[Rendered]:
+        """The prompt with the generation prompt, and with each answer."""
+        if not self.chat:
+            raise Rejected("needs_template", "it holds messages, which need the option chat_template")
+        if [] in (chosen, rejected):
+            raise Rejected("no_messages", "one of its answers is an empty list")
+        if isinstance(chosen, list) and isinstance(rejected, list):
+            # Many datasets repeat the prompt's words beside two whole conversations.
+            repeated = isinstance(prompt, str) and chosen[0]["role"] != "assistant"
+            if prompt is None or repeated:
+                shared = _shared_length(chosen, rejected)
+                prompt, chosen, rejected = chosen[:shared], chosen[shared:], rejected[shared:]
+        if prompt is None or prompt == []:
+            raise Rejected(
+                "no_messages",
+                'it has no prompt (columns={"prompt": ...} names one), and its answers start differently',
+            )
+        answers = [self.chat.render(prompt, answer, system, tools) for answer in (chosen, rejected)]
+        return [self.chat.render_prompt(prompt, system, tools), *answers]
+
+    def _add_special_tokens(self, tokens: Tokens, plain: Bools) -> Tokens:
+        """Plain strings get the tokenizer's own. A template writes them by itself."""
+        enclosed = enclose(self.vocabulary.prefix, tokens, self.vocabulary.suffix)
+        skip = len(self.vocabulary.prefix) * ~plain
+        return enclosed.narrow(skip, np.where(plain, enclosed.lengths, tokens.lengths))
+
+
+def _shared_length(chosen: Turns, rejected: Turns) -> int:
+    """How many characters or messages both start with, leaving each at least one."""
+    limit = max(min(len(chosen), len(rejected)) - 1, 0)
+    return next((index for index in range(limit) if chosen[index] != rejected[index]), limit)
+
+
+def _shared_start(ones: Tokens, others: Tokens) -> Ints:
+    """How many ids each sequence and its counterpart start with alike."""
+    lengths = np.minimum(ones.lengths, others.lengths)
+    unlike = ones.narrow(0, lengths).flat("ids") != others.narrow(0, lengths).flat("ids")
+    places, starts = np.flatnonzero(np.append(unlike, True)), starts_of(lengths)
+    return np.minimum(places[np.searchsorted(places, starts)] - starts, lengths)
+
+
+def _train_after(tokens: Tokens, skip: Ints) -> Tokens:
+    return tokens.with_columns(trained=restart_positions(tokens.lengths) >= np.repeat(skip, tokens.lengths))
