@@ -6,6 +6,7 @@ import typer
 
 from batchwell.errors import BatchwellError
 from batchwell_server.cli.health import health
+from batchwell_server.cli.inspecting import preview, stats, warm
 from batchwell_server.cli.serve import private, serve
 
 app = typer.Typer(
@@ -16,6 +17,9 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.command()(serve)
+app.command()(preview)
+app.command()(stats)
+app.command()(warm)
 app.command()(health)
 app.command(hidden=True)(private)
 
@@ -24,4 +28,7 @@ def main() -> None:
     try:
         app(prog_name="batchwell")
     except BatchwellError as error:
-        sys.exit(f"batchwell: {error}")
+        from batchwell_server.cli.terminal import printable
+
+        # It may quote the data, or a file's name.
+        sys.exit(printable(f"batchwell: {error}", keep="\n"))

@@ -1,0 +1,120 @@
+"""A flag for each keyword of `spec.proto`, and how flags override a spec file."""
+
+import json
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from inspect import Parameter
+from typing import Annotated, Any
+
+import typer
+from google.protobuf.descriptor import FieldDescriptor
+
+from batchwell.errors import SpecError
+from batchwell.v1.spec_pb2 import Spec, Task
+
+DEFAULT_BATCH_SIZE = 8
+
+# A descriptor keeps no comments.
+_HELP = {
+    "data": "A path, folder, glob (in quotes) or URL, as the server sees it. Repeatable.",
+    "columns": "A role's column, such as prompt=question. Repeatable.",
+    "format": "Default: detected, file by file.",
+    "encoding": "Default: UTF-8.",
+    "split": "train or validation.",
+    "validation_share": "The share of records that validation gets.",
+    "mixture": "A source's keyword, such as web.weight=3. Repeatable.",
+    "tokenizer": "A hub name, or a folder that the server may read.",
+    "added_tokens": "A token to add. Repeatable.",
+    "pad_token_id": "Default: the tokenizer's pad token, else its eos.",
+    "task": "Such as sft, causal or mlm.",
+    "option": "An option of the task, such as train_on=last. Repeatable.",
+    "max_length": "The longest row, in tokens.",
+    "overlong": "truncate, truncate_left, split or drop.",
+    "layout": "pad (default), bucket, pack or concat.",
+    "isolate": "Keep the examples of a row apart (default).",
+    "dense_mask": "The float type of an additive 4D mask.",
+    "position_offset": "The first position.",
+    "batch_size": f"Rows a rank a step. Default: {DEFAULT_BATCH_SIZE}.",
+    "padding_side": "right or left.",
+    "pad_to_multiple_of": "Round each batch's width up.",
+    "shuffle": "Shuffle (default), or keep the order of the files.",
+    "seed": "Of the order, and of a task's noise.",
+    "shuffle_window": "Bytes of source that are shuffled together.",
+    "repeat": "Go on without end, as a mixture must.",
+    "last_step": "fill (default) or drop a short last step.",
+    "on_error": "raise (default) or skip a record that can't be read.",
+}
+_SCALARS = {
+    FieldDescriptor.CPPTYPE_STRING: (str, "TEXT"),
+    FieldDescriptor.CPPTYPE_BOOL: (bool, None),
+    FieldDescriptor.CPPTYPE_DOUBLE: (float, "NUMBER"),
+}
+_FIELDS = Spec.DESCRIPTOR.fields_by_name
+
+
+def spec_flags() -> Iterator[Parameter]:
+    """A flag that is left out is None."""
+    for name, field in _FIELDS.items():
+        if field.message_type is Task.DESCRIPTOR:
+            yield _flag(name, str, "NAME")
+            yield _flag("option", list[str], "KEY=VALUE")
+        elif field.message_type:
+            yield _flag(name, list[str], "KEY=VALUE")
+        elif isinstance(getattr(Spec(), name), str | int | float):
+            yield _flag(name, *_SCALARS.get(field.cpp_type, (int, "N")))
+        else:
+            yield _flag(name, list[str], "TEXT")
+
+
+def override(keywords: Mapping[str, Any], flags: Mapping[str, Any]) -> dict[str, Any]:
+    """A flag replaces its keyword, but KEY=VALUE replaces only that entry of it.
+
+    >>> override({"seed": 1, "task": {"mlm": {"mask_prob": 0.3}}}, {"seed": 2, "option": ["patterns.span=1"]})
+    {'seed': 2, 'task': {'mlm': {'mask_prob': 0.3, 'patterns': {'span': 1}}}}
+    """
+    given = {name: value for name, value in flags.items() if value not in (None, [])}
+    task, options = given.pop("task", None), given.pop("option", [])
+    result = dict(keywords)
+    for name, value in given.items():
+        result[name] = _assign(result.get(name), value, name) if _FIELDS[name].message_type else value
+
+    filed = keywords.get("task") or {}
+    filed = {filed: None} if isinstance(filed, str) else filed
+    if task := task or next(iter(filed), None):
+        # The file's options belong to the file's task.
+        result["task"] = {task: _assign(filed.get(task), options, "option")}
+    return result
+
+
+def _flag(name: str, kind: Any, metavar: str | None) -> Parameter:
+    option = typer.Option(help=_HELP.get(name), metavar=metavar, show_default=False, rich_help_panel="Spec")
+    return Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind | None, option])
+
+
+def _assign(entries: Any, pairs: Sequence[str], flag: str) -> Any:
+    for pair in pairs:
+        key, equals, text = pair.partition("=")
+        if not (equals and all(key.split("."))):
+            raise SpecError(f'--{flag} got "{pair}", which is not KEY=VALUE. {_HELP[flag]}')
+        entries = _with_entry(entries, key.split("."), _read_value(text))
+    return entries
+
+
+def _with_entry(entries: Any, keys: Sequence[str], value: Any) -> Any:
+    if not keys:
+        return value
+    entries = entries if isinstance(entries, dict) else {}
+    return entries | {keys[0]: _with_entry(entries.get(keys[0]), keys[1:], value)}
+
+
+def _read_value(text: str) -> Any:
+    """JSON where it is that, and else the text itself, so that a token or a template needs no more quotes.
+
+    >>> [_read_value(text) for text in ("0.5", "False", "[1, 2]", "[gMASK]", "summarize: ", '"7"', "NaN")]
+    [0.5, False, [1, 2], '[gMASK]', 'summarize: ', '7', 'NaN']
+    """
+    try:
+        value = json.loads(text.lower() if text in ("True", "False") else text)
+    except ValueError:
+        return text
+    return text if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,0 +1,40 @@
+"""A spec in a few words, to head what is shown of it."""
+
+from rich.text import Text
+
+from batchwell.v1.spec_pb2 import Spec
+from batchwell_server.cli.terminal import printable
+
+_MOST_NAMES = 3
+
+
+def heading(spec: Spec) -> Text:
+    settings = "  ".join(f"{name}={value}" for name, value in name_settings(spec).items())
+    return Text.assemble((name_data(spec), "bold"), "\n", (settings, "dim"))
+
+
+def name_data(spec: Spec) -> str:
+    """A URL loses its query and its user, which may be secrets: a page gets passed around.
+
+    >>> name_data(Spec(data=["https://me:secret@host/a.jsonl?key=secret", "b?.jsonl"]))
+    'https://host/a.jsonl, b?.jsonl'
+    """
+    names = [_without_secrets(name) for name in spec.data] or sorted(spec.mixture)
+    more = f" and {len(names) - _MOST_NAMES:,} more" if len(names) > _MOST_NAMES else ""
+    return printable(", ".join(names[:_MOST_NAMES]) + more)
+
+
+def name_settings(spec: Spec) -> dict[str, str]:
+    return {
+        "task": printable(spec.task.name),
+        "tokenizer": printable(spec.tokenizer),
+        "layout": printable(spec.layout or "pad"),
+        "max_length": str(spec.max_length),
+        "batch_size": str(spec.batch_size),
+    }
+
+
+def _without_secrets(name: str) -> str:
+    scheme, is_url, rest = name.partition("://")
+    host, slash, path = rest.partition("?")[0].partition("/")
+    return f"{scheme}://{host.rpartition('@')[2]}{slash}{path}" if is_url else name

@@ -1,0 +1,1 @@
+"""Real batches, decoded for a terminal or a page."""

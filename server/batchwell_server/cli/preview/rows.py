@@ -1,0 +1,151 @@
+"""Read a batch's tensors as its model would. Nothing here knows a task's name."""
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from batchwell._expand import Intervals
+from batchwell._origins import Contents, Example, Origin
+from batchwell.v1.service_pb2 import DecodeResponse
+from batchwell_server.cli.preview.pieces import Piece, read_pieces
+from batchwell_server.cli.terminal import printable
+from batchwell_server.core.arrays import Ints
+from batchwell_server.tensors.grid import IGNORED_LABEL
+
+Tensors = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Segment:
+    """An example's columns of a line, or those of its padding."""
+
+    columns: range
+    # Neither of these for padding.
+    origin: str = ""
+    pieces: Sequence[Piece] = ()
+
+    @property
+    def trained(self) -> int:
+        return sum(len(piece.ids) for piece in self.pieces if piece.has_label)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Line:
+    """One row of one tensor."""
+
+    # What tells it from the other line of its row, if there is one.
+    name: str
+    segments: Sequence[Segment]
+    # `[1,L]`, or `[2,L]` for a model with two rows of positions.
+    positions: Ints
+    # `[2,L]`: the first key that each query sees, and the one at which it stops.
+    sight: Ints
+
+    @property
+    def width(self) -> int:
+        return self.segments[-1].columns.stop
+
+    @property
+    def padding(self) -> int:
+        return sum(len(segment.columns) for segment in self.segments if not segment.pieces)
+
+
+@dataclass(frozen=True)
+class Row:
+    # Two for an encoder's input and its labels, or for a preference pair.
+    lines: Sequence[Line]
+    # The answer in the data, for a prompt.
+    reference: str
+
+
+def read_rows(tensors: Tensors, contents: Contents, batch: int, decoding: DecodeResponse) -> list[Row]:
+    count, references = contents.step(batch).rows, contents.references(batch)
+    rows = []
+    for row, group in itertools.groupby(contents.examples(batch), lambda example: example.row):
+        examples = list(group)
+        if len(tensors["input_ids"]) == 2 * count:
+            named = {"chosen": row, "rejected": count + row}
+        else:
+            named = {"input" if decoding.separate_labels else "": row}
+        lines = [_read_input(tensors, index, name, examples, decoding) for name, index in named.items()]
+        if decoding.separate_labels and "labels" in tensors:
+            lines.append(_read_labels(tensors["labels"][row], examples[0].origin, decoding))
+        rows.append(Row(lines, references[row] if references else ""))
+    return rows
+
+
+def _read_input(
+    tensors: Tensors, index: int, name: str, examples: Sequence[Example], decoding: DecodeResponse
+) -> Line:
+    ids, labels = tensors["input_ids"][index], _labels(tensors, index, decoding)
+    sight = _sight(tensors, index, decoding)
+    lengths = [example.length for example in examples]
+    if name == "rejected":
+        # Origins give only the length of the chosen one. The last token sees all of its example.
+        lengths = [int((sight[1] - sight[0]).max())]
+    edges = np.cumsum([len(ids) - sum(lengths) if decoding.left_padding else 0, *lengths]).tolist()
+    segments = [
+        _segment(range(start, stop), example.origin, ids, labels, decoding)
+        for example, (start, stop) in zip(examples, itertools.pairwise(edges), strict=True)
+    ]
+    positions = tensors["position_ids"][index] if "position_ids" in tensors else np.arange(len(ids))
+    padded = list(_with_padding(segments, len(ids)))
+    return Line(name=name, segments=padded, positions=np.atleast_2d(positions), sight=sight)
+
+
+def _read_labels(labels: Ints, origin: Origin, decoding: DecodeResponse) -> Line:
+    """The model makes its decoder's input from them, and reads that causally."""
+    segment = _segment(range(np.count_nonzero(labels != IGNORED_LABEL)), origin, labels, labels, decoding)
+    columns = np.arange(len(labels))
+    return Line(
+        name="labels",
+        segments=list(_with_padding([segment], len(labels))),
+        positions=columns[None],
+        sight=np.stack([0 * columns, columns + 1]),
+    )
+
+
+def _segment(columns: range, origin: Origin, ids: Ints, labels: Ints, decoding: DecodeResponse) -> Segment:
+    source = "" if origin.source == "data" else f"{origin.source}: "
+    pieces = read_pieces(ids[columns].tolist(), labels[columns].tolist(), columns.start, decoding)
+    return Segment(columns, printable(f"{source}{origin.file} @{origin.record}"), pieces)
+
+
+def _with_padding(segments: Sequence[Segment], width: int) -> Iterator[Segment]:
+    if before := range(segments[0].columns.start):
+        yield Segment(before)
+    yield from segments
+    if after := range(segments[-1].columns.stop, width):
+        yield Segment(after)
+
+
+def _labels(tensors: Tensors, index: int, decoding: DecodeResponse) -> Ints:
+    """Those of a row of `input_ids` that enter the loss."""
+    labels: Ints = np.full_like(tensors["input_ids"][index], IGNORED_LABEL)
+    if "completion_mask" in tensors:
+        labels = np.where(tensors["completion_mask"][index], tensors["input_ids"][index], labels)
+    elif "labels" in tensors and not decoding.separate_labels:
+        labels = tensors["labels"][index].copy()
+    if decoding.model_shifts:
+        labels[0] = IGNORED_LABEL
+    return labels
+
+
+def _sight(tensors: Tensors, index: int, decoding: DecodeResponse) -> Ints:
+    """What a 4D mask says, and else what a model makes of a 2D mask or of packed segments."""
+    mask = tensors.get("attention_mask")
+    if isinstance(mask, Intervals):
+        return np.stack([mask.firsts[index].ravel(), mask.stops[index].ravel()])
+    columns = np.arange(tensors["input_ids"].shape[1])
+    if mask is None:
+        segments = tensors["seq_idx"][index]
+        firsts, stops = np.searchsorted(segments, segments), np.searchsorted(segments, segments, "right")
+    else:
+        real = np.flatnonzero(mask[index])
+        firsts, stops = np.full_like(columns, real[0]), np.full_like(columns, real[-1] + 1)
+    if tensors.get("is_causal", decoding.decoder):
+        stops = np.clip(columns + 1, firsts, stops)
+    return np.stack([firsts, stops])

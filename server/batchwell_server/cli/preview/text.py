@@ -1,0 +1,93 @@
+"""Batches in a terminal. Brackets say all that colour says."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+from rich.console import Console
+from rich.text import Text
+
+from batchwell_server.cli.heading import heading
+from batchwell_server.cli.preview.pieces import Piece
+from batchwell_server.cli.preview.rows import Line, Segment
+from batchwell_server.cli.preview.sample import Batch, Sample
+from batchwell_server.cli.terminal import console, count, printable
+
+# Opening mark, closing mark and style. The data's own marks are spelled out, so that it can't forge one.
+_KINDS = {"trained": ("⟦", "⟧", "green"), "masked": ("⟪", "⟫", "magenta"), "untrained": ("", "", "")}
+_MARKS = "⟦⟧⟪⟫↦↵⇥"
+
+
+def print_sample(sample: Sample) -> None:
+    out = console()
+    out.print(heading(sample.spec))
+    out.print(
+        Text("  ").join(
+            [
+                _enclose("trained", Text("trained")),
+                Text("untrained"),
+                _enclose("masked", Text("masked↦its label")),
+                Text("··· padding  file @offset of the record", "dim"),
+            ]
+        )
+    )
+    for batch in sample.batches:
+        _print_batch(out, batch)
+
+
+def _print_batch(out: Console, batch: Batch) -> None:
+    step = batch.step
+    totals = f"{count(step.tokens, 'token')}, {step.loss_tokens:,} trained, {batch.padding_share:.1%} padding"
+    out.print()
+    out.rule(Text.assemble((f"step {step.number}", "bold"), f"  {totals}"), align="left", style="dim")
+    out.print("  ".join(f"{key}={value}" for key, value in batch.tensors.items()), style="dim")
+    for number, row in enumerate(batch.rows):
+        for line in row.lines:
+            out.print(f"\nrow {number} {line.name}".rstrip(), style="bold")
+            _print_line(out, line)
+        if row.reference:
+            _print_block(
+                out, Text("reference, not in the batch", "dim"), Text(_show(row.reference), "italic")
+            )
+
+
+def _print_line(out: Console, line: Line) -> None:
+    for segment in line.segments:
+        if segment.pieces:
+            _print_block(out, _title(segment), Text().join(_stretches(segment.pieces)))
+        else:
+            out.print(f"··· {len(segment.columns):,} padding", style="dim")
+
+
+def _title(segment: Segment) -> Text:
+    totals = f"  {count(len(segment.columns), 'token')}, {segment.trained:,} trained"
+    return Text.assemble((segment.origin, "cyan"), (totals, "dim"))
+
+
+def _print_block(out: Console, title: Text, body: Text) -> None:
+    """Every line of data stands behind a bar, so that none can pass for a title."""
+    body.remove_suffix("\n")
+    lines = [Text.assemble(("│ ", "dim"), line) for line in body.wrap(out, max(out.width - 2, 8))]
+    out.print(Text("\n").join([Text.assemble(("╭ ", "dim"), title), *lines]), soft_wrap=True)
+
+
+def _stretches(pieces: Sequence[Piece]) -> Iterator[Text]:
+    for kind, group in itertools.groupby(pieces, lambda piece: piece.kind):
+        texts = [_piece(piece) for piece in group]
+        for stretch in texts if kind == "masked" else [Text().join(texts)]:
+            yield _enclose(kind, stretch)
+
+
+def _piece(piece: Piece) -> Text:
+    text = Text(_show(piece.text), "bold" if piece.special else "")
+    return Text.assemble(text, (f"↦{_show(piece.target)}", "italic")) if piece.target else text
+
+
+def _enclose(kind: str, text: Text) -> Text:
+    opening, closing, style = _KINDS[kind]
+    if text.plain.endswith("\n"):
+        return Text.assemble(opening, text[:-1], closing, "\n", style=style)
+    return Text.assemble(opening, text, closing, style=style)
+
+
+def _show(text: str) -> str:
+    return printable(text, keep="\n\t", escape=_MARKS).replace("\n", "↵\n").replace("\t", "⇥")

@@ -1,0 +1,1 @@
+"""One epoch in figures."""

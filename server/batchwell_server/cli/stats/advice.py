@@ -1,0 +1,67 @@
+"""What each counter means, and what to do where much is lost."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from batchwell_server.cli.terminal import count
+
+_MUCH = 0.05
+_MUCH_PADDING = 0.10
+
+
+class Reason(NamedTuple):
+    meaning: str = ""
+    # For the many kinds of record that on_error="skip" leaves out.
+    remedy: str = 'Run with on_error="raise" to see the first, with its file and cause.'
+
+
+REASONS = {
+    "overlong": Reason("longer than max_length", 'Raise max_length, or pass overlong="truncate".'),
+    "no_label": Reason(
+        "nothing to train on",
+        'If their prompts fill the row, raise max_length or pass overlong="truncate_left". '
+        "Otherwise look for empty texts, or chats with no reply.",
+    ),
+    "empty": Reason("no tokens", "Check that columns names the right ones."),
+    "last_step": Reason("in the short last step", 'Pass last_step="fill", or a smaller batch_size.'),
+    "other_split": Reason("in the other split"),
+    "unreadable": Reason("can't be parsed"),
+    "wrong_shape": Reason("columns missing or of another type"),
+    "split": Reason("cut into several examples"),
+    "quoted_special": Reason(
+        "a special token stands in the text",
+        "It is read as that token, unless the task has escape_special_tokens=True.",
+    ),
+    "reply_shortened": Reason(
+        "the chat template left out part of a reply",
+        "Check them with batchwell preview: templates drop earlier reasoning, or words beside a tool call.",
+    ),
+}
+
+
+def advise(report: Mapping[str, Any]) -> Iterator[str]:
+    wanted = report["read"] - report["skipped"].get("other_split", 0)
+    if not wanted:
+        yield "No record was found. Check data, and split and validation_share if you pass them."
+    lost = {
+        (group, name): number
+        for group in ("dropped", "skipped")
+        for name, number in report[group].items()
+        if name != "other_split"
+    }
+    for (group, name), number in lost.items() if sum(lost.values()) > _MUCH * wanted else ():
+        meaning, remedy = REASONS.get(name, Reason())
+        yield f"{number:,} of {count(wanted, 'record')} are {group} ({meaning or name}). {remedy}"
+
+    cut = report["cut"].get("tokens", 0)
+    if cut > _MUCH * (report["tokens"] + cut):
+        yield f"{cut / (report['tokens'] + cut):.0%} of the tokens are cut off. Raise max_length."
+
+    padding = {name: layout["padding_share"] for name, layout in report["layouts"].items()}
+    own = padding[report["layout"]]
+    if better := [f'"{name}" {share:.1%}' for name, share in padding.items() if share < own - _MUCH_PADDING]:
+        yield f"{own:.0%} of the slots are padding. Another layout leaves less: {', '.join(better)}."
+
+    for name in ("quoted_special", "reply_shortened"):
+        if number := report["noted"].get(name):
+            yield f"In {count(number, 'record')} {REASONS[name].meaning}. {REASONS[name].remedy}"

@@ -1,0 +1,53 @@
+"""A survey's totals as the report that `--json` prints. Its keys are public: add to them, never rename."""
+
+from typing import Any
+
+from batchwell._connection import Connection
+from batchwell.v1.service_pb2 import SurveyRequest
+from batchwell.v1.spec_pb2 import Spec
+from batchwell_server.cli.lengths import histogram, percentiles
+from batchwell_server.cli.progress import run_survey
+from batchwell_server.cli.stats.advice import advise
+
+_MOST_BINS = 12
+
+
+def take_report(connection: Connection, spec: Spec, world_size: int, epoch: int) -> dict[str, Any]:
+    request = SurveyRequest(spec=spec, world_size=world_size, epoch=epoch, compare_layouts=True)
+    totals = run_survey(connection, request, "Counting")
+    groups: dict[str, dict[str, int]] = {"dropped": {}, "skipped": {}, "cut": {}, "noted": {}}
+    for key, number in sorted(totals.counters.items()):
+        group, _, reason = key.partition(".")
+        if reason and number:
+            groups.setdefault(group, {})[reason] = number
+    layouts = {
+        name: {
+            "steps": layout.steps,
+            "tokens": layout.tokens,
+            "slots": layout.slots,
+            "padding_share": _share(layout.slots - layout.tokens, layout.slots),
+        }
+        for name, layout in sorted(totals.layouts.items(), key=lambda item: (-item[1].slots, item[0]))
+    }
+    report = {
+        "read": totals.counters.get("read", 0),
+        "delivered": totals.counters.get("delivered", 0),
+        **groups,
+        "examples": totals.examples,
+        "tokens": totals.tokens,
+        "loss_tokens": totals.loss_tokens,
+        "trained_share": _share(totals.loss_tokens, totals.tokens),
+        "lengths": percentiles(totals.lengths),
+        "histogram": [each._asdict() for each in histogram(totals.lengths, _MOST_BINS)],
+        "steps": totals.steps,
+        "batch_size": spec.batch_size,
+        "world_size": world_size,
+        "layout": spec.layout or "pad",
+        "layouts": layouts,
+        "cache_bytes": totals.cache_bytes,
+    }
+    return report | {"advice": list(advise(report))}
+
+
+def _share(part: int, whole: int) -> float:
+    return part / whole if whole else 0.0

@@ -1,0 +1,95 @@
+"""The report in a terminal."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from rich.filesize import decimal
+from rich.padding import Padding
+from rich.table import Column, Table
+from rich.text import Text
+
+from batchwell.v1.spec_pb2 import Spec
+from batchwell_server.cli.heading import heading
+from batchwell_server.cli.stats.advice import REASONS, Reason
+from batchwell_server.cli.terminal import console, count
+
+_BAR_CELLS = 32
+
+Report = Mapping[str, Any]
+Lines = Iterator[Sequence[str | Text]]
+
+
+def print_report(report: Report, spec: Spec) -> None:
+    out = console()
+    out.print(heading(spec))
+    sections = {
+        "One pass over each source" if spec.mixture else "One epoch": _table("<><", _totals(report)),
+        "Records": _table("<>><", _records(report)),
+        "Lengths of examples, after cutting": _table(">><", _lengths(report)),
+        "Layouts": _table("<>><", _layouts(report)),
+        "Advice": _table("<<", ((Text("•", "yellow"), advice) for advice in report["advice"])),
+    }
+    for title, table in sections.items():
+        if table.row_count:
+            out.print(f"\n{title}", style="bold")
+            out.print(Padding.indent(table, 2))
+
+
+def _table(alignments: str, lines: Iterable[Sequence[str | Text]]) -> Table:
+    columns = (Column(justify="right" if side == ">" else "left", overflow="fold") for side in alignments)
+    table = Table.grid(*columns, padding=(0, 2))
+    for line in lines:
+        table.add_row(*line)
+    return table
+
+
+def _totals(report: Report) -> Lines:
+    shape = f"of {count(report['batch_size'], 'row')} on {count(report['world_size'], 'rank')}"
+    yield "steps", f"{report['steps']:,}", _dim(shape)
+    yield "examples", f"{report['examples']:,}", _dim(_spread(report["lengths"]))
+    yield "tokens", f"{report['tokens']:,}", _dim(f"{decimal(report['cache_bytes'])} in the cache")
+    yield "trained", f"{report['loss_tokens']:,}", _dim(f"{report['trained_share']:.1%} of the tokens")
+    if cut := report["cut"].get("tokens"):
+        yield "cut off", f"{cut:,}", _dim(f"{cut / (cut + report['tokens']):.1%} of all tokens")
+
+
+def _spread(lengths: Mapping[str, int]) -> str:
+    return ", ".join(f"{name} {length:,}" for name, length in lengths.items())
+
+
+def _records(report: Report) -> Lines:
+    def line(name: str, number: int, meaning: str = "") -> Sequence[str | Text]:
+        return name, f"{number:,}", f"{number / max(report['read'], 1):.1%}", _dim(meaning)
+
+    yield "read", f"{report['read']:,}"
+    yield line("delivered", report["delivered"])
+    if cut := report["cut"].get("examples"):
+        yield line("cut", cut, "longer than max_length")
+    for group in ("dropped", "skipped", "noted"):
+        for name, number in report[group].items():
+            yield line(f"{group}: {name}", number, REASONS.get(name, Reason()).meaning)
+
+
+def _lengths(report: Report) -> Lines:
+    most = max((each["examples"] for each in report["histogram"]), default=0)
+    for each in itertools.dropwhile(lambda each: not each["examples"], report["histogram"]):
+        examples = each["examples"]
+        yield f"{each['shortest']:,}-{each['longest']:,}", f"{examples:,}", _bar(examples / most, "cyan")
+
+
+def _layouts(report: Report) -> Lines:
+    yield "", _dim("steps"), _dim("padding")
+    for name, layout in report["layouts"].items():
+        label = Text(f"{name} (this spec)", "bold") if name == report["layout"] else name
+        share = layout["padding_share"]
+        yield label, f"{layout['steps']:,}", f"{share:.1%}", _bar(share, "yellow")
+
+
+def _bar(share: float, colour: str) -> Text:
+    whole, eighths = divmod(max(round(share * _BAR_CELLS * 8), share > 0), 8)
+    return Text("█" * whole + " ▏▎▍▌▋▊▉"[eighths].strip(), colour)
+
+
+def _dim(text: str) -> Text:
+    return Text(text, "dim")

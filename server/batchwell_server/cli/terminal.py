@@ -1,0 +1,37 @@
+"""Writing to a terminal, in which nothing from the data may act as markup or as an escape."""
+
+import io
+import sys
+import unicodedata
+
+from rich.console import Console
+
+# Scripts and emoji need these two, and they do no harm.
+_JOINERS = "\u200c\u200d"
+
+
+def console(*, stderr: bool = False) -> Console:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+
+
+def printable(text: str, *, keep: str = "", escape: str = "") -> str:
+    r"""Spell out what would not show as itself: controls, changes of direction and the like.
+
+    >>> print(printable("a\x1b[2J\u202e\n é"))
+    a\x1b[2J\u202e\n é
+    """
+
+    def shows(letter: str) -> bool:
+        return letter.isprintable() or letter in keep + _JOINERS or unicodedata.category(letter) == "Zs"
+
+    return "".join(each if shows(each) and each not in escape else ascii(each)[1:-1] for each in text)
+
+
+def count(number: int, noun: str) -> str:
+    """
+    >>> count(1, "row"), count(1200, "row")
+    ('1 row', '1,200 rows')
+    """
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
