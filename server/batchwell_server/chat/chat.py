@@ -1,6 +1,5 @@
 """Records to text and spans, and those to tokens: what the tasks on conversations share."""
 
-import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
@@ -9,9 +8,11 @@ from typing import Any, NamedTuple
 import msgspec
 
 from batchwell.errors import SpecError
-from batchwell_server.chat.checks import Reply, check_context, check_reply, gaps
-from batchwell_server.chat.messages import Message, Rejected, Span, Tools
+from batchwell_server.chat.checks import check_printed
+from batchwell_server.chat.loss import train_all, train_replies
+from batchwell_server.chat.messages import Message, Rejected, Tools
 from batchwell_server.chat.quoting import Quotes
+from batchwell_server.chat.spans import Span
 from batchwell_server.chat.template import ChatTemplate
 from batchwell_server.core.spec import check_choice
 from batchwell_server.core.tokens import Tokens, constant, join
@@ -55,7 +56,9 @@ class Chat:
             )
         if chat_template is False and vocabulary.special_id("eos") is None:
             raise SpecError(f"{vocabulary.name} has no eos token to end a response. Pass a chat_template.")
-        # By name: "default", and perhaps "tool_use". Empty with chat_template=False.
+        # Whether prompt and response are joined as they are.
+        self.joins = chat_template is False
+        # The templates by name: "default", and perhaps "tool_use". A missing one is refused at its first use.
         self.sources = _choose_sources(vocabulary, chat_template)
         self._vocabulary = vocabulary
         self._variables = {**vocabulary.special_tokens, **template_args}
@@ -67,7 +70,7 @@ class Chat:
 
     def check(self, *, spans: bool = True) -> None:
         """Refuse a template that fails or, if `spans` are needed, one whose spans can't be trusted."""
-        if self.sources:
+        if not self.joins:
             template = self._template(None)
             if spans and self._train_on != "all":
                 _ = template.probed
@@ -75,35 +78,33 @@ class Chat:
     def render(
         self, prompt: Turns, response: Turns, system: str | None = None, tools: Tools = None
     ) -> Rendered:
-        """The prompt and its response, with spans in the response only. A whole conversation has the prompt `[]`.
+        """Spans are in the response only, so a whole conversation is a response to the prompt `[]`.
 
         It raises `Rejected` rather than give spans that can't be trusted.
         """
-        if not self.sources:
+        if self.joins:
             return self._join(prompt, response)
         messages = self._messages(prompt, response, system)
         template = self._template(tools)
         trace = template.trace(messages, tools)
-        text = trace.text
         if self._train_on == "all":
-            spans, whole = self._all_but_weightless(messages, tools, template), True
-            check_context(text, [], messages)
+            spans, whole = train_all(template, trace, messages, tools), check_printed(trace.text, messages)
         else:
-            replies = template.replies(trace, messages)
             first = len(messages) - (1 if isinstance(response, str) else len(response))
-            spans, whole = self._trained(text, replies, messages, first)
-            check_context(text, [span for reply in replies for span in reply.spans], messages)
-        return self._rendered(
-            text, spans, [] if whole else ["reply_shortened"], messages, tools, prompt=False
-        )
+            if self._train_on == "last":
+                replies = (index for index, message in enumerate(messages) if message["role"] == "assistant")
+                first = max(first, max(replies, default=0))
+            spans, whole = train_replies(template, trace, messages, first)
+        notes = [] if whole else ["reply_shortened"]
+        return self._rendered(trace.text, spans, notes, messages, tools, prompt=False)
 
     def render_prompt(self, prompt: Turns, system: str | None = None, tools: Tools = None) -> Rendered:
         """The text up to where the model starts to write. It has no spans."""
-        if not self.sources:
+        if self.joins:
             return self._join(prompt, "")._replace(spans=[])
         messages = self._messages(prompt, [], system)
         text = self._template(tools).trace(messages, tools, prompt=True).text
-        check_context(text, [], messages)
+        check_printed(text, messages)
         return self._rendered(text, [], [], messages, tools, prompt=True)
 
     def encode(
@@ -114,13 +115,13 @@ class Chat:
         *,
         prompts: bool = False,
     ) -> Tokens:
-        """The ids of each, with a `trained` column unless they are `prompts`. It adds the notes to `counts`."""
+        """The ids of each, with a `trained` column unless they are `prompts`. Notes go into `counts`."""
         counts.update(f"noted.{note}" for one in rendered for note in one.notes)
         texts, literal = [one.text for one in rendered], [one.literal for one in rendered]
         tokens = tokenizer.encode_spans(
             texts, [one.spans for one in rendered], literal if any(literal) else None
         )
-        if not self.sources:
+        if self.joins:
             eos = [] if prompts else [self._vocabulary.ids[self._variables["eos_token"]]]
             prefix = constant(self._vocabulary.prefix, len(texts), trained=self._train_on == "all")
             tokens = join(prefix, tokens, constant(eos, len(texts), trained=True))
@@ -129,6 +130,12 @@ class Chat:
     def _template(self, tools: Tools) -> ChatTemplate:
         with_tools = bool(tools or self._variables.get("tools"))
         if with_tools not in self._templates:
+            if not self.sources:
+                raise SpecError(
+                    f"{self._vocabulary.name} has no chat template. Use the tokenizer of a chat model, pass "
+                    "one's Jinja text as the task's option chat_template, or join prompt and response as "
+                    "they are with chat_template=False."
+                )
             source = self.sources["tool_use" if with_tools and "tool_use" in self.sources else "default"]
             variables = msgspec.json.encode(self._variables)
             self._templates[with_tools] = _load_template(source, variables, tuple(self._vocabulary.added_ids))
@@ -141,47 +148,6 @@ class Chat:
         if (system := system or self._system) and messages[0]["role"] not in ("system", "developer"):
             messages.insert(0, {"role": "system", "content": system})
         return messages
-
-    def _trained(
-        self, text: str, replies: list[Reply], messages: list[Message], first: int
-    ) -> tuple[list[Span], bool]:
-        """The spans of the chosen replies from message `first` on, and whether those replies are whole."""
-        if self._train_on == "last" and replies:
-            first = max(first, replies[-1].messages[-1])
-        spans, all_whole = [], True
-        for reply in replies:
-            whole = check_reply(text, reply, messages)
-            chosen = [index >= first and messages[index].get("weight") != 0 for index in reply.messages]
-            if all(chosen):
-                spans += reply.spans
-                all_whole &= whole
-            elif any(chosen):
-                raise Rejected(
-                    "untraceable",
-                    f"the chat template merges message {reply.messages[0] + 1} and the next into one turn, "
-                    "of which only a part is to be trained",
-                )
-        return spans, all_whole
-
-    def _all_but_weightless(
-        self, messages: list[Message], tools: Tools, template: ChatTemplate
-    ) -> list[Span]:
-        trace = template.trace(messages, tools)
-        left_out = []
-        for index, message in enumerate(messages):
-            if message.get("weight") != 0:
-                continue
-            if message["role"] == "assistant":
-                replies = template.replies(trace, messages)
-                left_out += next(reply.spans for reply in replies if index in reply.messages)
-                continue
-            # Its words are what changes when they are replaced.
-            other = [*messages[:index], {**message, "content": "\0"}, *messages[index + 1 :]]
-            texts = [trace.text, template.trace(other, tools).text]
-            start = len(os.path.commonprefix(texts))
-            rest = len(os.path.commonprefix([text[start:][::-1] for text in texts]))
-            left_out.append((start, len(trace.text) - rest))
-        return gaps(sorted(left_out), len(trace.text))
 
     def _rendered(
         self,
@@ -220,12 +186,7 @@ def _choose_sources(vocabulary: Vocabulary, chat_template: str | bool) -> dict[s
             return {"default": own.get(chat_template, chat_template)}
         names = f", or the name of one of the tokenizer's: {', '.join(own)}" if len(own) > 1 else ""
         raise SpecError(f'chat_template is "{chat_template[:100]}". Pass the Jinja text itself{names}.')
-    if not own:
-        raise SpecError(
-            f"{vocabulary.name} has no chat template. Use the tokenizer of a chat model, pass one's Jinja text as "
-            "the task's option chat_template, or join prompt and response as they are with chat_template=False."
-        )
-    if "default" not in own:
+    if own and "default" not in own:
         raise SpecError(
             f"{vocabulary.name} has no default template. Pass as chat_template: {', '.join(own)}."
         )

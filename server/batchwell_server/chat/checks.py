@@ -4,7 +4,8 @@ import re
 from collections import Counter
 from typing import NamedTuple
 
-from batchwell_server.chat.messages import Message, Rejected, Span, functions_of, reasoning_of
+from batchwell_server.chat.messages import Message, Rejected, functions_of, reasoning_of
+from batchwell_server.chat.spans import Span, gaps
 
 _TAG_OR_WORDS = re.compile(r"<[^<>\s]*>|(\w+(?: \w+)*)")
 
@@ -53,26 +54,17 @@ def check_reply(text: str, reply: Reply, messages: list[Message]) -> bool:
 
 def check_context(text: str, spans: list[Span], messages: list[Message]) -> None:
     """Reject a conversation with a message of another role that is printed only in `spans`, or not at all."""
-    context = text
-    if spans:
-        context = "\0".join([text[start:stop] for start, stop in gaps(spans, len(text))])
+    context = "\0".join([text[start:stop] for start, stop in gaps(spans, len(text))])
     for index, message in enumerate(messages):
         if message["role"] != "assistant" and not _share_found(message["content"], context):
             raise _vanished(index, f'of the role "{message["role"][:50]}"')
 
 
-def gaps(spans: list[Span], length: int) -> list[Span]:
-    """All of a text but its sorted spans.
-
-    >>> gaps([(0, 2), (4, 6)], 9)
-    [(2, 4), (6, 9)]
-    """
-    found, start = [], 0
-    for stop, next_start in (*spans, (length, length)):
-        if start < stop:
-            found.append((start, stop))
-        start = max(start, next_start)
-    return found
+def check_printed(text: str, messages: list[Message]) -> bool:
+    """Both checks for a text that has no spans. Returns whether all of the replies are there."""
+    check_context(text, [], messages)
+    replies = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
+    return check_reply(text, Reply(replies, [(0, len(text))]), messages)
 
 
 def _share_found(content: str, text: str) -> float:

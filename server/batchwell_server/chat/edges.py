@@ -2,9 +2,9 @@
 
 import re
 from dataclasses import dataclass
-from itertools import pairwise
 
-from batchwell_server.chat.messages import Rejected, Span
+from batchwell_server.chat.messages import Rejected
+from batchwell_server.chat.spans import Span
 from batchwell_server.chat.tracing import Trace
 
 
@@ -16,47 +16,59 @@ class Edges:
     # the model, such as "<think>\n". Empty where the header is printed by the turn before.
     headers: tuple[str, ...]
     headers_after_tool: tuple[str, ...]
+    # Whether tags mark the replies. Then only a header is taken off them.
+    tagged: bool
     # Whether a turn prints its own stop token. If not, the control token after it ends it.
     closed: bool
-    # What follows the stop token.
+    # What follows the stop token, in the last turn and in others.
+    last_separator: str
     separator: str
     eos: str
     # Matches any white space, and then a token that was added to the vocabulary.
     control_token: re.Pattern[str]
 
     def trim(self, trace: Trace, ranges: list[Span], previous_role: str) -> list[Span]:
-        """The spans of the turn that printed these ranges."""
+        """The spans of the turn that printed these ranges. The first turn has the `previous_role` ""."""
+        if not ranges:
+            return []
         text = trace.text
-        start = self._skip_header(text, *ranges[0], previous_role)
+        start, stop = ranges[0]
+        start = self._skip_header(text, start, stop, previous_role)
+        if self.tagged:
+            return [(start, stop), *ranges[1:]] if start < stop else ranges[1:]
         spans = []
-        for (_, stop), (next_start, _) in pairwise(ranges):
+        for next_start, next_stop in ranges[1:]:
             # The token that opens a tool's result is how the model asks for it.
             spans.append((start, self._through_control_token(text, stop, next_start)))
-            start = next_start
-        last_stop = ranges[-1][1]
-        if not self.closed:
-            stop = self._through_control_token(text, last_stop, len(text))
-        else:
-            stop = start + len(text[start:last_stop].removesuffix(self.separator).rstrip())
-        if last_stop >= trace.end and self.eos and text[last_stop:].strip() == self.eos:
-            # The template ends a finished conversation with eos, and the model may stop on nothing else.
-            stop = stop if text.endswith(self.eos, start, stop) else len(text.rstrip())
-        if start < stop:
-            spans.append((start, stop))
-        return spans
+            start, stop = next_start, next_stop
+        stop = self._find_stop(text, start, stop, last=stop >= trace.end)
+        return [*spans, (start, stop)] if start < stop else spans
 
     def _skip_header(self, text: str, start: int, stop: int, previous_role: str) -> int:
         headers = self.headers_after_tool if previous_role == "tool" else self.headers
         for header in headers:
             if text.startswith(header, start, stop):
                 return start + len(header)
-        if not headers or previous_role in ("assistant", "tool"):
-            return start  # The assistant goes on with the turn that it has.
+        # The turn may go on from an earlier one, or have its header from the one before.
+        if self.tagged or previous_role in ("assistant", "tool") or (previous_role and not headers):
+            return start
         # A first turn may print more, such as a default system prompt.
-        found = text.find(headers[-1], start, stop)
+        found = text.find(headers[-1], start, stop) if headers else -1
         if found < 0:
-            raise Rejected("untraceable", f"the chat template starts a reply without {headers[-1]!r}")
+            which = "a reply" if previous_role else "the reply that it starts with"
+            raise Rejected("untraceable", f"the chat template prints {which} without a generation prompt")
         return self._skip_header(text, found, stop, previous_role)
+
+    def _find_stop(self, text: str, start: int, printed: int, last: bool) -> int:
+        if self.closed:
+            separator = self.last_separator if last else self.separator
+            stop = start + len(text[start:printed].removesuffix(separator).rstrip())
+        else:
+            stop = self._through_control_token(text, printed, len(text))
+        if last and self.eos and not text.endswith(self.eos, start, stop) and text[stop:].strip() == self.eos:
+            # The template ends a finished conversation with eos, and the model may stop on nothing else.
+            return len(text.rstrip())
+        return stop
 
     def _through_control_token(self, text: str, start: int, stop: int) -> int:
         token = self.control_token.match(text, start, stop)

@@ -1,11 +1,9 @@
-"""What the modules of this stage pass to each other."""
+"""Messages as `sources.chunk` gives them, and the verdict on a conversation that can't be used."""
 
 from typing import Any
 
 Message = dict[str, Any]
 Tools = list[dict[str, Any]] | None
-# A range of characters: its start and its stop.
-Span = tuple[int, int]
 
 # The names that reasoning goes by, the standard one first.
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")

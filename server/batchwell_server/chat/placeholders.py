@@ -4,8 +4,8 @@ A placeholder stands for any text that starts and ends with something other than
 string, so that it passes through macros and blocks as text does. Every operation that Jinja has is watched:
 
 - Joining, printing, truth, type tests and stripping white space treat it as they would treat that text.
-- A search for a constant (`in`, `==`, `split`, `replace`, `startswith`, `endswith`) finds nothing, and leaves a
-  guard: the result holds only for texts in which it would have found nothing either.
+- A search for a constant (`in`, `==`, `split`, `replace`, `startswith`, `endswith`) finds nothing, and leaves
+  a guard: the result holds only for texts in which it would have found nothing either.
 - Anything else raises `Revealing`.
 """
 

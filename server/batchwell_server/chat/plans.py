@@ -1,7 +1,7 @@
 """Render a conversation without Jinja, by filling its texts into the plan of its shape.
 
-A shape is all of a conversation but its texts: the roles, the other fields, and the white space at the ends of
-each text. Its plan is what the template prints for placeholders, and gives the same trace as Jinja would.
+A shape is all of a conversation but its texts: the roles, the other fields, and the white space at the ends
+of each text. Its plan is what the template prints for placeholders, and gives the trace that Jinja would.
 """
 
 from collections.abc import Callable

@@ -1,14 +1,15 @@
 """Try a template on conversations with a unique word in every field: what it wants, and how it prints."""
 
-import os
 import re
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from dataclasses import replace
 from itertools import product
 
 from batchwell_server.chat.dialect import Dialect
 from batchwell_server.chat.edges import Edges
 from batchwell_server.chat.messages import Message, Rejected, Tools
+from batchwell_server.chat.spans import common_start
 from batchwell_server.chat.tracing import Trace
 from batchwell_server.tokenizer.engine import any_of
 
@@ -49,12 +50,12 @@ TOOLS = [
 _UNIT = re.compile(r"(?:<[^<>\s]*>|\[[^\[\]\s]*\]|\w+)\s*|.", re.DOTALL)
 
 
-def find_dialect(render_in: Callable[[Dialect], Render]) -> Dialect:
+def find_dialect(render: Callable[[Dialect, list[Message], Tools, bool], Trace], tools: Tools) -> Dialect:
     """The first form in which the template prints every word, and no Python object."""
     faults = []
     for dialect in (Dialect(), Dialect(parts=True)):
         try:
-            text = render_in(dialect)(TALK[2:], None, False).text
+            text = render(dialect, TALK[2:], tools, False).text
         except Rejected as fault:
             faults.append(fault)
             continue
@@ -66,7 +67,7 @@ def find_dialect(render_in: Callable[[Dialect], Render]) -> Dialect:
     for json_arguments, empty_content in product((False, True), repeat=2):
         candidate = replace(dialect, json_arguments=json_arguments, empty_content=empty_content)
         try:
-            text = render_in(candidate)(TOOL_TALK[:2], TOOLS, False).text
+            text = render(candidate, TOOL_TALK[:2], TOOLS, False).text
         except Rejected:
             continue
         if _ARGUMENTS["city"] in text and repr(_ARGUMENTS) not in text:
@@ -74,21 +75,33 @@ def find_dialect(render_in: Callable[[Dialect], Render]) -> Dialect:
     return replace(dialect, empty_content=True)
 
 
-def find_edges(render: Render, added_tokens: Collection[str], eos: str) -> Edges:
+def find_edges(render: Render, added_tokens: Collection[str], eos: str, tagged: bool) -> Edges:
     control_token = re.compile(rf"\s*(?:{any_of(filter(str.strip, added_tokens)).pattern})")
     trace = render(TALK, None, False)
-    if len(trace.replies) != 2:
-        raise Rejected("untraceable", "the chat template doesn't print the replies one by one from a loop")
+    if len(trace.replies) != 2 or not all(trace.replies):
+        how = "have tags around each reply" if tagged else "print the replies one by one from a loop"
+        raise Rejected("untraceable", f"the chat template doesn't {how}")
     turns = [trace.text[reply[0][0] : reply[-1][1]] for reply in trace.replies]
-    closing = turns[0].partition(TALK[1]["content"])[2]
-    headers = _find_headers(_generation_prompt(render, TALK[:3], None), trace)
+    # A prompt may close the reasoning that a reply fills. Only such a reply shows the bare header then.
+    samples = [trace]
+    with suppress(Rejected):
+        samples.append(render([TALK[2], {**TALK[3], "reasoning_content": "Qwrittenthought"}], None, False))
+    headers = _find_headers(_generation_prompt(render, TALK[:3], None), trace, samples)
     if headers is None:
-        headers = _named_header(turns)
+        headers = () if tagged else _named_header(turns)
+
+    closing, last_closing = (WRITTEN.split(turn)[-1] for turn in turns)
+    stop = _through_stop_token(closing, control_token, eos)
+    last_stop = (
+        stop if last_closing.startswith(stop) else _through_stop_token(last_closing, control_token, eos)
+    )
     return Edges(
         headers=headers,
         headers_after_tool=_find_headers_after_tool(render, headers),
+        tagged=tagged,
         closed=bool(closing.strip()),
-        separator=_after_stop_token(closing, control_token, eos),
+        separator=closing.removeprefix(stop),
+        last_separator=last_closing.removeprefix(last_stop),
         eos=eos,
         control_token=control_token,
     )
@@ -102,18 +115,18 @@ def _generation_prompt(render: Render, messages: list[Message], tools: Tools) ->
     return prompted.text[prompted.end :]
 
 
-def _find_headers(prompt: str, trace: Trace) -> tuple[str, ...] | None:
-    """What the prompt supplies of the turns. None if it doesn't tell where the last reply starts."""
+def _find_headers(prompt: str, trace: Trace, samples: list[Trace]) -> tuple[str, ...] | None:
+    """What the prompt supplies of the samples' turns. None if it doesn't lead to the trace's last reply."""
     text, start = trace.text, trace.replies[-1][0][0]
     lead = WRITTEN.split(text[start:])[0]
     # The turn before may have printed some of the prompt, or all of it.
     printed = max(count for count in range(len(prompt) + 1) if text.endswith(prompt[:count], 0, start))
     if prompt and printed == len(prompt) and not lead.startswith(prompt):
         return ()
+    turns = [sample.text[reply[0][0] :] for sample in samples for reply in sample.replies if reply]
     for rest in (prompt, prompt[printed:]):
-        shared = {_shared_start(rest, text[reply[0][0] :]) for reply in trace.replies} - {""}
-        if shared:
-            return tuple(sorted({rest, *shared}, key=len, reverse=True))
+        if shared := {_shared_start(rest, turn) for turn in turns} - {""}:
+            return _longest_first(rest, min(shared, key=len))
     return None if lead.strip() else ()
 
 
@@ -123,15 +136,19 @@ def _find_headers_after_tool(render: Render, headers: tuple[str, ...]) -> tuple[
         trace = render(TOOL_TALK, TOOLS, False)
     except Rejected:
         return headers
-    if not trace.replies:
+    if not (trace.replies and trace.replies[-1]):
         return headers
-    own = _find_headers(prompt, trace._replace(replies=trace.replies[-1:])) or ()
-    return tuple(sorted({*own, *headers}, key=len, reverse=True))
+    own = _find_headers(prompt, trace, [trace._replace(replies=trace.replies[-1:])])
+    return _longest_first(*own or (), *headers)
+
+
+def _longest_first(*headers: str) -> tuple[str, ...]:
+    return tuple(sorted(dict.fromkeys(headers), key=len, reverse=True))
 
 
 def _named_header(turns: list[str]) -> tuple[str, ...]:
     """For a template with no fitting generation prompt: all before the words, if it names the role."""
-    header = os.path.commonprefix([WRITTEN.split(turn)[0] for turn in turns])
+    header = common_start(*(WRITTEN.split(turn)[0] for turn in turns))
     if "assistant" not in header.lower():
         raise Rejected(
             "untraceable", "the generation prompt of the chat template is not how its replies start"
@@ -149,9 +166,9 @@ def _shared_start(prompt: str, turn: str) -> str:
     return prompt[: max(stops, default=0)]
 
 
-def _after_stop_token(closing: str, control_token: re.Pattern[str], eos: str) -> str:
-    """The stop token is eos where the turn has one, and else its last control token."""
+def _through_stop_token(closing: str, control_token: re.Pattern[str], eos: str) -> str:
+    """The stop token is eos where the turn has one, else its last control token, else all that it prints."""
     if eos and eos in closing:
-        return closing.partition(eos)[2]
+        return closing[: closing.index(eos) + len(eos)]
     stops = [token.end() for token in control_token.finditer(closing)]
-    return closing[stops[-1] :] if stops else ""
+    return closing[: stops[-1]] if stops else closing.rstrip()

@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from batchwell_server.chat.messages import Message, Rejected, Span, Tools
+from batchwell_server.chat.messages import Message, Rejected, Tools
+from batchwell_server.chat.spans import Span
 from batchwell_server.tokenizer.engine import any_of
 from batchwell_server.tokenizer.vocabulary import Vocabulary
 

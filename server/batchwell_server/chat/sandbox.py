@@ -124,7 +124,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
 class DictMaker:
     """`dict`, with none of the type's attributes to climb on."""
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> dict[Any, Any]:
+    def __call__(self, *args: Any, **kwargs: Any) -> dict[Any, Any]:
         return dict(*args, **kwargs)
 
     def fromkeys(self, *args: Any) -> dict[Any, Any]:

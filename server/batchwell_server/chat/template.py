@@ -6,12 +6,13 @@ from typing import Any
 
 from batchwell.errors import SpecError
 from batchwell_server.chat import probe
-from batchwell_server.chat.checks import Reply, gaps, group_messages
+from batchwell_server.chat.checks import Reply, check_reply, group_messages
 from batchwell_server.chat.dialect import Dialect
 from batchwell_server.chat.edges import Edges
 from batchwell_server.chat.messages import Message, Rejected, Tools
 from batchwell_server.chat.plans import Planner
 from batchwell_server.chat.sandbox import Sandbox
+from batchwell_server.chat.spans import gaps
 from batchwell_server.chat.tracing import Trace, Tracer
 
 _HOW_TO_TAG = (
@@ -28,12 +29,7 @@ class ChatTemplate:
         self._variables = {"tools": None, "documents": None, **variables}
         self._added_tokens = added_tokens
         self._tracer = Tracer(source, Sandbox())
-        try:
-            self._dialect = probe.find_dialect(lambda dialect: partial(self._run, dialect))
-        except Rejected as fault:
-            raise SpecError(
-                f"Given a question and its answer, {fault}. Check template_args, or pass another chat_template."
-            ) from fault
+        self._dialect, self._probe_tools = self._find_dialect()
         self._planners = [
             Planner(source, partial(self._variables_for, self._dialect, tools=None, prompt=prompt))
             for prompt in (False, True)
@@ -52,30 +48,44 @@ class ChatTemplate:
         return _find_replies(trace, messages, edges)
 
     @cached_property
-    def probed(self) -> tuple[Edges | None, str]:
-        """The edges, unless tags give them, and why calls of tools can't be trusted, if they can't.
+    def probed(self) -> tuple[Edges, str]:
+        """The edges, and why conversations with tools can't be trusted, if they can't.
 
         It refuses a template whose spans can't be trusted at all.
         """
-        render = partial(self._run, self._dialect)
+
+        def render(messages: list[Message], tools: Tools, prompt: bool) -> Trace:
+            return self._run(self._dialect, messages, tools or self._probe_tools, prompt)
+
         try:
             eos = str(self._variables.get("eos_token", ""))
-            edges = None if self._tracer.tagged else probe.find_edges(render, self._added_tokens, eos)
+            edges = probe.find_edges(render, self._added_tokens, eos, self._tracer.tagged)
             for messages in (probe.TALK[:2], probe.TALK):
                 _verify(render(messages, None, False), messages, edges)
         except Rejected as fault:
-            raise SpecError(
-                f"The assistant's part of a text can't be found: {fault}. {_HOW_TO_TAG}"
-            ) from fault
+            raise SpecError(f"The assistant's words can't be told apart: {fault}. {_HOW_TO_TAG}") from fault
         try:
             trace = render(probe.TOOL_TALK, probe.TOOLS, False)
         except Rejected:
-            return edges, ""  # The template says so itself, or each record's check does.
+            return edges, ""  # The template says so itself, or the check of each record does.
         try:
             _verify(trace, probe.TOOL_TALK, edges)
         except Rejected as fault:
             return edges, f"where tools are called, {fault}"
         return edges, ""
+
+    def _find_dialect(self) -> tuple[Dialect, Tools]:
+        """And the tools for its probes, since a template that is meant for tools may fail without any."""
+        faults = []
+        for tools in (None, probe.TOOLS):
+            try:
+                return probe.find_dialect(self._run, tools), tools
+            except Rejected as fault:
+                faults.append(fault)
+        raise SpecError(
+            f"Given a question and its answer, {faults[0]}. "
+            "Check template_args, or pass another chat_template."
+        )
 
     def _run(self, dialect: Dialect, messages: list[Message], tools: Tools, prompt: bool) -> Trace:
         pieces = self._tracer.run(self._variables_for(dialect, messages, tools, prompt))
@@ -91,23 +101,25 @@ class ChatTemplate:
         }
 
 
-def _find_replies(trace: Trace, messages: list[Message], edges: Edges | None) -> list[Reply]:
+def _find_replies(trace: Trace, messages: list[Message], edges: Edges) -> list[Reply]:
     replies = []
-    for group, spans in zip(group_messages(messages, len(trace.replies)), trace.replies, strict=True):
-        if edges:
-            spans = edges.trim(trace, spans, messages[group[0] - 1]["role"] if group[0] else "")
-        replies.append(Reply(group, spans))
+    for group, ranges in zip(group_messages(messages, len(trace.replies)), trace.replies, strict=True):
+        previous_role = messages[group[0] - 1]["role"] if group[0] else ""
+        replies.append(Reply(group, edges.trim(trace, ranges, previous_role)))
     return replies
 
 
-def _verify(trace: Trace, messages: list[Message], edges: Edges | None) -> None:
+def _verify(trace: Trace, messages: list[Message], edges: Edges) -> None:
     """Every word of a probe is on its side of the spans' edges."""
     text = trace.text
-    spans = [span for reply in _find_replies(trace, messages, edges) for span in reply.spans]
+    replies = _find_replies(trace, messages, edges)
+    spans = [span for reply in replies for span in reply.spans]
     written = " ".join(text[start:stop] for start, stop in spans)
     read = " ".join(text[start:stop] for start, stop in gaps(spans, len(text)))
     if probe.READ.search(written):
         raise Rejected("untraceable", "the chat template prints other messages as a part of a reply")
-    replies = (message["content"] for message in messages if message["role"] == "assistant")
-    if probe.WRITTEN.search(read) or not all(reply in written for reply in replies):
+    if probe.WRITTEN.search(read):
         raise Rejected("untraceable", "the chat template prints a reply outside its turn or its tags")
+    if messages is not probe.TOOL_TALK:  # A template may well have no tools.
+        for reply in replies:
+            check_reply(text, reply, messages)

@@ -1,8 +1,8 @@
 """Render a template once, and learn which part of the text each assistant message printed.
 
 Hooks that print nothing go into the template's syntax tree: at the start of each iteration of a loop, after
-the loop, and around each `{% generation %}` block. They note how much has been printed so far. A turn is known
-by the role of the loop's item, not by its identity, since some templates rebuild their messages.
+the loop, and around each `{% generation %}` block. They note how much has been printed so far. A turn is
+known by the role of the loop's item, not by its identity, since some templates rebuild their messages.
 """
 
 from contextvars import ContextVar
@@ -14,8 +14,9 @@ from jinja2 import TemplateSyntaxError, nodes
 from jinja2.visitor import NodeTransformer
 
 from batchwell.errors import SpecError
-from batchwell_server.chat.messages import Rejected, Span
+from batchwell_server.chat.messages import Rejected
 from batchwell_server.chat.sandbox import Budget, GenerationTag, Sandbox, budget, through
+from batchwell_server.chat.spans import Span
 
 
 class Trace(NamedTuple):
@@ -55,7 +56,8 @@ class Tracer:
             raise SpecError(f"The chat template{line} is not valid Jinja: {error}. Correct it.") from error
 
     def run(self, variables: dict[str, Any]) -> Pieces:
-        log = _Log()
+        results = (message.get("tool_responses") for message in variables["messages"])
+        log = _Log({id(result) for given in results if isinstance(given, list) for result in given})
         allowed = Budget.of(variables)
         log_token, budget_token = _log.set(log), budget.set(allowed)
         try:
@@ -77,6 +79,8 @@ class Tracer:
 
 @dataclass
 class _Log:
+    # The ids of the results that stand in an assistant's `tool_responses`. They are no words of its own.
+    results: set[int]
     texts: list[str] = field(default_factory=list)
     # Pieces printed so far, the depth of the loop, and the role of its new item if that is a message.
     entries: list[tuple[int, int, Any]] = field(default_factory=list)
@@ -96,7 +100,7 @@ class _Log:
                 replies.append([])
             if role is not None:
                 open_turns.append((depth, role))
-            if not open_turns or start == stop:
+            if not open_turns:
                 continue
             end = end if self._blank(start, stop) else stop
             if all(role == "assistant" for _, role in open_turns):
@@ -133,7 +137,7 @@ def _enter_turn(item: Any, depth: int, *indexed: Any) -> None:
     if type(item) is int:
         candidates = [items[item] for items in indexed if isinstance(items, list) and 0 <= item < len(items)]
     role = next((found["role"] for found in candidates if isinstance(found, dict) and "role" in found), None)
-    log.entries.append((len(log.texts), depth, role))
+    log.entries.append((len(log.texts), depth, "tool" if id(item) in log.results else role))
 
 
 def _open_tag(_: None) -> None:

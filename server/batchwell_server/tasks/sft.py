@@ -21,7 +21,7 @@ class SftOptions(Options, frozen=True, kw_only=True):
     train_on: str = "assistant"
     # For conversations that have no system message.
     system: str = ""
-    # Jinja text, or the name of one of the tokenizer's templates. False joins prompt and response as they are.
+    # Jinja text, or the name of a template of the tokenizer. False joins prompt and response as they are.
     chat_template: str | bool = True
     template_args: dict[str, Any] = {}  # noqa: RUF012 (msgspec copies it)
     escape_special_tokens: bool = False
@@ -39,15 +39,17 @@ class Sft(Task[SftOptions]):
             train_on=options.train_on,
             escape_special_tokens=options.escape_special_tokens,
         )
-        context = _CONTEXT if self.chat.sources else ()
+        context = () if self.chat.joins else _CONTEXT
         self.shapes = (
-            *([Shape(("messages",), context)] if self.chat.sources else []),
+            *([] if self.chat.joins else [Shape(("messages",), context)]),
             Shape(("prompt", "response"), context),
             Shape(("prompt",), context) if self.generate else PRETOKENIZED,
         )
 
     def check(self, tokenizer: Tokenizer) -> None:
-        self.chat.check(spans=not self.generate)
+        # Data that is tokenized already needs no template, and only `encode` sees the data.
+        if self.chat.sources:
+            self.chat.check(spans=not self.generate)
 
     def token_settings(self) -> Any:
         return self.options, self.chat.sources

@@ -1,0 +1,34 @@
+"""Ranges of the characters of a text."""
+
+import os
+
+# Its start and its stop.
+Span = tuple[int, int]
+
+
+def gaps(spans: list[Span], length: int) -> list[Span]:
+    """All of a text but its sorted spans.
+
+    >>> gaps([(0, 2), (4, 6)], 9)
+    [(2, 4), (6, 9)]
+    """
+    found, start = [], 0
+    for stop, next_start in (*spans, (length, length)):
+        if start < stop:
+            found.append((start, stop))
+        start = max(start, next_start)
+    return found
+
+
+def changed(text: str, other: str) -> Span:
+    """The range of `text` that `other` has replaced.
+
+    >>> changed("<a>words</a>", "<a>?</a>")
+    (3, 8)
+    """
+    start = len(common_start(text, other))
+    return start, len(text) - len(common_start(text[start:][::-1], other[start:][::-1]))
+
+
+def common_start(*texts: str) -> str:
+    return os.path.commonprefix(texts)  # noqa: RUF071 (these are no paths)

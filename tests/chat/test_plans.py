@@ -1,0 +1,200 @@
+"""A plan gives what Jinja gives, or leaves the conversation to Jinja."""
+
+import random
+
+import pytest
+
+from batchwell_server.chat.plans import Planner
+from batchwell_server.chat.sandbox import Sandbox
+from batchwell_server.chat.tracing import Tracer
+from tests.support.data import read_jsonl, shared
+from tests.support.templates import TEMPLATES, say
+
+PLANNED = [
+    "smollm2",
+    "llama3_1",
+    "qwen2_5",
+    "qwen3",
+    "gemma3",
+    "gemma4",
+    "mistral",
+    "phi4",
+    "glm4moe",
+    "gptoss",
+]
+PIECES = [
+    "<think>",
+    "</think>",
+    "<tool_response>",
+    "<channel|>",
+    "/nothink",
+    "<|im_end|>",
+    "x",
+    "yes",
+    "a",
+    "&",
+]
+PIECES += [
+    " ",
+    "\n",
+    "\t",
+    "\u00a0",
+    "\u2028",
+    "\x1c",
+    "\x85",
+    "\0",
+    "\ue000",
+    "\ue001",
+    "'",
+    "\\",
+    "%s",
+    "{}",
+]
+
+
+def variables(messages):
+    return {"messages": messages, "tools": None, "bos_token": "<s>", "eos_token": "</s>"}
+
+
+def random_text(rng):
+    def piece():
+        return (
+            rng.choice(PIECES)
+            if rng.random() < 0.4
+            else chr(rng.choice([0x7F, 0x3000, 0x1F700]) - rng.randrange(99))
+        )
+
+    return "".join(piece() for _ in range(rng.choice([0, 1, 2, 4, 4, 9])))
+
+
+def random_conversations(count):
+    rng = random.Random(0)
+    for _ in range(count):
+        roles = rng.choice(
+            [["user", "assistant"], ["system", "user", "assistant"], ["user", "assistant"] * 2]
+        )
+        messages = [say(role, random_text(rng)) for role in roles]
+        if rng.random() < 0.2:
+            messages[-1]["reasoning_content"] = random_text(rng)
+        yield messages
+
+
+def count_planned(source, conversations):
+    """Compare each conversation that has a plan with Jinja's trace."""
+    planner, tracer, planned = Planner(source, variables), Tracer(source, Sandbox()), 0
+    for messages in conversations:
+        if trace := planner.trace(messages):
+            pieces = tracer.run(variables(messages))
+            assert trace == pieces.join(pieces.texts), messages
+            planned += 1
+    return planned
+
+
+@pytest.mark.parametrize("name", PLANNED)
+def test_plans_equal_jinja_on_random_unicode(name):
+    assert count_planned(TEMPLATES[name], random_conversations(400)) > 80
+
+
+@pytest.mark.parametrize("name", PLANNED[:4])
+def test_plans_equal_jinja_on_real_chats_and_serve_nearly_all(name):
+    chats = [record["messages"] for record in read_jsonl(shared("data/bench/chats.jsonl")).values()][::8]
+    assert count_planned(TEMPLATES[name], chats) > 0.95 * len(chats)
+
+
+TEXTS = [
+    "plain",
+    "words",
+    "x",
+    "yes",
+    "a&b",
+    "it's",
+    "ax",
+    "xa",
+    "a x a",
+    "two\nlines",
+    "%s",
+    "{0}",
+    "ab",
+    "Z",
+]
+
+
+def planned_share(expression):
+    source = "{% for m in messages %}{% set c = m.content %}{{ " + expression + " }}{% endfor %}"
+    conversations = [[say("user", pad + text + pad)] for pad in ("", " \n") for text in ["first", *TEXTS]]
+    return count_planned(source, conversations) / (2 * len(TEXTS))
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [
+        *("c|trim", "c.rstrip('\n')", "('[' ~ c ~ ' ').strip()", "c or 'no'", "c is string", "c|length > 0"),
+        *("c == ''", "c == none", "[c, c]|join('-')", "'-'.join([c, c])", "m.get('content')", "c['type']"),
+        *("dict(m, role=1).content", "c|default('no', true)", "messages|selectattr('content')|list|length"),
+    ],
+)
+def test_what_treats_all_texts_alike_is_planned(expression):
+    assert planned_share(expression) == 1
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [
+        *("'x' in c", "'[x' in '[' + c", "c == 'yes'", "'yes' != c", "c.startswith('x')", "c.endswith('x')"),
+        *("c.split('x')[-1]", "c.replace('x', 'y')", "c|replace('x', 'y')", "'\n' in c.strip()"),
+    ],
+)
+def test_a_search_is_planned_for_the_texts_in_which_it_finds_nothing(expression):
+    assert 0.5 < planned_share(expression) < 1
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [
+        *("c|length", "c|length > 1", "c[0]", "c[:1]", "c|first", "c|list|length", "c|upper", "c.upper()"),
+        *("c|tojson", "m|tojson", "m", "[c]|string|trim", "c|e", "''|safe + c", "c.split()|length", "c * 2"),
+        *(
+            "c.strip('a')",
+            "c|trim('a')",
+            "c < 'n'",
+            "'a' < c < 'n'",
+            "c in 'yes'",
+            "c in ['yes']",
+            "'yes' in [c]",
+        ),
+        *(
+            "[c] == ['yes']",
+            "{'yes': 1}[c]",
+            "{'yes': 1}.get(c)",
+            "{c: 1}.yes",
+            "dict([(c, 1)]).yes",
+            "c.isalpha()",
+        ),
+        *("c is lower", "c is eq 'yes'", "[c]|select('eq', 'yes')|list|length", "[c]|map('length')|first"),
+        *(
+            "[c, 'n']|sort|first",
+            "[c, 'yes']|unique|list|length",
+            "[c].count('yes')",
+            "'-'.join(c)",
+            "c|join('-')",
+        ),
+        *("c.format(1)", "c['format'](1)", "'%.1s' % c", "'{:.1}'.format(c)", "loop.cycle(*c)", "c|int"),
+        *("'yes' in m.values()", "'yes'.startswith(c)", "'yes'|replace(c, '')", "[c]|map(attribute=0)|first"),
+    ],
+)
+def test_what_looks_into_a_text_is_left_to_jinja(expression):
+    assert planned_share(expression) == 0
+
+
+def test_fields_other_than_texts_belong_to_the_shape():
+    source = "{% for m in messages %}{{ m.name }}{{ m.weight }}{{ m.content }}{% endfor %}"
+    fields = [
+        {},
+        {"name": "a"},
+        {"name": "b"},
+        {"weight": 1},
+        {"weight": 1.0},
+        {"weight": True},
+        {"weight": "1"},
+    ]
+    assert count_planned(source, [[say("user", "q", **extra)] for extra in fields * 2]) == len(fields)
