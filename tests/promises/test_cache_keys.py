@@ -89,7 +89,7 @@ def test_another_template_option_or_added_token_is_never_served_from_an_old_entr
     assert "helpful" not in text_of(server.address, spec | {"task": {"sft": {"chat_template": template}}})
     assert "helpful" not in text_of(server.address, spec | {"task": {"sft": {"system": "Be brief."}}})
 
-    extended = BatchDataset(server.address, added_tokens=["cat"], **spec)
+    extended = BatchDataset(server.address, added_tokens=["cat "], **spec)
     assert extended.vocab_size == len(reference(SMOL)) + 1
     assert sum(int((batch["input_ids"] == extended.vocab_size - 1).sum()) for batch in extended) == 200
 

@@ -26,7 +26,7 @@ def spec(server, folder):
         ({"task": {"causal": {"train_on": "all"}}}, r'no options, but got "train_on"'),
         ({"task": {"sft": {"trainon": "all"}}}, r'Unknown sft option "trainon". Did you mean "train_on"'),
         ({"task": {"sft": {"generate": "yes"}}}, r"Expected `bool`, got `str` - at `generate`"),
-        ({"task": "sft"}, r"has no chat template.*chat_template"),
+        ({"task": "sft", "columns": {"prompt": "text", "response": "text"}}, r"no chat template. Use"),
         ({"layout": "packed"}, r'Unknown layout "packed". Did you mean "pack"'),
         ({"overlong": "cut"}, r"Choose from: truncate, truncate_left, split, drop"),
         ({"dense_mask": "int8"}, r"Choose from: float32"),
