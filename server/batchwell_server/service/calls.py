@@ -90,4 +90,8 @@ async def _refuse(context: Context, status: grpc.StatusCode, details: str) -> No
     details = encoded.decode(errors="ignore")
     metrics.ERRORS.labels(status.name).inc()
     log.info("Answered %s with %s: %r", context.peer(), status.name, details)
-    await context.abort(status, details)
+    try:
+        await context.abort(status, details)
+    except grpc.aio.InternalError:
+        # The client has left, or didn't read until the server stopped.
+        raise asyncio.CancelledError from None
