@@ -8,7 +8,7 @@ from tests.support.data import GPT2, write_jsonl
 from tests.support.redis import Redis
 from tests.support.servers import Server
 
-# Many windows, and more for each rank than gRPC buffers, so that a fault finds work left to do.
+# Small windows, so that a fault finds work left to do.
 SPEC = {
     "data": "corpus.jsonl",
     "tokenizer": GPT2,
@@ -16,7 +16,7 @@ SPEC = {
     "layout": "pack",
     "max_length": 512,
     "batch_size": 8,
-    "shuffle_window": 1 << 20,
+    "shuffle_window": 1 << 19,
 }
 
 

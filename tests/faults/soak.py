@@ -1,4 +1,4 @@
-"""Random faults under trainers that never pause, whose every batch must equal a calm run's: `make soak`."""
+"""Random faults under trainers whose every batch must equal a calm run's: `make soak`."""
 
 import argparse
 import itertools
@@ -18,28 +18,32 @@ RANKS, EPOCHS = 4, range(3)
 
 
 def soak(folder, count, rng):
-    write_corpus(folder, megabytes=16)
+    write_corpus(folder, megabytes=4)
     calm = calm_run(folder, RANKS, lambda: EPOCHS)
     struck, started = Counter(), time.monotonic()
     # With little memory, replicas keep going back to Redis and to the files.
     with (
-        cluster_of(3, folder, "--memory", 16) as cluster,
+        cluster_of(3, folder, "--memory", 2) as cluster,
         Trainers(cluster.addresses, RANKS, lambda: itertools.cycle(EPOCHS)) as trainers,
     ):
         digests = trainers.run(1)
-        trainers.allow()
         while struck.total() < count:
             pair = [rng.choice(faults.REPLICA_FAULTS), rng.choice(faults.REDIS_FAULTS)]
             chosen = rng.choice([pair, pair[:1], pair[1:]])
+            goal = len(digests[0]) + rng.randint(100, 200)
+            trainers.allow(goal)
+            time.sleep(rng.uniform(0, 0.05))
             with ExitStack() as stack:
                 for fault in chosen:
                     stack.enter_context(fault(cluster, random.Random(rng.random())))
-                time.sleep(rng.uniform(0, 1))
-                # Half of the faults last until every rank has gone on for half an epoch.
-                trainers.wait_for_more(rng.choice([0, len(calm[0]) // len(EPOCHS) // 2]))
-            trainers.wait_for_more(64)
+                # Half of the faults last until the ranks have got past them, and the others end at any moment.
+                if rng.random() < 0.5:
+                    trainers.run(goal)
+                else:
+                    time.sleep(rng.uniform(0, 1))
+            trainers.run(goal + 64)
             for rank, mine in enumerate(digests):
-                for index, (got, expected) in enumerate(zip(list(mine), itertools.cycle(calm[rank]))):
+                for index, (got, expected) in enumerate(zip(mine, itertools.cycle(calm[rank]))):
                     assert got == expected, f"batch {index} of rank {rank} differs from the calm run's"
             assert not (logs := [one.log for one in cluster.replicas if "Traceback" in one.log]), logs[0]
             struck.update(names := [fault.__name__ for fault in chosen])

@@ -16,7 +16,7 @@ RANKS = 2
 
 @pytest.fixture(scope="module")
 def corpus(tmp_path_factory):
-    write_corpus(folder := tmp_path_factory.mktemp("corpus"), megabytes=16)
+    write_corpus(folder := tmp_path_factory.mktemp("corpus"), megabytes=4)
     return folder
 
 
@@ -27,7 +27,7 @@ def calm(corpus):
 
 @pytest.fixture(scope="module")
 def cluster(corpus):
-    with cluster_of(2, corpus, "--memory", 16) as cluster:
+    with cluster_of(2, corpus, "--memory", 2) as cluster:
         yield cluster
 
 

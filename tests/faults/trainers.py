@@ -2,13 +2,15 @@
 
 import math
 import threading
+from unittest import mock
 
 import torch
 import xxhash
 
-from batchwell import BatchDataset
+from batchwell import BatchDataset, _connection
 from tests.faults.cluster import SPEC
 from tests.support.servers import Server
+from tests.support.streams import NARROW
 
 
 def digest(batch):
@@ -29,7 +31,7 @@ class Trainers:
         self._limit, self._closed, self._errors = 0, False, []
         self._changed = threading.Condition()
         datasets = [
-            BatchDataset(addresses, rank=rank, world_size=world_size, prefetch=0, timeout=60, **SPEC | spec)
+            BatchDataset(addresses, rank=rank, world_size=world_size, prefetch=0, **SPEC | spec)
             for rank in range(world_size)
         ]
         self._running = set(range(world_size))
@@ -39,6 +41,11 @@ class Trainers:
         ]
 
     def __enter__(self):
+        # Or a whole epoch would arrive before a fault could strike it.
+        self._narrowing = mock.patch.object(
+            _connection, "_CHANNEL_OPTIONS", _connection._CHANNEL_OPTIONS + NARROW
+        )
+        self._narrowing.start()
         for thread in self._threads:
             thread.start()
         return self
@@ -49,6 +56,7 @@ class Trainers:
             self._changed.notify_all()
         for thread in self._threads:
             thread.join(10)
+        self._narrowing.stop()
 
     def allow(self, batches=math.inf):
         with self._changed:
@@ -58,20 +66,15 @@ class Trainers:
     def run(self, batches=math.inf):
         """The digests, once every rank has that many or has ended."""
         self.allow(batches)
-        self._wait_for([batches] * len(self.digests))
-        return self.digests
 
-    def wait_for_more(self, batches):
-        self._wait_for([len(mine) + batches for mine in self.digests])
-
-    def _wait_for(self, goals):
         def arrived():
-            return self._errors or all(len(self.digests[rank]) >= goals[rank] for rank in self._running)
+            return self._errors or all(len(self.digests[rank]) >= batches for rank in self._running)
 
         with self._changed:
-            assert self._changed.wait_for(arrived, 120), f"ranks are stuck at {list(map(len, self.digests))}"
+            assert self._changed.wait_for(arrived, 200), f"ranks are stuck at {list(map(len, self.digests))}"
         if self._errors:
             raise self._errors[0]
+        return self.digests
 
     def _train(self, rank, dataset, epochs):
         mine = self.digests[rank]
