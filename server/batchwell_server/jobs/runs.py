@@ -96,7 +96,7 @@ class Runs:
         )
         plan = await plan_run(position, walks, spec, request.world_size)
         for source, walk in zip(job.sources, walks, strict=True):
-            self._windows.build_ahead(job, source, walk.upcoming)
+            self._windows.build_ahead(job, source, walk.window, walk.upcoming)
         return plan
 
 

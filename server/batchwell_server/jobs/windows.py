@@ -2,7 +2,7 @@
 
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
-from weakref import WeakValueDictionary
+from weakref import WeakSet, WeakValueDictionary
 
 from batchwell_server.cache.memo import Memo
 from batchwell_server.jobs.chunks import Chunks
@@ -26,6 +26,8 @@ class Windows:
         # A window that is too large to be kept is still found while a plan uses it.
         self._in_use: WeakValueDictionary[tuple[str, WindowId], Window] = WeakValueDictionary()
         self._ahead: dict[tuple[str, WindowId], asyncio.Task[Window]] = {}
+        # Each gets one try. Where memory is short, its successor would be built and evicted over and over.
+        self._followed: WeakSet[Window] = WeakSet()
         self._turns = asyncio.Semaphore(_BUILDING)
         self._job_turns: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
         self._threads = ThreadPoolExecutor(_THREADS, "window")
@@ -33,11 +35,12 @@ class Windows:
     async def get(self, job: Job, source: JobSource, at: WindowId) -> Window:
         return await self._kept.get((source.windows_key, at), lambda: self._build(job, source, at))
 
-    def build_ahead(self, job: Job, source: JobSource, at: WindowId) -> None:
-        """Start on a window that a stream will need. If it fails, the stream meets the error in its turn."""
+    def build_ahead(self, job: Job, source: JobSource, current: Window, at: WindowId) -> None:
+        """Start on the window after `current`. If that fails, the stream meets the error in its turn."""
         key = (source.windows_key, at)
-        if key in self._kept or key in self._ahead or len(self._ahead) >= _BUILDING_AHEAD:
+        if current in self._followed or key in self._ahead or len(self._ahead) >= _BUILDING_AHEAD:
             return
+        self._followed.add(current)
         task = self._ahead[key] = asyncio.create_task(self.get(job, source, at))
         task.add_done_callback(lambda _: abandon(self._ahead.pop(key)))
 

@@ -5,6 +5,7 @@ import logging
 import secrets
 from contextlib import aclosing
 from dataclasses import dataclass
+from typing import Any
 
 import grpc
 
@@ -49,7 +50,7 @@ class Servicer:
     def handler(self) -> grpc.GenericRpcHandler:
         """Not the generated registration, because cached runs are sent as the bytes that they are."""
         unary, stream = grpc.unary_unary_rpc_method_handler, grpc.unary_stream_rpc_method_handler
-        methods = {
+        methods: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
             "Resolve": unary(self._resolve, ResolveRequest.FromString, ResolveResponse.SerializeToString),
             "StreamBatches": stream(self._stream_batches, StreamBatchesRequest.FromString),
             "Survey": stream(self._survey, SurveyRequest.FromString, SurveyResponse.SerializeToString),
