@@ -1,7 +1,8 @@
 """Runs to batches of tensors on their device.
 
 `prepare` works ahead of the trainer, in the prefetch thread. `hand_out` does the rest in the trainer's
-thread, one batch at a time, because an L x L mask is too large to build ahead or to copy to a device.
+thread, a batch at a time: it widens tensors that stay on the CPU, and builds the L x L masks, which are
+too large to build ahead or to copy to a device.
 """
 
 import logging

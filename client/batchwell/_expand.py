@@ -1,12 +1,11 @@
 """A run's encodings to numpy arrays. Each tensor is expanded once for the whole run, and then sliced.
 
 The expansion stays in narrow integers, and a batch is widened only when it is needed. A whole run in int64
-outgrows the processor's cache, and writing it out to memory took three times as long.
+would outgrow the processor's cache, and be held in memory by any one of its batches.
 """
 
 import functools
 import itertools
-import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -42,14 +41,14 @@ def expand_run(run: run_pb2.Run) -> dict[str, Iterator[Any]]:
         if tensor.dtype not in _NUMPY_TYPES or not tensor.WhichOneof("encoding"):
             raise BatchwellError(f'"{tensor.name}" came in a form that this client lacks. Upgrade batchwell.')
         if tensor.HasField("intervals"):
-            values[tensor.name] = _split_intervals(tensor)
+            values[tensor.name] = _split_intervals(tensor, _read_shapes(tensor, len(run.steps)))
             continue
         whole = wholes[tensor.name] = _expand(tensor, wholes)
         dtype = _NUMPY_TYPES[tensor.dtype]
         if tensor.dtype.startswith("python"):
             values[tensor.name] = iter(whole.astype(dtype).tolist())
         else:
-            values[tensor.name] = _split(whole, _read_shapes(tensor) or [[]] * len(run.steps), dtype)
+            values[tensor.name] = _split(whole, _read_shapes(tensor, len(run.steps)), dtype)
     return values
 
 
@@ -126,24 +125,29 @@ def _count_up(count: int, dtype: DTypeLike) -> Array:
     return np.arange(count).astype(dtype)
 
 
-def _read_shapes(tensor: run_pb2.Tensor) -> list[list[int]]:
-    shapes: list[list[int]] = read_integers(tensor.shapes).reshape(-1, tensor.dimensions or 1).tolist()
-    return shapes
+def _read_shapes(tensor: run_pb2.Tensor, batches: int) -> Array:
+    return _read_int64(tensor.shapes).reshape(batches, tensor.dimensions)
 
 
-def _split(whole: Array, shapes: list[list[int]], dtype: str) -> Iterator[Array]:
-    starts, wide = [0, *itertools.accumulate(map(math.prod, shapes))], np.dtype(dtype)
-    if starts[-1] != len(whole):
-        raise BatchwellError(f"The server sent {len(whole)} values for a tensor's {starts[-1]} places.")
-    return (
-        whole[start:stop].reshape(shape).astype(wide)
-        for start, stop, shape in zip(starts, starts[1:], shapes, strict=False)
-    )
+def _split(whole: Array, shapes: Array, dtype: str) -> Iterator[Array]:
+    size, cuts = _cuts(shapes.tobytes(), len(shapes))
+    if size != len(whole):
+        raise BatchwellError(f"The server sent {len(whole)} values for a tensor's {size} places.")
+    wide = np.dtype(dtype)
+    return (whole[part].reshape(shape).astype(wide) for part, shape in cuts)
 
 
-def _split_intervals(tensor: run_pb2.Tensor) -> Iterator[Intervals]:
-    shapes = _read_shapes(tensor)
-    queries = [[*shape[:-1], 1] for shape in shapes]
-    firsts = _split(_expand_ramps(tensor.intervals.firsts), queries, "int32")
-    stops = _split(_expand_ramps(tensor.intervals.stops), queries, "int32")
-    return map(Intervals, firsts, stops, [shape[-1] for shape in shapes], itertools.repeat(tensor.dtype))
+@functools.lru_cache(maxsize=8)  # Most tensors of a run have the same shapes.
+def _cuts(packed_shapes: bytes, batches: int) -> tuple[int, list[tuple[slice, tuple[int, ...]]]]:
+    """The size of a run's tensor, and each batch's part of it and shape."""
+    shapes = np.frombuffer(packed_shapes, np.int64).reshape(batches, -1)
+    stops = np.cumsum(shapes.prod(axis=1)).tolist()
+    return stops[-1], list(zip(map(slice, [0, *stops], stops), map(tuple, shapes.tolist()), strict=True))
+
+
+def _split_intervals(tensor: run_pb2.Tensor, shapes: Array) -> Iterator[Intervals]:
+    keys = shapes[:, -1].tolist()
+    shapes[:, -1] = 1
+    firsts = _split(_expand_ramps(tensor.intervals.firsts), shapes, "int32")
+    stops = _split(_expand_ramps(tensor.intervals.stops), shapes, "int32")
+    return map(Intervals, firsts, stops, keys, itertools.repeat(tensor.dtype))

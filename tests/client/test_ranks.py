@@ -1,4 +1,5 @@
 import copy
+import pickle
 
 import pytest
 import torch.distributed as dist
@@ -42,6 +43,16 @@ def test_a_process_group_that_starts_after_construction_decides(join_as_rank_3_o
 
     assert asked(make) == (3, 4)
     assert asked(lambda address: BatchDataset(address, group=dist.new_group([1, 3]))) == (1, 2)
+
+
+def test_a_spawned_worker_gets_the_coordinates_of_its_parents_process_group():
+    def make(address):
+        dist.init_process_group("fake", store=FakeStore(), rank=1, world_size=2)
+        pickled = pickle.dumps(BatchDataset(address))
+        dist.destroy_process_group()
+        return pickle.loads(pickled)
+
+    assert asked(make) == (1, 2)
 
 
 def test_a_second_sharding_is_refused():
