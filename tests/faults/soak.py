@@ -36,7 +36,7 @@ def soak(folder, count, rng):
             with ExitStack() as stack:
                 for fault in chosen:
                     stack.enter_context(fault(cluster, random.Random(rng.random())))
-                # Half of the faults last until the ranks have got past them, and the others end at any moment.
+                # Half of the faults last until the ranks are past them, and the others end at any moment.
                 if rng.random() < 0.5:
                     trainers.run(goal)
                 else:
