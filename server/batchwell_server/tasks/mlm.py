@@ -76,6 +76,10 @@ class Mlm(Task[MlmOptions]):
                 "the chosen tokens, and add up to more than 1. Lower one of them."
             )
 
+    def check(self, tokenizer: Tokenizer) -> None:
+        if not self._ordinary.any():
+            raise SpecError("ignore_token_ids leaves no token to choose. Name fewer ids.")
+
     def token_settings(self) -> bool:
         return self.needs_words
 

@@ -35,6 +35,7 @@ class FastEngine:
         import fastokens
 
         self._bundle = bundle
+        self._names_bytes = "<0x41>" in bundle.vocabulary.ids
         self._backend = fastokens.Tokenizer.from_json_str(self._simplify(bundle.content))
 
     def encode(self, texts: Sequence[str]) -> Tokens:
@@ -84,7 +85,8 @@ class FastEngine:
         return definition
 
     def _trusts(self, text: str) -> bool:
-        return _DISPUTED_CHARACTER not in text
+        # With byte fallback, `fastokens` reads the name of a byte's token, such as <0x41>, as that token.
+        return _DISPUTED_CHARACTER not in text and not (self._names_bytes and "<0x" in text)
 
     def _run(self, texts: Sequence[str]) -> Tokens:
         ids, offsets = self._backend.encode_batch_flat(list(texts))

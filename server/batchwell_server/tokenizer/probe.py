@@ -1,6 +1,6 @@
 """Texts on which an engine must agree with the reference before it is used."""
 
-from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -20,25 +20,19 @@ _EDGES = (
     *("\x00\x01\x04\x1c\x1f\x7f\x85\xa0\xad \u2003\u2028\u200b\u3000\ufeff\ufffd\ue000", "▁a ▁ Ġ ##b <0x41>"),
     *("a" * 300, " " * 70 + "x", "=" * 90, "1" * 40, "https://example.org/a_b?c=d&e=%20#f camelCaseHTTPText"),
 )
-_PIECES = (
-    *"  \n\n\r\t.,'-_/aAé1²中あ\u0301\xa0",
-    "  ",
-    "\n\n",
-    "the",
-    "The",
-    "THE",
-    "'s",
-    "2024",
-    "...",
-    "🙂",
-)
+_PIECES = (*"  \n\n\r\t.,'-_/aAé1²中あ🙂\u0301\xa0", "  ", "\n\n", "the", "The", "THE", "'s", "2024")
 _MIXTURES = 300
-_SAMPLED_TOKENS = 100
+_SAMPLED = 50
 
 
-def texts(added_tokens: Sequence[str]) -> list[str]:
-    """Ordinary text, odd text, the first and last added tokens in all company, and random mixtures."""
-    sample = dict.fromkeys([*added_tokens[:_SAMPLED_TOKENS], *added_tokens[-_SAMPLED_TOKENS:]])
+def texts(definition: dict[str, Any]) -> list[str]:
+    """Ordinary text, odd text, random mixtures, and in all company the tokens that no merge makes."""
+    added, model = [token["content"] for token in definition["added_tokens"]], definition["model"]
+    merged = set(map("".join, model.get("merges", ())))
+    unmerged = [token for token in model["vocab"] if token not in merged and len(token) > 1] if merged else []
+    sample = dict.fromkeys(
+        token for kind in (added, unmerged) for token in kind[:_SAMPLED] + kind[-_SAMPLED:]
+    )
     company = [f"{token}a{token} b {token}\n\n{token}{token}  {token.upper()} {token}" for token in sample]
     draws = bits(0, np.arange(_MIXTURES * 12)).reshape(_MIXTURES, -1) % np.uint64(len(_PIECES))
     mixtures = ["".join(_PIECES[draw] for draw in row) for row in draws.tolist()]

@@ -7,16 +7,16 @@ import numpy as np
 from batchwell.errors import SpecError
 from batchwell_server.core.arrays import Bools
 from batchwell_server.core.tokens import Tokens
-from batchwell_server.tokenizer import reference
 from batchwell_server.tokenizer.bundle import TokenizerBundle
 from batchwell_server.tokenizer.engine import Spans, any_of, from_lists, inside
+from batchwell_server.tokenizer.reference import open_reference
 from batchwell_server.tokenizer.spelling import spell
 
 
 class PythonEngine:
     def __init__(self, bundle: TokenizerBundle) -> None:
-        self._reference, _ = reference.open_reference(bundle.origin)
-        if reference.code_digest(self._reference) != bundle.content:
+        self._reference = open_reference(bundle.origin)
+        if self._reference.files_digest != bundle.content:
             raise SpecError(
                 f'The tokenizer "{bundle.vocabulary.name}" has changed since the server loaded it. '
                 "Put it back as it was, or restart the server."
@@ -25,39 +25,38 @@ class PythonEngine:
         self._widths = np.fromiter(map(len, spell(bundle.vocabulary)), np.int64)
 
     def encode(self, texts: Sequence[str]) -> Tokens:
-        return from_lists(reference.encode(self._reference, texts))
+        return from_lists(list(map(self._reference.encode, texts)))
 
     def encode_spans(self, texts: Sequence[str], spans: Sequence[Spans]) -> Tokens:
-        ids = reference.encode(self._reference, texts)
+        ids = list(map(self._reference.encode, texts))
         trained = [
-            self._mark(text_ids, text_spans, text, self._encode)
+            self._mark(text_ids, text_spans, text, self._reference.encode)
             for text, text_ids, text_spans in zip(texts, ids, spans, strict=True)
         ]
         return from_lists(ids).with_columns(trained=np.concatenate([np.zeros(0, bool), *trained]))
 
     def encode_quoting(self, text: str, spans: Spans, literal: Spans) -> Tokens:
         """These tokenizers encode the text between added tokens piece by piece anyway."""
-        added = {str(token): token for token in self._reference.added_tokens_decoder.values()}
+        tokenizer = self._reference.tokenizer
+        added = {str(token): token for token in tokenizer.added_tokens_decoder.values()}
+
+        def plain(piece: str, strip_start: bool, strip_end: bool) -> list[int]:
+            piece = piece.lstrip() if strip_start else piece
+            piece = piece.rstrip() if strip_end else piece
+            return self._reference.encode(piece, split_special_tokens=True) if piece else []
 
         def encode(head: str) -> list[int]:
             ids, start, strips = [], 0, False
             for match in self._added.finditer(head):
                 token = added[match[0]]
                 if not (token.special and inside(*match.span(), literal)):
-                    piece = head[start : match.start()]
-                    piece = piece.lstrip() if strips else piece
-                    ids += self._encode(piece.rstrip() if token.lstrip else piece, split_special_tokens=True)
-                    ids.append(self._reference.convert_tokens_to_ids(match[0]))
+                    ids += plain(head[start : match.start()], strips, token.lstrip)
+                    ids.append(tokenizer.convert_tokens_to_ids(match[0]))
                     start, strips = match.end(), token.rstrip
-            return ids + self._encode(
-                head[start:].lstrip() if strips else head[start:], split_special_tokens=True
-            )
+            return ids + plain(head[start:], strips, False)
 
         ids = encode(text)
         return from_lists([ids]).with_columns(trained=self._mark(ids, spans, text, encode))
-
-    def _encode(self, text: str, **options: bool) -> list[int]:
-        return reference.encode(self._reference, [text], **options)[0] if text else []
 
     def _mark(self, ids: list[int], spans: Spans, text: str, encode: Callable[[str], list[int]]) -> Bools:
         """Find each edge of a span by encoding the text before it."""

@@ -7,7 +7,8 @@ import json
 import os
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +17,23 @@ from batchwell_server.core.digests import digest
 from batchwell_server.tokenizer.bundle import Origin
 from batchwell_server.tokenizer.confinement import confine
 
-# Settings that say where a tokenizer came from, not what it does.
-_WHEREABOUTS = ("name_or_path", "is_local", "local_files_only", "cache_dir", "token")
+_HUB_SECONDS = 10
+# The answers of a hub that works, but has no such model for this server.
+_REFUSALS = (400, 401, 403, 404)
+_SETTINGS = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
+
+
+@dataclass(frozen=True)
+class Reference:
+    tokenizer: Any
+    # From its model's config.json, or "" if it comes without one.
+    model_type: str
+    # Of its files and its code.
+    files_digest: str
+
+    def encode(self, text: str, **options: bool) -> list[int]:
+        ids: list[int] = self.tokenizer.encode(text, add_special_tokens=False, verbose=False, **options)
+        return ids
 
 
 def preload() -> None:
@@ -36,84 +52,61 @@ def preload() -> None:
         del sys.modules["torch"]
 
 
-def open_reference(origin: Origin) -> tuple[Any, str]:
-    """The tokenizer, and the `model_type` of its model ("" if it comes without one).
-
-    It changes the working folder for a moment, so no other thread should depend on that.
-    """
-    from huggingface_hub import constants
+def open_reference(origin: Origin) -> Reference:
+    """It changes the working folder for a moment, so no other thread should depend on that."""
     from transformers import AutoTokenizer
     from transformers.utils import cached_file
 
-    cache = os.path.abspath(constants.HF_HUB_CACHE)
     try:
-        place, revision = (str(origin.folder.absolute()), None) if origin.folder else _on_hub(origin.name)
+        place, options = (str(origin.folder.absolute()), {}) if origin.folder else _on_hub(origin.name)
 
         def find(file: str) -> str | None:
-            return cached_file(
-                place, file, revision=revision, cache_dir=cache, _raise_exceptions_for_missing_entries=False
-            )
+            return cached_file(place, file, _raise_exceptions_for_missing_entries=False, **options)
 
         # `transformers` prefers a local path to a hub name. In an empty folder there is none.
         with tempfile.TemporaryDirectory() as empty, contextlib.chdir(empty):
-            reference = AutoTokenizer.from_pretrained(
-                place,
-                revision=revision,
-                cache_dir=cache,
-                trust_remote_code=origin.trust_remote_code,
-                **confine(origin.name, find),
+            tokenizer = AutoTokenizer.from_pretrained(
+                place, trust_remote_code=origin.trust_remote_code, **options, **confine(origin.name, find)
             )
-            config = find("config.json")
-        _check_vocabulary(reference, origin.name)
-        reference.add_tokens(list(origin.added_tokens))
-        return reference, json.loads(Path(config).read_bytes()).get("model_type", "") if config else ""
+            config, files_digest = find("config.json"), _digest_files(tokenizer, find)
+        tokenizer.add_tokens(list(origin.added_tokens))
+        model_type = json.loads(Path(config).read_bytes()).get("model_type", "") if config else ""
+        return Reference(tokenizer, model_type, files_digest)
     except BatchwellError:
         raise
     except Exception as error:
         raise _explain(origin, error) from error
 
 
-def encode(reference: Any, texts: Sequence[str], **options: bool) -> list[list[int]]:
-    return [reference.encode(text, add_special_tokens=False, verbose=False, **options) for text in texts]
-
-
-def code_digest(reference: Any) -> str:
-    """Names all that decides the ids of a tokenizer that runs in Python: its code, files and settings."""
+def _digest_files(tokenizer: Any, find: Callable[[str], str | None]) -> str:
     import transformers
 
-    def content(value: object) -> str:
-        if isinstance(value, str) and os.path.isabs(value) and os.path.isfile(value):
-            return hashlib.sha256(Path(value).read_bytes()).hexdigest()
-        return repr(value)
-
-    module = Path(inspect.getfile(type(reference)))
-    code = [content(str(file)) for file in sorted(module.parent.glob("*.py"))]
-    settings = {
-        key: content(value) for key, value in reference.init_kwargs.items() if key not in _WHEREABOUTS
-    }
-    added = {str(index): repr(token) for index, token in reference.added_tokens_decoder.items()}
-    return digest(transformers.__version__, type(reference).__name__, code, settings, added)
+    names = sorted({*_SETTINGS, *filter(None, tokenizer.vocab_files_names.values())})
+    code = sorted(Path(inspect.getfile(type(tokenizer))).parent.glob("*.py"))
+    files = [*map(Path, filter(None, map(find, names))), *code]
+    contents = [hashlib.sha256(file.read_bytes()).hexdigest() for file in files]
+    return digest(transformers.__version__, type(tokenizer).__name__, contents)
 
 
-def _on_hub(name: str) -> tuple[str, str | None]:
-    """The repository, and its revision pinned to one commit. Without a hub, the local cache pins it."""
-    from huggingface_hub import HfApi
+def _on_hub(name: str) -> tuple[str, dict[str, Any]]:
+    """The repository, and the options that pin it to one commit: from the local cache if the hub is down."""
+    from huggingface_hub import HfApi, constants
     from huggingface_hub.utils import validate_repo_id
 
     repository, _, revision = name.partition("@")
     validate_repo_id(repository)
     if ".." in revision or revision.startswith("/"):
         raise SpecError(f'The tokenizer "{name}" has no valid revision. Pass a branch, tag or commit.')
-    return repository, HfApi().resolve_revision(repository, revision=revision or None)
-
-
-def _check_vocabulary(reference: Any, name: str) -> None:
-    """Given a model's settings and no tokenizer files, `transformers` makes up an empty tokenizer."""
-    if len(set(reference.get_vocab()) - set(reference.get_added_vocab())) <= 1:
-        raise SpecError(
-            f'The tokenizer "{name}" has no vocabulary, only special tokens. '
-            "Save the tokenizer's files there too, with tokenizer.save_pretrained()."
-        )
+    options: dict[str, Any] = {"cache_dir": os.path.abspath(constants.HF_HUB_CACHE)}
+    try:
+        # Left to itself, `transformers` would try a dead hub for minutes.
+        HfApi().model_info(repository, revision=revision or None, timeout=_HUB_SECONDS)
+    except Exception as error:
+        if _status(error) in _REFUSALS:
+            raise
+        options["local_files_only"] = True
+    commit = HfApi().resolve_revision(repository, revision=revision or None, **options)
+    return repository, options | {"revision": commit}
 
 
 def _explain(origin: Origin, error: Exception) -> BatchwellError:
@@ -126,8 +119,8 @@ def _explain(origin: Origin, error: Exception) -> BatchwellError:
             "code, start the server with `batchwell serve --trust-remote-code`. A client can't allow it."
         )
     for cause in _causes(error) if origin.folder is None else ():
-        status = getattr(getattr(cause, "response", None), "status_code", None)
-        if isinstance(cause, errors.HFValidationError) or status in (400, 401, 403, 404):
+        status = _status(cause)
+        if isinstance(cause, errors.HFValidationError) or status in _REFUSALS:
             return SpecError(
                 f'Unknown tokenizer "{name}": it is no folder under a data root, and the hub has no such '
                 "model or revision for this server. Check the name. For a private or gated model, "
@@ -143,6 +136,10 @@ def _explain(origin: Origin, error: Exception) -> BatchwellError:
         f'The tokenizer "{name}" can\'t be loaded ({type(error).__name__}: {str(error).strip()[:500]}). '
         "Pass a hub name, or a folder that tokenizer.save_pretrained() wrote."
     )
+
+
+def _status(error: BaseException) -> int | None:
+    return getattr(getattr(error, "response", None), "status_code", None)
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:

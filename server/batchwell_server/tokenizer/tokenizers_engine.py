@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from batchwell_server.core.arrays import Ints, starts_of
@@ -67,7 +68,14 @@ class TokenizersEngine:
     def _plain_backend(self) -> Any:
         from tokenizers import AddedToken
 
-        backend = _build(self._definition)
+        definition = msgspec.json.decode(self._definition)
+        if definition["model"]["type"] == "Unigram":
+            # This model has the special tokens among its own pieces, and would find them again.
+            pieces = definition["model"]["vocab"]
+            for token in definition["added_tokens"]:
+                if token["special"] and token["id"] < len(pieces):
+                    token["content"] = pieces[token["id"]][0] = secrets.token_hex(16)
+        backend = _build(msgspec.json.encode(definition).decode())
         backend.add_tokens([AddedToken(_STAND_IN, normalized=False)])
         backend.encode_special_tokens = True
         return backend

@@ -1,0 +1,154 @@
+"""Every engine against `transformers`, on real and on random text."""
+
+import copy
+import random
+import unicodedata
+
+import numpy as np
+import pytest
+import tokenizers
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+from batchwell_server.tokenizer.loading import load_tokenizer
+from batchwell_server.tokenizer.tokenizer import Tokenizer
+from tests.support.data import BERT, GPT2, SMOL, T5, read_jsonl, reference, shared
+from tests.support.tokenizers import KINDS, QWEN_SPLIT, ROBERTA, byte_level, load, random_texts, save_bpe
+
+REAL = {SMOL: "fast", GPT2: "fast", ROBERTA: "fast", BERT: "tokenizers", T5: "tokenizers"}
+
+
+@pytest.fixture(scope="module", params=[*REAL, *KINDS])
+def pair(request, tmp_path_factory):
+    """Ours and theirs. An engine slower than the expected one would hide its faults from these tests."""
+    name = request.param
+    if name in REAL:
+        engine, ours, theirs = REAL[name], load(name), reference(name)
+    else:
+        engine, arguments = KINDS[name]
+        folder = save_bpe(tmp_path_factory.mktemp(name), *arguments)
+        ours, theirs = load(name, folder), AutoTokenizer.from_pretrained(folder)
+    assert ours._bundle.engine == engine
+    return ours, theirs
+
+
+@pytest.fixture(scope="module")
+def corpus():
+    texts = [record["text"] for record in read_jsonl(shared("data/bench/text.jsonl")).values()]
+    chats = [record["messages"] for record in read_jsonl(shared("data/bench/chats.jsonl")).values()]
+    return texts[::100] + ["\n".join(turn["content"] for turn in chat) for chat in chats[::50]]
+
+
+def ids_of(theirs, texts, **options):
+    return theirs(texts, add_special_tokens=False, verbose=False, **options)["input_ids"]
+
+
+def hard_texts(theirs, seed, count):
+    return random_texts(seed, count, extra=sorted(theirs.get_added_vocab())[:5])
+
+
+def test_ids_equal_the_reference_on_real_text(pair, corpus):
+    ours, theirs = pair
+    assert ours.encode(corpus).tolist() == ids_of(theirs, corpus)
+
+
+def test_ids_equal_the_reference_on_random_unicode(pair):
+    ours, theirs = pair
+    texts = random_texts(1, 1000) + hard_texts(theirs, 2, 1000)
+    tokens = ours.encode(texts)
+    assert tokens.tolist() == ids_of(theirs, texts)
+    assert tokens.columns["ids"].dtype == np.uint16
+
+
+def test_the_tokens_that_overlap_a_span_are_trained(pair):
+    ours, theirs = pair
+    rng = random.Random(3)
+    texts = random_texts(3, 400) + hard_texts(theirs, 4, 400)
+    edges = [sorted(rng.choices(range(len(text) + 1), k=rng.choice([0, 2, 4]))) for text in texts]
+    spans = [list(zip(edge[::2], edge[1::2], strict=True)) for edge in edges]
+    untrimmed = copy.deepcopy(theirs.backend_tokenizer)
+    untrimmed.post_processor = None
+
+    tokens = ours.encode_spans(texts, spans)
+
+    assert tokens.tolist() == ids_of(theirs, texts)
+    for text, text_spans, trained in zip(texts, spans, tokens.tolist("trained"), strict=True):
+        inside = {index for start, stop in text_spans for index in range(start, stop)}
+        offsets = untrimmed.encode(text).offsets
+        expected = [bool(inside & {start, *range(start, stop)}) for start, stop in offsets]
+        assert trained == expected, (text, text_spans)
+
+
+def test_special_tokens_in_literal_ranges_stay_text(pair):
+    ours, theirs = pair
+    end = theirs.eos_token or theirs.sep_token
+    head, quote, tail = f"the{end}", f"a whale {end} is the", f"{end} sea"
+    text, span = head + quote + tail, [(len(head), len(head + quote))]
+
+    tokens = ours.encode_spans([text] * 3, [span] * 3, [[], span, [(0, 2)]])
+
+    usual, escaped, untouched = tokens.tolist()
+    assert usual == untouched == ids_of(theirs, text)
+    end_id = theirs.convert_tokens_to_ids(end)
+    assert (usual.count(end_id), escaped.count(end_id)) == (3, 2)
+    first, last = escaped.index(end_id) + 1, len(escaped) - escaped[::-1].index(end_id) - 1
+    assert escaped[: first + 1] == usual[: first + 1]
+    assert escaped[last - 1 :] == usual[last - len(escaped) - 1 :]
+    assert tokens.tolist("trained")[1] == [first <= index < last for index in range(len(escaped))]
+
+
+@pytest.mark.parametrize("name", [SMOL, GPT2, ROBERTA, BERT])
+def test_a_wholly_literal_text_is_encoded_as_with_split_special_tokens(name):
+    texts = hard_texts(reference(name), 5, 200)
+    whole = [[(0, len(text))] for text in texts]
+    tokens = load(name).encode_spans(texts, whole, whole)
+    assert tokens.tolist() == ids_of(reference(name), texts, split_special_tokens=True)
+    assert tokens.flat("trained").all()
+
+
+def test_no_text_and_empty_texts_give_no_tokens(pair):
+    ours, _ = pair
+    for texts in ([], ["", ""]):
+        for tokens in (
+            ours.encode(texts),
+            ours.encode_words(texts),
+            ours.encode_spans(texts, [[]] * len(texts)),
+        ):
+            assert tokens.tolist() == [[]] * len(texts)
+
+
+def test_very_long_words_and_gaps_are_encoded_as_the_reference_does(pair):
+    ours, theirs = pair
+    texts = [piece * 5000 + "1" for piece in ("a", " ", "\n", "the", "中", "9")]
+    assert ours.encode(texts).tolist() == ids_of(theirs, texts)
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "qwen", "unusual_split", "starcoder"])
+def test_each_character_is_split_from_its_neighbours_as_the_reference_does(kind, tmp_path):
+    """Any byte merges with these neighbours, so the ids show every split, and a drift in Unicode's tables."""
+    letters = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    lefts, rights = (
+        ("a!Ġ", sorted({*letters} - {*"0123456789"})) if kind == "starcoder" else ("a1!Ġ", letters)
+    )
+    merges = [(left, right) for left in lefts for right in rights]
+    vocab = {token: index for index, token in enumerate(letters + ["".join(merge) for merge in merges])}
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocab, merges))
+    engine, (backend.pre_tokenizer, *normalizer) = KINDS.get(kind, ("fast", (byte_level(),)))
+    if normalizer:
+        (backend.normalizer,) = normalizer
+    PreTrainedTokenizerFast(tokenizer_object=backend).save_pretrained(tmp_path)
+    bundle = load_tokenizer(kind, tmp_path, (), False)
+    # The first character of each stretch of one category, where the tables have their edges.
+    kinds = [unicodedata.category(chr(code)) for code in range(0x20000)]
+    codes = [code for code in range(0x20000) if kinds[code] not in (kinds[code - 1], "Cs")] + [0x180E]
+    texts = [f"a{char}\n1{char}\n!{char}\n  {char}'{char}a\u0301{char}" for char in map(chr, codes)]
+
+    assert bundle.engine == engine
+    assert Tokenizer(bundle).encode(texts).tolist() == [found.ids for found in backend.encode_batch(texts)]
+
+
+def test_a_split_that_the_two_libraries_read_differently_is_left_to_tokenizers(tmp_path):
+    possessive = QWEN_SPLIT.replace(r"\p{N}|", r"\p{N}{1,2}+|")
+    ours = load("possessive", save_bpe(tmp_path, byte_level(possessive)))
+    texts = random_texts(6, 500)
+    assert ours._bundle.engine == "tokenizers"
+    assert ours.encode(texts).tolist() == ids_of(AutoTokenizer.from_pretrained(tmp_path), texts)
