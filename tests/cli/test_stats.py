@@ -72,7 +72,7 @@ def test_each_layouts_figures_are_those_of_its_real_batches(server, folder):
         shapes = re.findall(r"input_ids=int64\[(\d+),(\d+)\]", out)
         assert (totals["steps"], totals["slots"]) == (len(shapes), sum(int(b) * int(n) for b, n in shapes))
     [advice] = report["advice"]
-    assert "padding" in advice and '"bucket"' in advice
+    assert "padding" in advice and "bucket" in advice
     assert stats(server, layout="bucket", **flags)["advice"] == []
 
 
@@ -80,7 +80,7 @@ def test_it_explains_an_epoch_with_no_example(server, folder):
     data = write_jsonl(folder / "\x1b[red].jsonl", [{"text": "one two three four"}])
     flags = {"data": data, "tokenizer": GPT2, "task": "causal", "max_length": 2, "overlong": "drop"}
     text = output("stats", server=server.address, **flags)
-    assert "1 of 1 record are dropped (longer than max_length). Raise max_length" in text
+    assert "Dropped: 1 of 1 record (longer than max_length). Raise max_length" in text
     assert r"\x1b[red].jsonl" in text
 
 

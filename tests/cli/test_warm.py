@@ -42,17 +42,21 @@ def corpus(server, name, records, words):
     return {"data": write_jsonl(server.data_root / name, texts), "tokenizer": GPT2, "task": "causal"}
 
 
-def test_after_warming_a_job_on_another_replica_tokenizes_nothing(server):
-    spec = corpus(server, "warm.jsonl", 200, 20)
-    with Server("--redis", server.redis.url, data_root=server.data_root) as other:
-        before = server.metric(TOKENIZED)
-        result = run("warm", env={"BATCHWELL_ADDRESS": server.address}, max_length=64, **spec)
-        assert (result.status, result.err) == (0, "") and "Read 200 records" in result.out
-        assert server.metric(TOKENIZED) - before == 200 * 21
+def test_after_warming_a_job_takes_its_tokens_from_redis(guarded):
+    guarded.redis.client.config_set("maxmemory", 0)
+    flags = corpus(guarded, "warm.jsonl", 50, 20) | guarded.access
 
-        job = {"max_length": 128, "layout": "pack", "seed": 7, "epoch": 2, "batches": 99}
-        assert output("preview", server=other.address, **job, **spec).count("╭") == 200
-        assert other.metric(TOKENIZED) == 0
+    def tokenized_by_job(seed):
+        before = guarded.metric(TOKENIZED)
+        out = output("preview", max_length=128, layout="pack", seed=seed, epoch=2, batches=99, **flags)
+        assert out.count("╭") == 50
+        return guarded.metric(TOKENIZED) - before
+
+    result = run("warm", max_length=64, **flags)
+    assert (result.status, result.err) == (0, "") and "Read 50 records" in result.out
+    assert tokenized_by_job(seed=1) == 0
+    guarded.redis.client.flushall()
+    assert tokenized_by_job(seed=2) == 50 * 21
 
 
 def test_it_warns_early_and_at_the_end_when_the_tokens_will_not_fit(guarded):
@@ -74,6 +78,13 @@ def test_a_wrong_token_is_refused(guarded):
 def test_it_fails_when_redis_keeps_nothing(guarded):
     guarded.redis.client.config_set("maxmemory", 1000, "maxmemory-policy", "noeviction")
     result = run("warm", max_length=64, **corpus(guarded, "small.jsonl", 2, 2), **guarded.access)
+    assert (result.status, result.out) == (1, "") and "The cache is not warm" in result.err
+
+
+def test_it_fails_when_redis_is_down(guarded):
+    guarded.redis.stop()
+    result = run("warm", max_length=64, **corpus(guarded, "small.jsonl", 2, 2), **guarded.access)
+    guarded.redis.start()
     assert (result.status, result.out) == (1, "") and "The cache is not warm" in result.err
 
 

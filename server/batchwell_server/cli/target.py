@@ -72,17 +72,10 @@ def _make_target(
     timeout: Annotated[float, _flag("How long to try while no server answers.", metavar="SECONDS")] = 20,
     **flags: Any,
 ) -> Target:
-    # Here, so that the other commands don't wait for them.
+    # Here, so that the other commands don't wait for it.
     from batchwell._spec import to_spec
-    from batchwell_server.cli.spec_file import read_spec_file
 
-    files = files or []
-    if len(files) > 1 or (files and flags["data"] and files[0].suffix == Path(flags["data"][-1]).suffix):
-        raise SpecError(
-            f"{files[-1]} is one argument too many. For several data files, put the glob in quotes "
-            '(--data "chats/*.jsonl") or repeat --data.'
-        )
-    spec = to_spec(override(read_spec_file(files[0]) if files else {}, flags))
+    spec = to_spec(override(_read_file(files, flags["data"]) if files else {}, flags))
     given = {"data" if field.name == "mixture" else field.name for field, _ in spec.ListFields()}
     if missing := [name for name in _REQUIRED if name not in given]:
         example = " ".join(f"--{name.replace('_', '-')} {_REQUIRED[name]}" for name in missing)
@@ -92,3 +85,18 @@ def _make_target(
     pem = {"ca": tls_ca, "cert": tls_cert, "key": tls_key}
     access = {"auth_token": auth_token, "tls": pem if any(pem.values()) else tls, "timeout": timeout}
     return Target(spec=spec, address=server or None, access=access)
+
+
+def _read_file(files: list[Path], data: list[str] | None) -> dict[str, Any]:
+    """A shell turns `--data *.jsonl` into one flag, and arguments that look like spec files."""
+    from batchwell_server.cli.spec_file import read_spec_file
+
+    remedy = 'For several data files, put the glob in quotes (--data "chats/*.jsonl") or repeat --data.'
+    if len(files) > 1:
+        raise SpecError(f"Pass one spec file at most, not {files[0]} and {files[1]}. {remedy}")
+    try:
+        return read_spec_file(files[0])
+    except SpecError as error:
+        if data and Path(data[-1]).suffix == files[0].suffix:
+            raise SpecError(f"{error}\nIt was taken for a spec file. {remedy}") from error
+        raise

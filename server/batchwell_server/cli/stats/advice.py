@@ -7,6 +7,7 @@ from batchwell_server.cli.terminal import count
 
 _MUCH = 0.05
 _MUCH_PADDING = 0.10
+_DRAWBACKS = {"concat": " (but it cuts examples at the ends of rows)"}
 
 
 class Reason(NamedTuple):
@@ -51,7 +52,7 @@ def advise(report: Mapping[str, Any]) -> Iterator[str]:
     }
     for (group, name), number in lost.items() if sum(lost.values()) > _MUCH * wanted else ():
         meaning, remedy = REASONS.get(name, Reason())
-        yield f"{number:,} of {count(wanted, 'record')} are {group} ({meaning or name}). {remedy}"
+        yield f"{group.title()}: {number:,} of {count(wanted, 'record')} ({meaning or name}). {remedy}"
 
     cut = report["cut"].get("tokens", 0)
     if cut > _MUCH * (report["tokens"] + cut):
@@ -59,8 +60,9 @@ def advise(report: Mapping[str, Any]) -> Iterator[str]:
 
     padding = {name: layout["padding_share"] for name, layout in report["layouts"].items()}
     own = padding[report["layout"]]
-    if better := [f'"{name}" {share:.1%}' for name, share in padding.items() if share < own - _MUCH_PADDING]:
-        yield f"{own:.0%} of the slots are padding. Another layout leaves less: {', '.join(better)}."
+    if better := [name for name, share in padding.items() if share < own - _MUCH_PADDING]:
+        choices = ", ".join(f"{name} {padding[name]:.1%}{_DRAWBACKS.get(name, '')}" for name in better)
+        yield f"{own:.0%} of the slots are padding. Another layout leaves less: {choices}."
 
     for name in ("quoted_special", "reply_shortened"):
         if number := report["noted"].get(name):
