@@ -171,3 +171,10 @@ def test_greedy_output_of_a_left_padded_batch_is_that_of_each_prompt_alone(
         references += batch.info.references
     assert written == [write_alone(model, task, tokenizer, record["prompt"], 8) for record in RECORDS]
     assert references == [record["response"] for record in RECORDS]
+
+
+def test_without_is_causal_a_prefix_lm_would_write_something_else(make):
+    (batch,), model = make({"prefix_lm": {"generate": True}}), model_for("prefix_lm")
+    written = model.generate(**batch, max_new_tokens=8)
+    del batch["is_causal"]
+    assert not model.generate(**batch, max_new_tokens=8).equal(written)

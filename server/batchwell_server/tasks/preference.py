@@ -162,7 +162,8 @@ def _shared_start(ones: Tokens, others: Tokens) -> Ints:
     lengths = np.minimum(ones.lengths, others.lengths)
     unlike = ones.narrow(0, lengths).flat("ids") != others.narrow(0, lengths).flat("ids")
     places, starts = np.flatnonzero(np.append(unlike, True)), starts_of(lengths)
-    return np.minimum(places[np.searchsorted(places, starts)] - starts, lengths)
+    shared: Ints = np.minimum(places[np.searchsorted(places, starts)] - starts, lengths)
+    return shared
 
 
 def _train_after(tokens: Tokens, skip: Ints) -> Tokens:

@@ -1,0 +1,68 @@
+"""An L x L mask costs O(L) bytes on the wire and in Redis."""
+
+import grpc
+import pytest
+
+from batchwell._spec import to_spec
+from batchwell.v1 import service_pb2
+from tests.support.data import write_jsonl
+from tests.support.glm import save_glm_tokenizer
+from tests.support.waiting import wait_until
+
+ROWS = 8
+
+
+@pytest.fixture(scope="module")
+def tokenizer(server):
+    return str(save_glm_tokenizer(server.data_root / "mask-bytes"))
+
+
+def receive(server, **keywords):
+    """Each run that has a batch, after its size as gRPC delivers it."""
+    request = service_pb2.StreamBatchesRequest(spec=to_spec(keywords), world_size=1)
+    with grpc.insecure_channel(server.address) as channel:
+        call = channel.unary_stream("/batchwell.v1.BatchService/StreamBatches")
+        messages = list(call(request.SerializeToString()))
+    runs = [(len(data), service_pb2.StreamBatchesResponse.FromString(data).run) for data in messages]
+    return [(size, run) for size, run in runs if run.steps]
+
+
+@pytest.mark.parametrize(
+    "keywords",
+    [
+        {"task": "glm"},
+        {"task": "glm", "padding_side": "left"},
+        {"task": "glm_infill"},
+        {"task": "prefix_lm"},
+        {"task": {"mlm": {"attention": "causal"}}},
+        {"task": {"mlm": {"attention": "reverse"}}},
+        {"task": "causal", "layout": "pack", "dense_mask": "float32"},
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("length", [256, 8192])
+def test_a_batch_with_a_square_mask_takes_a_few_bytes_a_slot(server, folder, tokenizer, keywords, length):
+    halves = ["a" * (length // 3 + 3 * row) for row in range(ROWS)]
+    records = [{"text": half * 2, "prompt": half, "response": half} for half in halves]
+    redis = server.redis.client
+    before = set(redis.keys())
+    ((on_wire, run),) = receive(
+        server,
+        data=write_jsonl(folder / "data.jsonl", records),
+        tokenizer=tokenizer,
+        max_length=length,
+        pad_to_multiple_of=length,
+        batch_size=ROWS,
+        **keywords,
+    )
+    (mask,) = (tensor for tensor in run.tensors if tensor.name == "attention_mask")
+    assert (mask.dimensions, [step.rows for step in run.steps]) == (4, [ROWS])
+
+    def stored(layer):
+        return sum(map(redis.strlen, set(redis.keys(f"batchwell:{layer}:*")) - before))
+
+    wait_until(lambda: stored("chunk") and stored("run") >= on_wire)
+    slots = ROWS * length
+    assert mask.ByteSize() < slots / 2
+    assert on_wire < 4 * slots
+    assert stored("*") < 6 * slots
