@@ -183,6 +183,21 @@ def test_results_inside_an_assistant_message_are_not_trained():
     ]
 
 
+def test_calls_and_results_get_ids_and_names_where_the_template_needs_them():
+    calls = [{"type": "function", "function": {"name": name, "arguments": {}}} for name in ("one", "two")]
+    messages = [TALK[0], say("assistant", "", tool_calls=calls), say("tool", "1st"), say("tool", "2nd")]
+    text = chat_of(TEMPLATES["muse_spark"]).render([], messages).text
+    assert '<tool_output name="one">\n1st' in text
+    assert '<tool_output name="two">\n2nd' in text
+
+
+def test_a_last_reply_with_no_stop_token_is_noted():
+    rendered = chat_of(TEMPLATES["glm4moe"]).render([], TALK)
+    assert marked(rendered).endswith("a<|user|>⟧\nr<|assistant|>⟦\n<think></think>\nb⟧")
+    assert rendered.notes == ["no_stop_token"]
+    assert chat_of(TEMPLATES["glm4moe_training"]).render([], TALK).notes == []
+
+
 def test_a_first_reply_leaves_the_default_system_prompt_out():
     assert spans_of(TEMPLATES["smollm2"], TALK[1:]) == ["a<|im_end|>", "b<|im_end|>"]
 

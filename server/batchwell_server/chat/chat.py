@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import msgspec
@@ -73,7 +73,7 @@ class Chat:
         if not self.joins:
             template = self._template(None)
             if spans and self._train_on != "all":
-                _ = template.probed
+                _ = template.edges
 
     def render(
         self, prompt: Turns, response: Turns, system: str | None = None, tools: Tools = None
@@ -88,14 +88,13 @@ class Chat:
         template = self._template(tools)
         trace = template.trace(messages, tools)
         if self._train_on == "all":
-            spans, whole = train_all(template, trace, messages, tools), check_printed(trace.text, messages)
+            spans, notes = train_all(template, trace, messages, tools)
         else:
             first = len(messages) - (1 if isinstance(response, str) else len(response))
             if self._train_on == "last":
                 replies = (index for index, message in enumerate(messages) if message["role"] == "assistant")
                 first = max(first, max(replies, default=0))
-            spans, whole = train_replies(template, trace, messages, first)
-        notes = [] if whole else ["reply_shortened"]
+            spans, notes = train_replies(template, trace, messages, first)
         return self._rendered(trace.text, spans, notes, messages, tools, prompt=False)
 
     def render_prompt(self, prompt: Turns, system: str | None = None, tools: Tools = None) -> Rendered:
@@ -162,8 +161,8 @@ class Chat:
             return Rendered(text, spans, [], notes)
         literal = []
         if self._escapes:
-            trace = self._template(tools).trace
-            literal = self._quotes.locate(text, messages, tools, lambda *record: trace(*record, prompt).text)
+            trace = partial(self._template(tools).trace, prompt=prompt)
+            literal = self._quotes.locate(text, messages, tools, trace)
         return Rendered(text, spans, literal, [*notes, "quoted_special"])
 
     def _join(self, prompt: Turns, response: Turns) -> Rendered:

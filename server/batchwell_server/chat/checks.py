@@ -78,7 +78,7 @@ def _share_found(content: str, text: str) -> float:
 
 
 def _check_calls(index: int, message: Message, written: str) -> None:
-    names = Counter(str(function.get("name", "")) for function in functions_of(message))
+    names = Counter(function["name"] for function in functions_of(message))
     for name, count in names.items():
         if written.count(name) < count:
             raise Rejected(

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass
+from itertools import count
 from typing import Any
 
 from batchwell_server.chat.messages import Message, reasoning_of
@@ -17,8 +18,16 @@ class Dialect:
     json_arguments: bool = False
     # A message that only calls tools has `content: ""`, instead of no content.
     empty_content: bool = False
+    # Every call has an id, and every result its call's id and name. Formats such as ShareGPT have neither.
+    linked: bool = False
 
-    def adapt(self, message: Message) -> Message:
+    def adapt(self, messages: list[Message]) -> list[Message]:
+        adapted = [self._adapt(message) for message in messages]
+        if self.linked:
+            _link(adapted)
+        return adapted
+
+    def _adapt(self, message: Message) -> Message:
         message = dict(message)
         if (reasoning := reasoning_of(message)) is not None:
             # As in `transformers`: templates read either name.
@@ -36,9 +45,25 @@ class Dialect:
         return message
 
 
+def _link(messages: list[Message]) -> None:
+    """Supply what is missing. Results with no id answer the calls before them, in order."""
+    numbers = count(1)
+    waiting: list[dict[str, Any]] = []
+    for message in messages:
+        if "tool_calls" in message:
+            # Some templates insist on nine letters and digits.
+            message["tool_calls"] = [
+                {"id": f"call{next(numbers):05}", **call} for call in message["tool_calls"]
+            ]
+            waiting = list(message["tool_calls"])
+        elif message["role"] == "tool":
+            fitting = (call for call in waiting if message.get("tool_call_id", call["id"]) == call["id"])
+            if call := next(fitting, None):
+                waiting.remove(call)
+                message.setdefault("tool_call_id", call["id"])
+                message.setdefault("name", call["function"]["name"])
+
+
 def _with_json_arguments(call: dict[str, Any]) -> dict[str, Any]:
-    if "function" in call:
-        return {**call, "function": _with_json_arguments(call["function"])}
-    arguments = call.get("arguments", {})
-    text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
-    return {**call, "arguments": text}
+    arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+    return {**call, "function": {**call["function"], "arguments": arguments}}

@@ -1,6 +1,6 @@
 """Which spans of a conversation are trained."""
 
-from batchwell_server.chat.checks import check_context, check_reply
+from batchwell_server.chat.checks import check_context, check_printed, check_reply
 from batchwell_server.chat.messages import Message, Rejected, Tools
 from batchwell_server.chat.spans import Span, changed, gaps
 from batchwell_server.chat.template import ChatTemplate
@@ -9,8 +9,8 @@ from batchwell_server.chat.tracing import Trace
 
 def train_replies(
     template: ChatTemplate, trace: Trace, messages: list[Message], first: int
-) -> tuple[list[Span], bool]:
-    """The spans of the replies from message `first` on, and whether those replies are printed whole."""
+) -> tuple[list[Span], list[str]]:
+    """The spans of the replies from message `first` on, and what to note of them."""
     written: list[Span] = []
     trained: list[Span] = []
     all_whole = True
@@ -28,11 +28,17 @@ def train_replies(
                 "of which only a part is to be trained",
             )
     check_context(trace.text, written, messages)
-    return trained, all_whole
+    notes = [] if all_whole else ["reply_shortened"]
+    if trained and trained[-1][1] == len(trace.text) and not template.edges.closed:
+        notes.append("no_stop_token")
+    return trained, notes
 
 
-def train_all(template: ChatTemplate, trace: Trace, messages: list[Message], tools: Tools) -> list[Span]:
-    """The whole text but for its messages of weight 0."""
+def train_all(
+    template: ChatTemplate, trace: Trace, messages: list[Message], tools: Tools
+) -> tuple[list[Span], list[str]]:
+    """The whole text but for its messages of weight 0, and what to note of it."""
+    notes = [] if check_printed(trace.text, messages) else ["reply_shortened"]
     left_out = []
     for index, message in enumerate(messages):
         if message.get("weight") != 0:
@@ -43,4 +49,4 @@ def train_all(template: ChatTemplate, trace: Trace, messages: list[Message], too
         else:
             other = [*messages[:index], {**message, "content": "\0"}, *messages[index + 1 :]]
             left_out.append(changed(trace.text, template.trace(other, tools).text))
-    return gaps(sorted(left_out), len(trace.text))
+    return gaps(sorted(left_out), len(trace.text)), notes

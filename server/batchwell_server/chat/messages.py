@@ -24,4 +24,4 @@ def reasoning_of(message: Message) -> Any:
 
 def functions_of(message: Message) -> list[dict[str, Any]]:
     """The name and arguments of each tool call."""
-    return [call.get("function", call) for call in message.get("tool_calls", ())]
+    return [call["function"] for call in message.get("tool_calls", ())]

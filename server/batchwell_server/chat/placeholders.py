@@ -91,7 +91,7 @@ class WatchingSandbox(Sandbox):
             _refuse_hidden(left, right)
         return super().call_binop(context, operator, left, right)
 
-    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         owner, name = getattr(function, "__self__", None), getattr(function, "__name__", "")
         named = [value for key, value in kwargs.items() if key not in ("_loop_vars", "_block_vars")]
         if isinstance(function, Macro) or isinstance(owner, GenerationTag):
@@ -192,7 +192,7 @@ def _same(value: Any) -> Any:
     return value
 
 
-def _blind(test: Callable[..., Any]) -> Callable[..., Any]:
+def _blind(test: Any) -> Callable[..., Any]:
     @wraps(test)
     def blind(*args: Any, **kwargs: Any) -> Any:
         _refuse_hidden(*args, *kwargs.values())

@@ -71,7 +71,7 @@ class Planner:
             with suppress(Revealing, Rejected, SpecError):
                 self._plans[shape] = self._plan(messages, len(texts))
         plan = self._plans[shape]
-        return plan and plan.fill(texts)
+        return plan.fill(texts) if plan else None
 
     @cached_property
     def _watched(self) -> tuple[WatchingSandbox, Tracer]:

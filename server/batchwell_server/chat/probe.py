@@ -6,10 +6,11 @@ from contextlib import suppress
 from dataclasses import replace
 from itertools import product
 
+from batchwell_server.chat.checks import Reply
 from batchwell_server.chat.dialect import Dialect
 from batchwell_server.chat.edges import Edges
 from batchwell_server.chat.messages import Message, Rejected, Tools
-from batchwell_server.chat.spans import common_start
+from batchwell_server.chat.spans import common_start, gaps
 from batchwell_server.chat.tracing import Trace
 from batchwell_server.tokenizer.engine import any_of
 
@@ -17,8 +18,8 @@ from batchwell_server.tokenizer.engine import any_of
 Render = Callable[[list[Message], Tools, bool], Trace]
 
 # The words of the assistant, and those of all others.
-WRITTEN = re.compile(r"Qwritten[a-z]+")
-READ = re.compile(r"Qread[a-z]+")
+_WRITTEN = re.compile(r"Qwritten[a-z]+")
+_READ = re.compile(r"Qread[a-z]+")
 
 TALK: list[Message] = [
     {"role": "user", "content": "Qreadfirst"},
@@ -27,11 +28,11 @@ TALK: list[Message] = [
     {"role": "assistant", "content": "Qwrittensecond"},
 ]
 _ARGUMENTS = {"city": "Qwrittenargument"}
-_CALL = {"id": "call00001", "type": "function", "function": {"name": "look_up", "arguments": _ARGUMENTS}}
+_CALL = {"type": "function", "function": {"name": "look_up", "arguments": _ARGUMENTS}}
 TOOL_TALK: list[Message] = [
     TALK[0],
     {"role": "assistant", "content": "", "tool_calls": [_CALL]},
-    {"role": "tool", "name": "look_up", "tool_call_id": "call00001", "content": "Qreadresult"},
+    {"role": "tool", "content": "Qreadresult"},
     TALK[3],
 ]
 _PARAMETERS = {
@@ -64,10 +65,10 @@ def find_dialect(render: Callable[[Dialect, list[Message], Tools, bool], Trace],
     else:
         raise faults[0] if faults else Rejected("vanished", "the chat template leaves out its messages")
 
-    for json_arguments, empty_content in product((False, True), repeat=2):
-        candidate = replace(dialect, json_arguments=json_arguments, empty_content=empty_content)
+    for linked, json_arguments, empty in product((False, True), repeat=3):
+        candidate = replace(dialect, linked=linked, json_arguments=json_arguments, empty_content=empty)
         try:
-            text = render(candidate, TOOL_TALK[:2], TOOLS, False).text
+            text = render(candidate, TOOL_TALK[:3], TOOLS, False).text
         except Rejected:
             continue
         if _ARGUMENTS["city"] in text and repr(_ARGUMENTS) not in text:
@@ -90,7 +91,7 @@ def find_edges(render: Render, added_tokens: Collection[str], eos: str, tagged: 
     if headers is None:
         headers = () if tagged else _named_header(turns)
 
-    closing, last_closing = (WRITTEN.split(turn)[-1] for turn in turns)
+    closing, last_closing = (_WRITTEN.split(turn)[-1] for turn in turns)
     stop = _through_stop_token(closing, control_token, eos)
     last_stop = (
         stop if last_closing.startswith(stop) else _through_stop_token(last_closing, control_token, eos)
@@ -107,6 +108,15 @@ def find_edges(render: Render, added_tokens: Collection[str], eos: str, tagged: 
     )
 
 
+def check_words(text: str, replies: list[Reply]) -> None:
+    """Reject a probe's spans unless each of its words is on the right side of their edges."""
+    spans = [span for reply in replies for span in reply.spans]
+    if any(_READ.search(text, *span) for span in spans):
+        raise Rejected("untraceable", "the chat template prints other messages as a part of a reply")
+    if any(_WRITTEN.search(text, *gap) for gap in gaps(spans, len(text))):
+        raise Rejected("untraceable", "the chat template prints a reply outside its turn or its tags")
+
+
 def _generation_prompt(render: Render, messages: list[Message], tools: Tools) -> str:
     """What follows the last turn. Some templates print it from within their loop, and some always."""
     plain, prompted = render(messages, tools, False), render(messages, tools, True)
@@ -118,7 +128,7 @@ def _generation_prompt(render: Render, messages: list[Message], tools: Tools) ->
 def _find_headers(prompt: str, trace: Trace, samples: list[Trace]) -> tuple[str, ...] | None:
     """What the prompt supplies of the samples' turns. None if it doesn't lead to the trace's last reply."""
     text, start = trace.text, trace.replies[-1][0][0]
-    lead = WRITTEN.split(text[start:])[0]
+    lead = _WRITTEN.split(text[start:])[0]
     # The turn before may have printed some of the prompt, or all of it.
     printed = max(count for count in range(len(prompt) + 1) if text.endswith(prompt[:count], 0, start))
     if prompt and printed == len(prompt) and not lead.startswith(prompt):
@@ -148,7 +158,7 @@ def _longest_first(*headers: str) -> tuple[str, ...]:
 
 def _named_header(turns: list[str]) -> tuple[str, ...]:
     """For a template with no fitting generation prompt: all before the words, if it names the role."""
-    header = common_start(*(WRITTEN.split(turn)[0] for turn in turns))
+    header = common_start(*(_WRITTEN.split(turn)[0] for turn in turns))
     if "assistant" not in header.lower():
         raise Rejected(
             "untraceable", "the generation prompt of the chat template is not how its replies start"

@@ -5,6 +5,7 @@ from typing import Any
 
 from batchwell_server.chat.messages import Message, Rejected, Tools
 from batchwell_server.chat.spans import Span
+from batchwell_server.chat.tracing import Trace
 from batchwell_server.tokenizer.engine import any_of
 from batchwell_server.tokenizer.vocabulary import Vocabulary
 
@@ -33,10 +34,14 @@ class Quotes:
         return [token.span() for token in self._special.finditer(text)]
 
     def locate(
-        self, text: str, messages: list[Message], tools: Tools, render: Callable[[list[Message], Tools], str]
+        self,
+        text: str,
+        messages: list[Message],
+        tools: Tools,
+        render: Callable[[list[Message], Tools], Trace],
     ) -> list[Span]:
         """Where the quotes are in the rendered text: the tokens that go when the record's are blotted out."""
-        blotted = render(self._blot(messages), self._blot(tools))
+        blotted = render(self._blot(messages), self._blot(tools)).text
         found = self.find(text)
         if len(blotted) == len(text):
             return [(start, stop) for start, stop in found if blotted[start:stop] != text[start:stop]]

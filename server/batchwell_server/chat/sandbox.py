@@ -12,10 +12,11 @@ from functools import wraps
 from typing import Any, ClassVar, NoReturn
 
 from jinja2 import Template, TemplateError, nodes
+from jinja2.exceptions import SecurityError
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.runtime import Context
-from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
+from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
 
@@ -99,13 +100,13 @@ class Sandbox(ImmutableSandboxedEnvironment):
         template.globals = dict(template.globals)  # A chain of maps is slow to copy for each rendering.
         return template
 
-    def concat(self, pieces: Iterable[str]) -> Any:  # type: ignore[override]
+    def concat(self, pieces: Iterable[str]) -> Any:
         """Join the output of a macro or a block."""
         pieces = list(pieces)
         budget.get().allow(sum(map(len, pieces)))
         return _charge("".join(pieces))
 
-    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         budget.get().spend(1)
         return _charge(super().call(context, function, *args, **kwargs))
 

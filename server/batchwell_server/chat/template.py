@@ -12,7 +12,6 @@ from batchwell_server.chat.edges import Edges
 from batchwell_server.chat.messages import Message, Rejected, Tools
 from batchwell_server.chat.plans import Planner
 from batchwell_server.chat.sandbox import Sandbox
-from batchwell_server.chat.spans import gaps
 from batchwell_server.chat.tracing import Trace, Tracer
 
 _HOW_TO_TAG = (
@@ -42,37 +41,40 @@ class ChatTemplate:
 
     def replies(self, trace: Trace, messages: list[Message]) -> list[Reply]:
         """What the model would have to write, turn by turn."""
-        edges, tool_fault = self.probed
-        if tool_fault and any(message["role"] == "tool" or "tool_calls" in message for message in messages):
-            raise Rejected("untraceable", f"{tool_fault} (docs/templates.md says how to tag a template)")
-        return _find_replies(trace, messages, edges)
+        if self._tool_fault and any(one["role"] == "tool" or one.get("tool_calls") for one in messages):
+            raise Rejected(
+                "untraceable", f"{self._tool_fault} (docs/templates.md says how to tag a template)"
+            )
+        return _find_replies(trace, messages, self.edges)
 
     @cached_property
-    def probed(self) -> tuple[Edges, str]:
-        """The edges, and why conversations with tools can't be trusted, if they can't.
-
-        It refuses a template whose spans can't be trusted at all.
-        """
-
-        def render(messages: list[Message], tools: Tools, prompt: bool) -> Trace:
-            return self._run(self._dialect, messages, tools or self._probe_tools, prompt)
-
+    def edges(self) -> Edges:
+        """Asking for them refuses a template whose spans can't be trusted."""
         try:
             eos = str(self._variables.get("eos_token", ""))
-            edges = probe.find_edges(render, self._added_tokens, eos, self._tracer.tagged)
+            edges = probe.find_edges(self._try, self._added_tokens, eos, self._tracer.tagged)
             for messages in (probe.TALK[:2], probe.TALK):
-                _verify(render(messages, None, False), messages, edges)
+                trace = self._try(messages, None, False)
+                replies = _find_replies(trace, messages, edges)
+                probe.check_words(trace.text, replies)
+                for reply in replies:
+                    check_reply(trace.text, reply, messages)
         except Rejected as fault:
             raise SpecError(f"The assistant's words can't be told apart: {fault}. {_HOW_TO_TAG}") from fault
+        return edges
+
+    @cached_property
+    def _tool_fault(self) -> str:
+        """Why the spans of conversations with tools can't be trusted, if they can't."""
         try:
-            trace = render(probe.TOOL_TALK, probe.TOOLS, False)
+            trace = self._try(probe.TOOL_TALK, probe.TOOLS, False)
         except Rejected:
-            return edges, ""  # The template says so itself, or the check of each record does.
+            return ""  # The template says so itself, or the check of each record does.
         try:
-            _verify(trace, probe.TOOL_TALK, edges)
+            probe.check_words(trace.text, _find_replies(trace, probe.TOOL_TALK, self.edges))
         except Rejected as fault:
-            return edges, f"where tools are called, {fault}"
-        return edges, ""
+            return f"where tools are called, {fault}"
+        return ""
 
     def _find_dialect(self) -> tuple[Dialect, Tools]:
         """And the tools for its probes, since a template that is meant for tools may fail without any."""
@@ -87,6 +89,9 @@ class ChatTemplate:
             "Check template_args, or pass another chat_template."
         )
 
+    def _try(self, messages: list[Message], tools: Tools, prompt: bool) -> Trace:
+        return self._run(self._dialect, messages, tools or self._probe_tools, prompt)
+
     def _run(self, dialect: Dialect, messages: list[Message], tools: Tools, prompt: bool) -> Trace:
         pieces = self._tracer.run(self._variables_for(dialect, messages, tools, prompt))
         return pieces.join(pieces.texts)
@@ -95,7 +100,7 @@ class ChatTemplate:
         self, dialect: Dialect, messages: list[Message], tools: Tools, prompt: bool
     ) -> dict[str, Any]:
         return self._variables | {
-            "messages": [dialect.adapt(message) for message in messages],
+            "messages": dialect.adapt(messages),
             "tools": tools or self._variables["tools"],
             "add_generation_prompt": prompt,
         }
@@ -107,19 +112,3 @@ def _find_replies(trace: Trace, messages: list[Message], edges: Edges) -> list[R
         previous_role = messages[group[0] - 1]["role"] if group[0] else ""
         replies.append(Reply(group, edges.trim(trace, ranges, previous_role)))
     return replies
-
-
-def _verify(trace: Trace, messages: list[Message], edges: Edges) -> None:
-    """Every word of a probe is on its side of the spans' edges."""
-    text = trace.text
-    replies = _find_replies(trace, messages, edges)
-    spans = [span for reply in replies for span in reply.spans]
-    written = " ".join(text[start:stop] for start, stop in spans)
-    read = " ".join(text[start:stop] for start, stop in gaps(spans, len(text)))
-    if probe.READ.search(written):
-        raise Rejected("untraceable", "the chat template prints other messages as a part of a reply")
-    if probe.WRITTEN.search(read):
-        raise Rejected("untraceable", "the chat template prints a reply outside its turn or its tags")
-    if messages is not probe.TOOL_TALK:  # A template may well have no tools.
-        for reply in replies:
-            check_reply(text, reply, messages)
