@@ -1,0 +1,48 @@
+"""What part of an update's loss is one batch's.
+
+The loss of an update is a mean over all its labels (or preference pairs), on all ranks. A mean of the batches'
+own means is something else wherever their counts differ, so each is weighed by its count.
+"""
+
+from collections.abc import Iterable
+
+import torch
+
+from batchwell._batch import Batch
+
+NO_LABEL = -100
+
+
+def holds_pairs(batch: Batch) -> bool:
+    return "completion_mask" in batch
+
+
+def real_rows(batch: Batch) -> int:
+    """A pair counts as one row."""
+    return int((~batch.info.filler).sum())
+
+
+def own_count(batch: Batch) -> torch.Tensor:
+    """What the batch's own mean loss is taken over."""
+    if "labels" in batch:
+        return (batch["labels"] != NO_LABEL).sum()
+    return torch.tensor(real_rows(batch))
+
+
+def total_count(update: Iterable[Batch]) -> int:
+    """The sum of `own_count` over these batches and all ranks, or 1 for none. The server knows it."""
+    infos = ((batch.info, "labels" in batch) for batch in update)
+    counts = (
+        info.loss_tokens if labelled else info._contents.step(info._index).records for info, labelled in infos
+    )
+    return max(sum(counts), 1)
+
+
+def weigh(mean: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    """The mean over no label is NaN, and counts as nothing. Any other NaN stays.
+
+    >>> weigh(torch.tensor([3.0, torch.nan, torch.nan]), torch.tensor([0.5, 0, 0.5]))
+    tensor([1.5000, 0.0000,    nan])
+    """
+    weight = weight.to(mean.device)
+    return torch.where(weight > 0, mean.float() * weight, 0)

@@ -1,0 +1,35 @@
+"""Keeps filler rows out of a trainer's losses and metrics."""
+
+from typing import Any
+
+import torch
+from accelerate.utils import gather, pad_across_processes, recursively_apply
+
+from batchwell._batch import Batch
+from batchwell._shares import holds_pairs, real_rows
+
+
+def without_filler_pairs(batch: Batch) -> Batch:
+    """A filler pair has no label, and still adds to a mean over pairs. A rank with nothing else keeps one."""
+    pairs, kept = len(batch.info.filler), max(real_rows(batch), 1)
+    if not holds_pairs(batch) or kept == pairs:
+        return batch
+    return Batch({key: torch.cat([rows[:kept], rows[pairs : pairs + kept]]) for key, rows in batch.items()})
+
+
+def gather_real_rows(tensors: Any, batch: Batch) -> Any:
+    """As accelerate's `gather`, but of a value for each row only the real ones, however many a rank has."""
+    real = real_rows(batch)
+    if holds_pairs(batch):
+        kept = {max(real, 1): real, 2 * max(real, 1): 2 * real, len(batch.info.filler): real}
+    else:
+        kept = {len(batch.info.filler): real}
+
+    def gather_one(tensor: torch.Tensor) -> Any:
+        if not tensor.ndim:
+            return gather(tensor)
+        lengths = gather(torch.tensor([kept.get(len(tensor), len(tensor))], device=tensor.device)).tolist()
+        parts = gather(pad_across_processes(tensor)).chunk(len(lengths))
+        return torch.cat([part[:length] for part, length in zip(parts, lengths, strict=True)])
+
+    return recursively_apply(gather_one, tensors)

@@ -1,0 +1,94 @@
+"""Epochs, steps and the saved position of one call of `Trainer.train`."""
+
+import math
+import sys
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from transformers import TrainerCallback, TrainerState
+
+from batchwell._batch import Batch
+from batchwell._dataset import BatchDataset
+from batchwell._progress import Progress
+from batchwell.errors import SpecError
+
+# In trainer_state.json, under "stateful_callbacks": {"state": the dataset's, "rows": done in its epoch}.
+STATE_KEY = "batchwell"
+
+
+class Training(TrainerCallback):
+    """Trainer derives its place from the number of steps, as if all epochs were equally long. This knows it."""
+
+    def __init__(self, dataset: BatchDataset, args: Any, checkpoint: str | None) -> None:
+        if dataset._spec.repeat and args.max_steps <= 0:
+            raise SpecError("An endless stream has no epochs to count. Pass max_steps, or repeat=False.")
+        self.progress = Progress(dataset)
+        self.epochs = sys.maxsize if args.max_steps > 0 else math.ceil(args.num_train_epochs)
+        self._args = args
+        self._step_rows = dataset._spec.batch_size * dataset._coordinates.world_size
+        self._rows = self.progress.place.step * self._step_rows
+        self._earlier_updates = 0
+        self._counts: dict[int, int] = {}
+        self._taken = 0
+        if checkpoint:
+            self._resume(checkpoint)
+
+    def count_updates(self) -> int:
+        """Of the whole run. Without `max_steps`, the server counts the steps of each epoch."""
+        if self._args.max_steps > 0:
+            return int(self._args.max_steps)
+        dataset, accumulation = self.progress.dataset, self._args.gradient_accumulation_steps
+        updates, done = self._earlier_updates, self._rows // self._step_rows
+        for epoch in range(self.progress.place.epoch, self.epochs):
+            dataset.set_epoch(epoch)
+            steps = self._counts[epoch] = dataset.count()
+            wanted = math.ceil(min(self._args.num_train_epochs - epoch, 1) * math.ceil(steps / accumulation))
+            updates += max(math.ceil((min(wanted * accumulation, steps) - done) / accumulation), 0)
+            done = 0
+        if not updates:
+            raise SpecError('The data fills no step. Pass a smaller batch_size, or last_step="fill".')
+        return updates
+
+    def first_epoch(self, state: TrainerState) -> int:
+        return self.progress.place.epoch if state.global_step < state.max_steps else self.epochs
+
+    def take(self, batches: Iterator[Batch], count: int) -> list[Batch]:
+        update = list(islice(batches, count))
+        self._taken = len(update)
+        return update
+
+    def on_epoch_begin(self, args: Any, state: TrainerState, control: Any, **_: Any) -> None:
+        self._record(state)
+
+    def on_step_end(self, args: Any, state: TrainerState, control: Any, **_: Any) -> None:
+        ended = self.progress.commit(self._taken)
+        self._rows = 0 if ended else self._rows + self._taken * self._step_rows
+        control.should_epoch_stop |= ended
+        self._record(state)
+
+    def on_epoch_end(self, args: Any, state: TrainerState, control: Any, **_: Any) -> None:
+        if self._rows and not control.should_training_stop:  # A callback has cut the epoch short.
+            self.progress.start_epoch(self.progress.place.epoch + 1)
+            self._rows = 0
+
+    def _record(self, state: TrainerState) -> None:
+        place = self.progress.place
+        state.stateful_callbacks[STATE_KEY] = {"state": place.to_dict(), "rows": self._rows}
+        state.epoch = place.epoch + self._rows / self._step_rows / (self._counts.get(place.epoch) or math.inf)
+
+    def _resume(self, checkpoint: str) -> None:
+        state = TrainerState.load_from_json(str(Path(checkpoint, "trainer_state.json")))
+        self._earlier_updates = state.global_step
+        if self._args.ignore_data_skip:
+            if not self.progress.place.position:
+                self.progress.start_epoch(int(state.epoch or 0))
+        elif saved := state.stateful_callbacks.get(STATE_KEY):
+            self.progress.load(saved["state"])
+            self._rows = saved["rows"]
+        else:
+            raise SpecError(
+                f"{checkpoint} holds no position of a BatchDataset, so another trainer saved it. "
+                "Pass ignore_data_skip=True to go on from the start of its epoch."
+            )
