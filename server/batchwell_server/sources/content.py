@@ -10,13 +10,14 @@ import sys
 import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 from batchwell.errors import DataError
 from batchwell_server.sources.extents import File
 from batchwell_server.sources.limits import MAX_READ_BYTES, MAX_WINDOW_BYTES
 from batchwell_server.sources.places import fetch
+from batchwell_server.sources.urls import scheme_of
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -114,10 +115,24 @@ def joined(pieces: Iterator[bytes]) -> io.BufferedReader:
     return io.BufferedReader(_Joined(pieces), _PIECE_BYTES)
 
 
-def stored_pieces(file: File, start: int = 0, size: int = _PIECE_BYTES) -> Iterator[bytes]:
-    """The stored bytes from `start` on, in pieces that grow: a glance stays cheap, and so does a long read."""
+@lru_cache(maxsize=1)
+def first_piece(file: File) -> bytes:
+    """Kept, since a file's form, its shape and its first chunk are read one after the other."""
+    return fetch(file, 0, _PIECE_BYTES)
+
+
+def check_unchanged(file: File) -> None:
+    """Let nothing that is kept in memory hide a change. A remote file is checked at its next fetch."""
+    first_piece.cache_clear()
+    if not scheme_of(file.url):
+        fetch(file, 0, 1)
+
+
+def stored_pieces(file: File, start: int = 0) -> Iterator[bytes]:
+    """The stored bytes from `start` on, in pieces that grow, so that a glance and a long read are cheap."""
+    size = _PIECE_BYTES
     while start < file.size:
-        yield fetch(file, start, start + size)
+        yield fetch(file, start, start + size) if start else first_piece(file)
         start, size = start + size, min(2 * size, _MAX_FETCH_BYTES)
 
 

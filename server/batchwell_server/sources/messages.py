@@ -1,6 +1,9 @@
 """Conversations and tools, from the forms in which they are published to OpenAI's."""
 
+import difflib
 import json
+import unicodedata
+from functools import lru_cache
 from typing import Any
 
 from batchwell_server.sources.faults import Fault, kind_of, quoted, too_deep
@@ -8,6 +11,7 @@ from batchwell_server.sources.limits import MAX_NESTING
 
 Message = dict[str, Any]
 
+_USUAL_ROLES = ("system", "user", "assistant")
 _SPEAKERS = {
     "human": "user",
     "prompter": "user",
@@ -22,7 +26,7 @@ _MEDIA_KEYS = ("image", "images", "image_url", "audio", "video", "videos")
 
 def read_messages(value: Any) -> list[Message]:
     """
-    >>> read_messages([{"from": "human", "value": "Hi"}, {"role": "assistant", "content": [{"text": "Yes?"}]}])
+    >>> read_messages([{"from": "human", "value": "Hi"}, {"from": "gpt", "value": [{"text": "Yes?"}]}])
     [{'role': 'user', 'content': 'Hi'}, {'role': 'assistant', 'content': 'Yes?'}]
     """
     value = parsed(value, "the conversation")
@@ -75,11 +79,13 @@ def parsed(value: Any, what: str) -> Any:
 def _read_message(given: Any) -> tuple[Message, bool]:
     if not isinstance(given, dict):
         raise Fault(f"is {kind_of(given)}, not an object")
-    message = {_KEYS.get(key.lower(), key): value for key, value in given.items() if value is not None}
+    message: Message = {
+        _KEYS.get(key.lower()) or key: value for key, value in given.items() if value is not None
+    }
     role = message.pop("role", None)
     if not isinstance(role, str) or not role.strip():
         raise Fault(f'has no "role" (its keys: {quoted(given)})')
-    role = role.strip().lower().replace("-", "_")
+    role = _read_role(role)
     content = message.pop("content", None)
     if media := [key for key in _MEDIA_KEYS if message.get(key)]:
         raise _not_text(media[0])
@@ -90,7 +96,6 @@ def _read_message(given: Any) -> tuple[Message, bool]:
     calls += _listed(message.pop("function_call", None) or None)
     if is_call := role in _CALLERS:
         role, calls, content = "assistant", _listed(parsed(content, "has a function call that")), None
-    role = _SPEAKERS.get(role, role)
     if (
         content is None
         and not calls
@@ -102,6 +107,15 @@ def _read_message(given: Any) -> tuple[Message, bool]:
     if message.get("weight", 1) not in (0, 1):
         raise Fault(f"has the weight {message['weight']!r:.20}, not 0 or 1")
     return {"role": role, "content": _read_content(content, role), **message}, is_call
+
+
+@lru_cache(maxsize=256)
+def _read_role(given: str) -> str:
+    """A template may have roles of its own. But a misspelt "assistant" would silently lose its loss."""
+    role = unicodedata.normalize("NFKC", given).strip().lower().replace("-", "_")
+    if role not in _USUAL_ROLES and (near := difflib.get_close_matches(role, _USUAL_ROLES, 1, 0.85)):
+        raise Fault(f'has the role {quoted([given])}, which looks like a misspelt "{near[0]}"')
+    return _SPEAKERS.get(role, role)
 
 
 def _read_content(content: Any, role: str) -> str:

@@ -1,4 +1,4 @@
-"""Readers that stand in the middle of an extent, kept so that its next chunk needs no reading from the start."""
+"""Readers that stand in the middle of an extent, kept so that its next chunk is near."""
 
 import sys
 from collections.abc import Hashable, Iterator
@@ -40,7 +40,7 @@ class Pool:
         reader.returned_at = self._returns
         self._readers.append(reader)
         while len(self._readers) > 1 and (len(self._readers) > MAX_READERS or self._held_bytes() > MAX_BYTES):
-            # Extents are read in turn, so the oldest reader is the next to be needed, unless it was abandoned.
+            # Extents are read in turn, so the oldest reader is needed next, unless it was abandoned.
             abandoned = self._returns - self._readers[0].returned_at > 2 * MAX_READERS
             del self._readers[0 if abandoned else -2]
 

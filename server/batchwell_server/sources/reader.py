@@ -11,13 +11,13 @@ import numpy as np
 from batchwell.errors import DataError
 from batchwell_server.sources.chunk import Chunk, Reading, Shape, record_error
 from batchwell_server.sources.columns import Column, Field, pick, read_field
+from batchwell_server.sources.content import check_unchanged
 from batchwell_server.sources.extents import Extent, File
 from batchwell_server.sources.faults import Fault
 from batchwell_server.sources.form import Form
 from batchwell_server.sources.formats import FORMATS
 from batchwell_server.sources.formats.blocks import Records, Row, Scan
 from batchwell_server.sources.limits import MAX_RECORD_BYTES
-from batchwell_server.sources.places import fetch
 from batchwell_server.sources.pool import Pool, Reader
 from batchwell_server.sources.shapes import Sample, detect, known_columns, possible_shapes
 from batchwell_server.sources.sniff import sniff
@@ -39,6 +39,7 @@ _pool = Pool()
 def read_chunk(extent: Extent, index: int, reading: Reading) -> Chunk:
     """Chunk `index` of the extent. Beyond its end, that is an empty last one."""
     file = extent.file
+    check_unchanged(file)
     shapes = tuple(possible_shapes(reading.shapes, reading.columns))
     form = sniff(file, reading.format, reading.encoding)
     _check_division(file, form)
@@ -113,10 +114,7 @@ def _sample(scan: Scan, on_error: str) -> Sample:
 
 def _read_records(scan: Scan, index: int) -> tuple[Records, bool]:
     file = scan.extent.file
-    if reader := _pool.take(scan, index):
-        fetch(file, 0, 1)  # What the reader holds would hide a change to the file.
-    else:
-        reader = Reader(scan, FORMATS[scan.form.format].read(scan))
+    reader = _pool.take(scan, index) or Reader(scan, FORMATS[scan.form.format].read(scan))
     for block in reader.blocks:
         reader.index += 1
         if file.single_chunk and not block.last:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from decimal import Decimal
+from functools import cached_property
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -31,9 +32,14 @@ class Role:
     names: tuple[str, ...]
     aliases: tuple[str | int, ...] = ()
 
+    @cached_property
+    def _column(self) -> Any:
+        # msgspec studies a struct's type once, and any other at every call.
+        return msgspec.defstruct("Column", [("values", self.ready)], array_like=True)
+
     def is_ready(self, values: list[Any]) -> bool:
         try:
-            msgspec.convert(values, self.ready)
+            msgspec.convert([values], self._column)
         except msgspec.ValidationError:
             return False
         return True
@@ -76,7 +82,7 @@ ROLES = {
     "messages": Role(
         read_messages, list[_Plain], ("messages",), ("conversations", "conversation", "dialogue", "chat", 0)
     ),
-    "tools": Role(read_tools, list[None], ("tools", "functions")),
+    "tools": Role(read_tools, list[None], ("tools", "functions"), ("input.tools",)),
     "system": Role(_read_system, list[None], ("system", "system_prompt", "system_message")),
     "prompt": Role(
         _read_turns,

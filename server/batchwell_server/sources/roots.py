@@ -42,8 +42,8 @@ class DataRoots:
         if urls.scheme_of(name):
             if urls.has_login(name):
                 raise AccessError(
-                    f"The URL for {urls.public(name)} holds a login. Credentials are the server's: "
-                    "put them in its environment or its --data-root."
+                    "A URL in the spec holds a login. Credentials are the server's: put them in its "
+                    "environment or its --data-root."
                 )
             return self._resolve_url(name)
         if urls.scheme_of(first) and not os.path.isabs(name):
@@ -126,14 +126,17 @@ def _read_root(root: str) -> str:
         raise SpecError(f"{scheme}:// is not supported. Use a path, or one of: {'://, '.join(SCHEMES)}://.")
     if urls.has_login(root) and not urls.is_web(root):
         raise SpecError(f"{urls.public(root)} can't take a login in its URL. Put it in the environment.")
-    if urls.is_web(root):
-        try:
-            urlsplit(root).port  # noqa: B018
-        except ValueError:
-            raise SpecError(
-                "A URL has no valid host and port. In a password, write / ? # as %2F %3F %23."
-            ) from None
+    if urls.is_web(root) and not _has_host(root):
+        raise SpecError("A URL has no valid host and port. In a password, write / ? # as %2F %3F %23.")
     return root
+
+
+def _has_host(url: str) -> bool:
+    try:
+        parts = urlsplit(url)
+        return bool(parts.hostname) and parts.port != 0 and urls.has_login(url) == ("@" in parts.netloc)
+    except ValueError:
+        return False
 
 
 def _path_of(url: str) -> str:

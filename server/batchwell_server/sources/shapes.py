@@ -15,7 +15,7 @@ from batchwell_server.sources.roles import ROLES
 # What Alpaca and its like keep beside a prompt's column, and which is part of the prompt.
 _CONTEXTS: dict[Column, tuple[str, ...]] = {"instruction": ("input", "context"), "question": ("context",)}
 _HISTORY = ("history",)
-# Last resorts for optional roles: the answer to score a generation by, and the turns before a preferred reply.
+# Last resorts for spare roles: the answer to score a generation by, and the turns before a choice.
 _FALLBACKS = {"response": ("reward_model.ground_truth",), "prompt": ("conversations", "messages")}
 
 
@@ -44,7 +44,7 @@ class Sample:
             names += [f"{key}.{inner}" for inner in value] if isinstance(value, dict) and value else [key]
         return (
             f"{self.name} {problem}. Its columns: {quoted(names)}.\nSay which to read, as in "
-            f"columns={json.dumps(columns, ensure_ascii=False)}. In a file with no header, number them from 0."
+            f"columns={json.dumps(columns, ensure_ascii=False)}. With no header, number them from 0."
         )
 
 
@@ -74,10 +74,12 @@ def detect(sample: Sample, shapes: Sequence[Shape], columns: Mapping[str, Column
     for role, column in columns.items():
         if not sample.has(column):
             raise DataError(sample.refusal(f"has no column {quoted([column])}", {**columns, role: "..."}))
-    fits = [fields for shape in shapes if (fields := _fit(sample, shape, columns))]
+    fits = [
+        fields for shape in shapes if (fields := _fit(sample, shape, columns, _spare_roles(shape, shapes)))
+    ]
     if not fits:
         wanted = ", or ".join(" and ".join(shape.required) for shape in shapes)
-        shape = max(shapes, key=lambda shape: len(shape.required) <= len(sample.keys) and len(shape.required))
+        shape = max(shapes, key=lambda shape: len(shape.required))
         example = dict.fromkeys(shape.required, "...") | dict(columns)
         raise DataError(sample.refusal(f"has no columns that are known to hold {wanted}", example))
     usable = [fields for fields in fits if all(_is_usable(sample, one) for one in fields if one.required)]
@@ -89,12 +91,18 @@ def detect(sample: Sample, shapes: Sequence[Shape], columns: Mapping[str, Column
     return best
 
 
-def _fit(sample: Sample, shape: Shape, columns: Mapping[str, Column]) -> tuple[Field, ...]:
+def _spare_roles(shape: Shape, shapes: Sequence[Shape]) -> set[str]:
+    """The roles that the task can do without."""
+    others = [set(other.required) for other in shapes]
+    return {*shape.optional, *(role for role in shape.required if set(shape.required) - {role} in others)}
+
+
+def _fit(sample: Sample, shape: Shape, columns: Mapping[str, Column], spare: set[str]) -> tuple[Field, ...]:
     """Nothing if a required role has no column."""
     options = {
         role: [Field(role, (columns[role],), role in shape.required)]
         if role in columns
-        else _candidates(sample, role, role in shape.required, columns)
+        else _candidates(sample, role, role in shape.required, role in spare, columns)
         for role in (*shape.required, *shape.optional)
     }
     if not all(options[role] for role in shape.required):
@@ -114,7 +122,9 @@ def _fit(sample: Sample, shape: Shape, columns: Mapping[str, Column]) -> tuple[F
     return tuple(fields)
 
 
-def _candidates(sample: Sample, role: str, required: bool, given: Mapping[str, Column]) -> list[Field]:
+def _candidates(
+    sample: Sample, role: str, required: bool, spare: bool, given: Mapping[str, Column]
+) -> list[Field]:
     taken = set(map(fold, given.values()))
 
     def field(column: Column) -> Field:
@@ -128,13 +138,12 @@ def _candidates(sample: Sample, role: str, required: bool, given: Mapping[str, C
     joined = {name for one in found for name in one.context}
     found = [one for one in found if one.columns[0] not in joined]
     usable = [one for one in found if _is_usable(sample, one)]
-    if required:
-        return usable or found[:1]
-    for fallback in (Field(role, (name,)) for name in _FALLBACKS.get(role, ()) if not usable):
+    for fallback in map(field, _FALLBACKS.get(role, ()) if spare and not usable else ()):
         values = list(filter(None, sample.values(fallback)))
         if values and (role != "prompt" or as_messages(values[0], "user")[-1]["role"] != "assistant"):
             return [fallback]
-    return usable
+    # A column with no usable value is still the one to name in the record's error.
+    return usable or found[:required]
 
 
 def _is_named(field: Field) -> bool:
@@ -146,7 +155,7 @@ def _is_usable(sample: Sample, field: Field) -> bool:
 
 
 def _agree(sample: Sample, first: Sequence[Field], second: Sequence[Field]) -> bool:
-    """Whether the second reading only repeats words of the first, as a prompt beside its conversation does."""
+    """Whether the second reading only repeats words of the first, like a prompt beside its conversation."""
 
     def words(fields: Sequence[Field]) -> list[list[str]]:
         rows = zip(*(sample.values(field) for field in fields if field.required), strict=True)

@@ -32,7 +32,8 @@ _NOT_DATA = (
     (rb"PK\x03\x04", "a zip archive or a spreadsheet. Unpack it, or save it as CSV"),
     (rb"(?s).{257}ustar(\0|  \0)", "a tar archive. Unpack it"),
     (
-        rb"\x89PNG|\xff\xd8\xff|%PDF-\d|\xd0\xcf\x11\xe0|7z\xbc\xaf|Rar!\x1a|\x04\x22\x4d\x18|\x93NUMPY|SQLite format 3\0",
+        rb"\x89PNG|\xff\xd8\xff|%PDF-\d|\xd0\xcf\x11\xe0|7z\xbc\xaf|Rar!\x1a"
+        rb"|\x04\x22\x4d\x18|\x93NUMPY|SQLite format 3\0",
         f"a binary file in none of the formats ({', '.join(FORMATS)}). Convert it, or leave it out",
     ),
 )

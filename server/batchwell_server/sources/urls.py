@@ -30,8 +30,7 @@ def public(name: str) -> str:
     """
     if not scheme_of(name):
         return name
-    name = re.sub(r"://[^/]*@", "://", name, count=1)
-    return re.split("[?#]", name)[0] if is_web(name) else name
+    return re.sub(r"://[^/]*@", "://", re.split("[?#]", name)[0] if is_web(name) else name, count=1)
 
 
 def below(url: str, root: str) -> str | None:
@@ -41,9 +40,9 @@ def below(url: str, root: str) -> str | None:
     ('a/b.jsonl', None)
     """
     inner, outer = _segments(url), _segments(root)
-    path = "/".join(inner[2:])
-    # Some servers decode twice, or take a backslash or a semicolon for the end of a segment.
-    if inner[: len(outer)] != outer or ".." in re.split(r"[/\\;]", unquote(unquote(path))):
+    # Some software decodes twice, drops white space, or ends a segment at a backslash or a semicolon.
+    path = re.sub(r"[\0- ]", "", unquote(unquote("/".join(inner[2:]))))
+    if inner[: len(outer)] != outer or ".." in re.split(r"[/\\;]", path):
         return None
     return "/".join(inner[len(outer) :])
 

@@ -83,7 +83,8 @@ def _sizes(array: Any) -> Ints:
     if isinstance(kind, pa.BaseExtensionType):
         return _sizes(array.storage)
     if pa.types.is_dictionary(kind):
-        return np.append(_sizes(array.dictionary), 0)[np.asarray(array.indices.cast("int64").fill_null(-1))]
+        indices = np.asarray(array.indices.cast("int64").fill_null(-1), np.int64)
+        return np.append(_sizes(array.dictionary), 0)[indices]
     if pa.types.is_struct(kind):
         return sum(map(_sizes, array.flatten()), np.zeros(len(array), np.int64))
     if pa.types.is_map(kind):

@@ -5,6 +5,7 @@ import re
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain, islice
 from typing import NamedTuple
 
@@ -40,6 +41,8 @@ class _Table:
     names: list[str] | list[int]
     # The line of the header, or the one above the first record.
     line: int
+    # Whether a space follows each separator, as the header shows.
+    spaced: bool = False
 
 
 def read_csv(scan: Scan) -> Iterator[Block]:
@@ -51,7 +54,10 @@ def read_tsv(scan: Scan) -> Iterator[Block]:
 
 
 def _read(scan: Scan, usual: str) -> Iterator[Block]:
-    lines = (line.decode(errors="surrogateescape") for line in each_line(scan))
+    # A carriage return alone ends a row too.
+    lines = (
+        part.decode(errors="surrogateescape") for line in each_line(scan) for part in line.splitlines(True)
+    )
     head, size = [], 0
     for line in lines:
         head.append(line)
@@ -67,13 +73,14 @@ def _read(scan: Scan, usual: str) -> Iterator[Block]:
             lambda index: f"{scan.name}, line {rows[index - before].line}",
         )
 
-    rows = _split(chain(head, lines), table.separator, scan.name)
+    rows = _split(chain(head, lines), table.separator, scan.name, table.spaced)
     # Files that were joined repeat their header.
-    records = ((row.size, row) for row in rows if row.line > table.line and row.values != table.names)
+    header = table.names if len(table.names) > 1 else None
+    records = ((row.size, row) for row in rows if row.line > table.line and row.values != header)
     return cut(records, scan.chunk_bytes, parse)
 
 
-def _split(lines: Iterable[str], separator: str, name: str) -> Iterator[_Cells]:
+def _split(lines: Iterable[str], separator: str, name: str, spaced: bool = False) -> Iterator[_Cells]:
     """The rows that are not blank. Broken quoting costs one line, and reading goes on with the next."""
     source, again, taken = iter(lines), deque[str](), list[str]()
     number, size = 1, 0
@@ -87,7 +94,8 @@ def _split(lines: Iterable[str], separator: str, name: str) -> Iterator[_Cells]:
                 raise oversized(f"{name}, line {number}")
             yield line
 
-    reader = csv.reader(feed(), delimiter=separator, strict=True)
+    new_reader = partial(csv.reader, delimiter=separator, skipinitialspace=spaced, strict=True)
+    reader = new_reader(feed())
     while True:
         values: list[str] | Fault
         try:
@@ -97,7 +105,7 @@ def _split(lines: Iterable[str], separator: str, name: str) -> Iterator[_Cells]:
         except csv.Error as error:
             again.extendleft(reversed(taken[1:]))
             del taken[1:]
-            reader, size = csv.reader(feed(), delimiter=separator, strict=True), len(taken[0])
+            reader, size = new_reader(feed()), len(taken[0])
             if separator == "\t":  # Many TSV files know no quoting, so their quotes are text.
                 values = taken[0].rstrip("\r\n").split("\t")
             else:
@@ -112,41 +120,47 @@ def _split(lines: Iterable[str], separator: str, name: str) -> Iterator[_Cells]:
 
 def _find_table(head: list[str], usual: str, scan: Scan) -> _Table:
     declared = _DECLARED.fullmatch(head[0]) if head else None
-    separators = declared[1] if declared else dict.fromkeys(usual + _SEPARATORS)
-    readings = [_try_table(head, separator, bool(declared), scan) for separator in separators]
-    table = max(readings, key=lambda reading: reading[0])[1]
-    counts = Counter(name for name in map(fold, table.names) if name in scan.needed)
-    if twice := [name for name, count in counts.items() if count > 1 and table.names.count(name) > 1]:  # type: ignore[arg-type]
+    numbers = [column for column in scan.known if isinstance(column, int)]
+    best: tuple[int, float] = (-1, 0)
+    table = _Table(usual, [], 0)
+    for separator in declared[1] if declared else dict.fromkeys(usual + _SEPARATORS):
+        split = islice(_split(head, separator, scan.name), bool(declared), None)
+        if not (rows := [(row.line, row.values) for row in split if isinstance(row.values, list)]):
+            continue
+        width = Counter(len(values) for _, values in rows).most_common(1)[0][0]
+        if numbers:
+            # A first row with known names in the very columns to be read is a header after all.
+            line, first = rows[0]
+            is_header = all(at < len(first) and fold(first[at]) in scan.known for at in numbers)
+            found = _Table(separator, list(range(width)), line - (not is_header))
+        else:
+            line, names = _find_header(rows[:_TITLE_ROWS], width, scan)
+            if spaced := len(names) > 1 and all(name[:1] == " " for name in names[1:]):
+                names = next(csv.reader([head[line - 1]], delimiter=separator, skipinitialspace=True))
+            found = _Table(separator, names, line, spaced)
+        regular = sum(len(values) == len(found.names) > 1 for _, values in rows) / len(rows)
+        fit = (
+            0 if numbers else _count_known(found.names, scan),
+            regular * (separator == usual or regular > 0.9),
+        )
+        if fit > best:
+            best, table = fit, found
+    counts = Counter[str | int](table.names)
+    if twice := [name for name, count in counts.items() if count > 1 and fold(name) in scan.needed]:
         raise DataError(f"{scan.name} has two columns named {quoted(twice)}. Rename one of them.")
     return table
 
 
-def _try_table(
-    head: list[str], separator: str, declared: bool, scan: Scan
-) -> tuple[tuple[float, ...], _Table]:
-    """The table that this separator gives, and how well it fits."""
-    split = islice(_split(head, separator, scan.name), declared, None)
-    rows = [(row.line, row.values) for row in split if isinstance(row.values, list)]
-    if not rows:
-        return (), _Table(separator, [], declared)
-    width, regular = Counter(len(values) for _, values in rows).most_common(1)[0]
-    fit = (regular / len(rows) if width > 1 else 0,)
+def _find_header(rows: list[tuple[int, list[str]]], width: int, scan: Scan) -> tuple[int, list[str]]:
+    """What stands above the header is a title. But one known word in a record doesn't make it the header."""
+    full = next((line for line, values in rows if sum(map(bool, values)) >= max(width, 2)), rows[-1][0])
+    named = [row for row in rows if _count_known(row[1], scan) >= (1 if row[0] <= full else 2)]
+    wide = [row for row in named if len(row[1]) >= width and sum(map(bool, row[1])) >= min(width, 2)]
+    return (wide or named or [row for row in rows if len(row[1]) >= width] or rows)[0]
 
-    def known(values: list[str]) -> int:
-        return len(scan.known.intersection(map(fold, values)))
 
-    # The header is the first full row with a known name. What stands above it is a title.
-    titled = [(line, values) for line, values in rows[:_TITLE_ROWS] if known(values)]
-    full = next((line, values) for line, values in rows if len(values) == width)
-    line, names = next(((line, values) for line, values in titled if len(values) >= width), full)
-    if any(isinstance(column, int) for column in scan.known):
-        # Numbers are for a file with no header, but a first row of nothing but known names is no record.
-        line, names = rows[0]
-        is_header = known(names) == len(names)
-        return fit, _Table(separator, list(range(width)), line if is_header else line - 1)
-    if not known(names) and titled:
-        line, names = titled[0]
-    return (known(names), *fit), _Table(separator, names, line)
+def _count_known(names: Iterable[str | int], scan: Scan) -> int:
+    return len(scan.known.intersection(map(fold, names)))
 
 
 def _row(values: list[str] | Fault, table: _Table) -> Row | Fault:

@@ -15,8 +15,10 @@ from batchwell_server.sources.formats.blocks import Block, Records, Scan, cut, f
 from batchwell_server.sources.formats.jsonl import parse_records
 from batchwell_server.sources.formats.lines import oversized
 from batchwell_server.sources.limits import MAX_RECORD_BYTES
+from batchwell_server.sources.roles import ROLES
 
 _WRAPPERS = ("data", "dataset", "records", "rows", "items", "examples", "instances", "samples", "results")
+_ROLE_NAMES = {name for role in ROLES.values() for name in (*role.names, *role.aliases)}
 _PIECE_BYTES = 64 << 10
 # An error this near the end of what was read may come from a word or an escape that is cut in two.
 _TOKEN_BYTES = 16
@@ -121,15 +123,23 @@ def _is_whole(line: bytes) -> bool:
 def _is_wrapped(head: bytes) -> bool:
     with suppress(DataError):
         cursor = _Cursor(io.BytesIO(head), "")
-        return cursor.take("{") and _seek_records(cursor)
+        return (
+            cursor.take("{")
+            and _seek_records(cursor, first=True)
+            and cursor.take("[")
+            and cursor.peek() in "{]"
+        )
     return False
 
 
-def _seek_records(cursor: _Cursor) -> bool:
-    """Go through an object up to its next array of records, or else past its end."""
+def _seek_records(cursor: _Cursor, first: bool = False) -> bool:
+    """Go through an object up to its next array of records, or else past its end. The `first` time, stop
+    at a key which shows that the object is itself a record."""
     while not cursor.take("}"):
         key = cursor.value().decode("latin-1").strip('"')
         cursor.expect(":")
+        if first and fold(key) in _ROLE_NAMES:
+            return False
         if fold(key) in _WRAPPERS and cursor.peek() == "[":
             return True
         cursor.value()

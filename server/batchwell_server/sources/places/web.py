@@ -1,0 +1,156 @@
+"""Files on a web server. A folder is the page of links that the server shows for it."""
+
+import html
+import re
+import tempfile
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from itertools import islice
+from typing import IO
+from urllib.parse import unquote, urljoin
+
+import xxhash
+from requests import Response
+
+from batchwell.errors import DataError
+from batchwell_server.sources import urls
+from batchwell_server.sources.extents import File
+from batchwell_server.sources.faults import changed
+from batchwell_server.sources.limits import MAX_COPY_BYTES, MAX_FILES, MAX_NESTING, MAX_RECORD_BYTES
+from batchwell_server.sources.places.http import body, get
+from batchwell_server.sources.places.retries import Transient
+from batchwell_server.sources.places.walk import listed, split_glob, walk
+from batchwell_server.sources.roots import DataRoots
+
+_LISTING_THREADS = 16
+_MAX_COPIES = 256
+# Marks the version of a file whose server tells none, so that its content has to.
+_HASHED = "hash-"
+
+_LINK = re.compile(r"""<a\s[^<>]*?href=["']([^"'<>]+)""", re.IGNORECASE)
+_RANGE = re.compile(r"bytes (?:(\d+)-\d+|\*)/(\d+)")
+
+# Whole files from servers that ignore ranges. The one used longest ago comes first.
+_copies: dict[File, IO[bytes]] = {}
+_copies_lock = threading.Lock()
+
+
+def find_file(url: str, roots: DataRoots) -> File | None:
+    name = roots.name_of(url)
+    request = partial(get, url, name, roots.redirects)
+
+    def glance(response: Response) -> tuple[int, str] | None:
+        is_page = "html" in response.headers.get("Content-Type", "") and urls.public(response.url).endswith(
+            "/"
+        )
+        return None if is_page else _identify(response)
+
+    found = None if "*" in unquote(urls.public(url)) else request(glance, (0, 1))
+    if found and not found[1]:
+        found = get(url, name, roots.redirects, lambda response: _download(response, name, lambda _: None))
+    return found and listed(name, url, *found, roots.redirects)
+
+
+def find_files(url: str, roots: DataRoots) -> Iterator[File]:
+    def children(folder: str, wanted: Callable[[str], bool]) -> Iterator[tuple[str, str, bool]]:
+        page = get(roots.resolve(f"{folder}/"), roots.name_of(folder), roots.redirects, _read_page) or ""
+        links = {urls.public(urljoin(f"{folder}/", html.unescape(link))) for link in _LINK.findall(page)}
+        if folder.count("/") > MAX_NESTING:
+            raise DataError(
+                f"{roots.name_of(url)} has folders nested over {MAX_NESTING} deep. Check its links."
+            )
+        for link in sorted(links):
+            name = urls.is_web(link) and urls.below(link, folder)
+            if name and "/" not in name and wanted(name):
+                yield name, link.rstrip("/"), link.endswith("/")
+
+    start, pattern = split_glob(urls.public(url))
+    links = islice(walk(start, list(map(unquote, pattern)), children), MAX_FILES + 1)
+
+    def describe(link: str) -> File:
+        if file := find_file(roots.resolve(link), roots):
+            return file
+        raise DataError(f"{roots.name_of(link)} is in its folder's listing, but is no file. Check the link.")
+
+    with ThreadPoolExecutor(_LISTING_THREADS) as threads:
+        return iter(list(threads.map(describe, links)))
+
+
+def fetch(file: File, start: int, stop: int) -> bytes:
+    def read(response: Response) -> bytes:
+        if _identify(response)[1] != file.version:
+            raise changed(file.name)
+        sent = _RANGE.match(response.headers.get("Content-Range", ""))
+        if int(sent[1] or -1 if sent else 0) != start:
+            return b""
+        data: bytes = response.raw.read(stop - start)
+        if len(data) == stop - start:
+            return data
+        if sent and response.headers.get("Content-Length") == str(len(data)):
+            return data  # The server limits the length of a range.
+        raise Transient("the connection was dropped")
+
+    data = b""
+    if file not in _copies and not file.version.startswith(_HASHED):
+        if (part := get(file.url, file.name, file.redirects, read, (start, stop))) is None:
+            raise changed(file.name)
+        data = part
+    if not data:
+        return _read_copy(file, start, stop)
+    return data + fetch(file, start + len(data), stop) if len(data) < stop - start else data
+
+
+def _identify(response: Response) -> tuple[int, str]:
+    """The file's size and version. The version is empty where the server doesn't tell both."""
+    headers = response.headers
+    if response.status_code == 416:
+        return 0, "empty"
+    if response.status_code == 206:
+        size = sent[2] if (sent := _RANGE.match(headers.get("Content-Range", ""))) else None
+    else:
+        size = headers.get("Content-Length")
+    tag = headers.get("ETag", "").removeprefix("W/") or headers.get("Last-Modified")
+    return (int(size), f"{size}-{tag}") if size and tag else (0, "")
+
+
+def _read_page(response: Response) -> str:
+    is_page = "html" in response.headers.get("Content-Type", "")
+    page: bytes = response.raw.read(MAX_RECORD_BYTES + 1, decode_content=True) if is_page else b""
+    if len(page) > MAX_RECORD_BYTES:
+        raise DataError(f"A folder's page is larger than {MAX_RECORD_BYTES >> 20} MiB. Split the folder.")
+    return page.decode(errors="replace")
+
+
+def _download(response: Response, name: str, write: Callable[[bytes], object]) -> tuple[int, str]:
+    size, digest = 0, xxhash.xxh3_128()
+    for piece in body(response):
+        size += len(piece)
+        if size > MAX_COPY_BYTES:
+            raise DataError(
+                f"{name} is larger than {MAX_COPY_BYTES >> 30} GiB, which is the limit for a host that "
+                "serves no ranges or no ETag. Serve it with both, or copy it."
+            )
+        digest.update(piece)
+        write(piece)
+    return size, _HASHED + digest.hexdigest()
+
+
+def _read_copy(file: File, start: int, stop: int) -> bytes:
+    def download(response: Response) -> IO[bytes] | None:
+        copy = tempfile.TemporaryFile()  # noqa: SIM115
+        size, hashed = _download(response, file.name, copy.write)
+        return copy if size == file.size and file.version in (hashed, _identify(response)[1]) else None
+
+    with _copies_lock:
+        copy = _copies.pop(file, None) or get(file.url, file.name, file.redirects, download)
+        if not copy:
+            raise changed(file.name)
+        while _copies and (
+            len(_copies) >= _MAX_COPIES or sum(one.size for one in (file, *_copies)) > MAX_COPY_BYTES
+        ):
+            _copies.pop(next(iter(_copies))).close()
+        _copies[file] = copy
+        copy.seek(start)
+        return copy.read(stop - start)
