@@ -1,4 +1,3 @@
-
 import pytest
 
 from batchwell import DataError, SpecError

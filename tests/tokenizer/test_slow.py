@@ -36,6 +36,13 @@ def test_its_code_never_runs_without_the_operators_flag(tmp_path):
     assert (tmp_path / "ran").exists()
 
 
+def test_a_failure_of_its_own_code_is_called_that(tmp_path):
+    code = save_slow(tmp_path) / "tokenization_pieces.py"
+    code.write_text(code.read_text().replace("self.pieces = ", "pieces = "))
+    with pytest.raises(SpecError, match=r"AttributeError.*Its own code failed"):
+        load_tokenizer("own", tmp_path, (), True)
+
+
 def test_ids_equal_the_reference(ours, theirs):
     texts = random_texts(1, 300, extra=["</s>"])
     assert ours.encode(texts).tolist() == [theirs.encode(text, add_special_tokens=False) for text in texts]

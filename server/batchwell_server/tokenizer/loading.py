@@ -116,7 +116,7 @@ def _describe(reference: Reference, name: str, content: str) -> Vocabulary:
         suffix=suffix,
         chat_templates={"default": templates} if isinstance(templates, str) else dict(templates),
         position_offset=(tokenizer.pad_token_id or 0) + 1 if counts_from_pad else 0,
-        own_target_mode=hasattr(reference, "_switch_to_target_mode"),
+        own_target_mode=hasattr(tokenizer, "_switch_to_target_mode"),
     )
 
 

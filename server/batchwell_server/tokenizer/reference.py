@@ -7,6 +7,7 @@ import json
 import os
 import sys
 import tempfile
+import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -132,10 +133,14 @@ def _explain(origin: Origin, error: Exception) -> BatchwellError:
                 f'The server can\'t reach the hub for the tokenizer "{name}", and has no copy in its hub '
                 "cache. Try again, or save the tokenizer in a folder under a data root and pass that."
             )
-    return SpecError(
-        f'The tokenizer "{name}" can\'t be loaded ({type(error).__name__}: {str(error).strip()[:500]}). '
-        "Pass a hub name, or a folder that tokenizer.save_pretrained() wrote."
-    )
+    fault = f"{type(error).__name__}: {str(error).strip()[:500]}"
+    remedy = "Pass a hub name, or a folder that tokenizer.save_pretrained() wrote."
+    if any("transformers_modules" in frame.filename for frame in traceback.extract_tb(error.__traceback__)):
+        remedy = (
+            "Its own code failed, perhaps as it was written for an older transformers. Mend a copy in a "
+            "folder: docs/tasks.md has the edit for ChatGLM-6B."
+        )
+    return SpecError(f'The tokenizer "{name}" can\'t be loaded ({fault}). {remedy}')
 
 
 def _status(error: BaseException) -> int | None:
