@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from batchwell_server.chat.messages import Message, Rejected, functions_of, reasoning_of
 from batchwell_server.chat.spans import Span, gaps
@@ -10,7 +10,8 @@ from batchwell_server.chat.spans import Span, gaps
 _TAG_OR_WORDS = re.compile(r"<[^<>\s]*>|(\w+(?: \w+)*)")
 
 
-class Reply(NamedTuple):
+@dataclass(slots=True)
+class Reply:
     # The indices of its messages: one, unless the template merges neighbours into one turn.
     messages: list[int]
     spans: list[Span]
@@ -37,7 +38,9 @@ def check_reply(text: str, reply: Reply, messages: list[Message]) -> bool:
 
     Templates drop parts of a reply on purpose: earlier reasoning, or the words before a tool call.
     """
-    written = "\0".join([text[start:stop] for start, stop in reply.spans])
+    written = ""
+    for start, stop in reply.spans:
+        written += text[start:stop]
     whole = True
     for index in reply.messages:
         message = messages[index]
@@ -54,9 +57,14 @@ def check_reply(text: str, reply: Reply, messages: list[Message]) -> bool:
 
 def check_context(text: str, spans: list[Span], messages: list[Message]) -> None:
     """Reject a conversation with a message of another role that is printed only in `spans`, or not at all."""
-    context = "\0".join([text[start:stop] for start, stop in gaps(spans, len(text))])
+    context = ""
+    opening = spans[0][0] if spans else len(text)
     for index, message in enumerate(messages):
-        if message["role"] != "assistant" and not _share_found(message["content"], context):
+        # Most messages stand, as they are, before the first span.
+        if message["role"] == "assistant" or text.find(message["content"], 0, opening) >= 0:
+            continue
+        context = context or "\0".join([text[start:stop] for start, stop in gaps(spans, len(text))])
+        if not _share_found(message["content"], context):
             raise _vanished(index, f'of the role "{message["role"][:50]}"')
 
 

@@ -65,7 +65,7 @@ class Edges:
             stop = start + len(text[start:printed].removesuffix(separator).rstrip())
         else:
             stop = self._through_control_token(text, printed, len(text))
-        if last and self.eos and not text.endswith(self.eos, start, stop) and text[stop:].strip() == self.eos:
+        if last and self.eos and text[stop:].strip() == self.eos and not text.endswith(self.eos, start, stop):
             # The template ends a finished conversation with eos, and the model may stop on nothing else.
             return len(text.rstrip())
         return stop

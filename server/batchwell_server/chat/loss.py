@@ -17,11 +17,13 @@ def train_replies(
     for reply in template.replies(trace, messages):
         whole = check_reply(trace.text, reply, messages)
         written += reply.spans
-        chosen = [index >= first and messages[index].get("weight") != 0 for index in reply.messages]
-        if all(chosen):
+        chosen = 0
+        for index in reply.messages:
+            chosen += index >= first and messages[index].get("weight") != 0
+        if chosen == len(reply.messages):
             trained += reply.spans
             all_whole &= whole
-        elif any(chosen):
+        elif chosen:
             raise Rejected(
                 "untraceable",
                 f"the chat template merges message {reply.messages[0] + 1} and the next into one turn, "

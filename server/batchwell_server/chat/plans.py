@@ -59,19 +59,23 @@ class Planner:
         shape, texts = _take_apart(messages)
         if not shape:
             return None
-        if shape not in self._plans:
-            # Planning costs more than rendering, so it waits until a shape comes again.
-            if shape not in self._seen:
-                if len(self._seen) == _MAX_SHAPES:
-                    self._seen.clear()
-                    self._plans.clear()
-                self._seen.add(shape)
-                return None
+        try:
+            plan = self._plans[shape]
+        except KeyError:
+            plan = self._meet(shape, messages, len(texts))
+        return plan.fill(texts) if plan else None
+
+    def _meet(self, shape: _Shape, messages: list[Message], text_count: int) -> _Plan | None:
+        """Planning costs more than rendering, so it waits until a shape comes again."""
+        if shape in self._seen:
             self._plans[shape] = None
             with suppress(Revealing, Rejected, SpecError):
-                self._plans[shape] = self._plan(messages, len(texts))
-        plan = self._plans[shape]
-        return plan.fill(texts) if plan else None
+                self._plans[shape] = self._plan(messages, text_count)
+        elif len(self._seen) == _MAX_SHAPES:
+            self._seen.clear()
+            self._plans.clear()
+        self._seen.add(shape)
+        return self._plans.get(shape)
 
     @cached_property
     def _watched(self) -> tuple[WatchingSandbox, Tracer]:

@@ -148,7 +148,7 @@ def _find_headers_after_tool(render: Render, headers: tuple[str, ...]) -> tuple[
         return headers
     if not (trace.replies and trace.replies[-1]):
         return headers
-    own = _find_headers(prompt, trace, [trace._replace(replies=trace.replies[-1:])])
+    own = _find_headers(prompt, trace, [replace(trace, replies=trace.replies[-1:])])
     return _longest_first(*own or (), *headers)
 
 

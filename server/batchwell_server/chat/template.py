@@ -108,7 +108,7 @@ class ChatTemplate:
 
 def _find_replies(trace: Trace, messages: list[Message], edges: Edges) -> list[Reply]:
     replies = []
-    for group, ranges in zip(group_messages(messages, len(trace.replies)), trace.replies, strict=True):
+    for turn, group in enumerate(group_messages(messages, len(trace.replies))):
         previous_role = messages[group[0] - 1]["role"] if group[0] else ""
-        replies.append(Reply(group, edges.trim(trace, ranges, previous_role)))
+        replies.append(Reply(group, edges.trim(trace, trace.replies[turn], previous_role)))
     return replies

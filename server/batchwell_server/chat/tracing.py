@@ -19,7 +19,8 @@ from batchwell_server.chat.sandbox import Budget, GenerationTag, Sandbox, budget
 from batchwell_server.chat.spans import Span
 
 
-class Trace(NamedTuple):
+@dataclass(slots=True)
+class Trace:
     text: str
     # For each turn of the assistant: what it printed or, where the template has tags, what it tagged.
     # A turn has several ranges where it prints another message in its midst, such as a tool's result.
