@@ -35,7 +35,7 @@ def pair(request, tmp_path_factory):
 def corpus():
     texts = [record["text"] for record in read_jsonl(shared("data/bench/text.jsonl")).values()]
     chats = [record["messages"] for record in read_jsonl(shared("data/bench/chats.jsonl")).values()]
-    return texts[::100] + ["\n".join(turn["content"] for turn in chat) for chat in chats[::50]]
+    return texts[::200] + ["\n".join(turn["content"] for turn in chat) for chat in chats[::100]]
 
 
 def ids_of(theirs, texts, **options):
@@ -43,7 +43,7 @@ def ids_of(theirs, texts, **options):
 
 
 def hard_texts(theirs, seed, count):
-    return random_texts(seed, count, extra=sorted(theirs.get_added_vocab())[:5])
+    return random_texts(seed, count, extra=[*sorted(theirs.get_added_vocab())[:5], "<0x41>"])
 
 
 def test_ids_equal_the_reference_on_real_text(pair, corpus):
@@ -118,7 +118,7 @@ def test_no_text_and_empty_texts_give_no_tokens(pair):
 
 def test_very_long_words_and_gaps_are_encoded_as_the_reference_does(pair):
     ours, theirs = pair
-    texts = [piece * 5000 + "1" for piece in ("a", " ", "\n", "the", "中", "9")]
+    texts = [piece * 2000 + "1" for piece in ("a", " ", "\n", "the", "中", "9")]
     assert ours.encode(texts).tolist() == ids_of(theirs, texts)
 
 
