@@ -8,6 +8,12 @@ from typing import Any
 
 _MUCH = 0.05
 _GROUPS = ("dropped", "skipped", "cut", "noted")
+# The notes that are worth a warning: above what share of the records, and what they say of a record.
+_NOTES = {
+    "quoted_special": (0, "quote a special token in their text"),
+    "reply_shortened": (_MUCH, "lose a part of a trained reply, such as its reasoning, in the chat template"),
+    "no_stop_token": (_MUCH, "end in a reply with no stop token, so they don't teach the model to stop"),
+}
 
 _log = logging.getLogger("batchwell")
 
@@ -53,8 +59,9 @@ class Tally:
                 yield group, f"{_share(lost, wanted)} records were {group} ({reasons})"
         if (cut := report["cut"].get("tokens", 0)) > _MUCH * (tokens + cut):
             yield "cut", f"{_share(cut, tokens + cut)} tokens were cut from examples that are too long"
-        if quoting := report["noted"].get("quoted_special"):
-            yield "quoted", f"{quoting:,} records quote a special token in their text"
+        for note, (share, meaning) in _NOTES.items():
+            if (count := report["noted"].get(note, 0)) > share * wanted:
+                yield note, f"{count:,} records {meaning}"
 
 
 def _share(part: int, whole: int) -> str:

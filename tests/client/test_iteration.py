@@ -108,6 +108,7 @@ def test_stats_follow_the_batches_handed_out_in_the_latest_iteration():
         ({"skipped.unreadable": 10, "skipped.other_split": 999}, 0, ["10 (50%) of 20 records were skipped"]),
         ({"cut.tokens": 30}, 0, ["30 (75%) of 40 tokens were cut"]),
         ({"noted.quoted_special": 2}, 0, ["2 records quote a special token"]),
+        ({"noted.no_stop_token": 900}, 0, ["900 records end in a reply with no stop token"]),
         ({"skipped.other_split": 999, "noted.split": 9}, 0, []),
         ({"dropped.overlong": 10}, 1, []),
     ],
