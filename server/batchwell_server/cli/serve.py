@@ -1,6 +1,7 @@
 """`batchwell serve`, and the private server that a client starts for itself."""
 
 import asyncio
+import contextlib
 import logging
 import os
 import sys
@@ -79,7 +80,11 @@ def private(socket: Path) -> None:
         # The owner of this process is its operator.
         trust_remote_code=os.environ.get("BATCHWELL_TRUST_REMOTE_CODE", "").lower() in ("1", "true", "yes"),
     )
+    owner = os.getppid()
     asyncio.run(_serve(settings, private=True))
+    if os.getppid() != owner:  # It was killed, and can't clean up.
+        with contextlib.suppress(OSError):
+            socket.parent.rmdir()
 
 
 async def _serve(settings: Settings, private: bool) -> None:
