@@ -1,3 +1,4 @@
+import os
 import tempfile
 from pathlib import Path
 
@@ -6,6 +7,9 @@ import pytest
 from tests.support.data import SHARED
 from tests.support.redis import Redis
 from tests.support.servers import Server
+
+# Tests run side by side, and threads that spin make their tiny models many times slower.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
 @pytest.fixture(scope="session")
