@@ -32,8 +32,8 @@ def check_isolation(model: torch.nn.Module, batch: Batch) -> None:
             # The shapes are the same, so only the routing to experts can move a rounding error.
             if change > max(4 * precision, 1e-5):
                 raise SpecError(
-                    f"{type(model).__name__} lets packed examples see each other: its outputs for one moved by "
-                    f"{change:.2%} when the tokens of its neighbours changed. {_REMEDY}"
+                    f"{type(model).__name__} lets packed examples see each other: its outputs for one "
+                    f"moved by {change:.2%} when the tokens of its neighbours changed. {_REMEDY}"
                 )
         change = _difference(_outputs(model, _alone(batch, row, places[-1]), 0), packed[places[-1]])
         if change > max(2 * precision**0.5, 0.01):

@@ -1,7 +1,7 @@
 """What part of an update's loss is one batch's.
 
-The loss of an update is a mean over all its labels (or preference pairs), on all ranks. A mean of the batches'
-own means is something else wherever their counts differ, so each is weighed by its count.
+The loss of an update is a mean over all its labels (or preference pairs), on all ranks. A mean of the
+batches' own means is something else wherever their counts differ, so each is weighed by its count.
 """
 
 from collections.abc import Iterable

@@ -39,8 +39,12 @@ class DataModule(LightningDataModule):
 
     def setup(self, stage: str) -> None:
         if stage == "fit" and self._progress:
-            others = [one for one in self.trainer.callbacks if not isinstance(one, _Updates)]
-            self.trainer.callbacks = [_Updates(self._progress), *others]  # Before any that saves.
+            self.teardown(stage)  # A fit that failed had none.
+            self.trainer.callbacks.insert(0, _Updates(self._progress))  # Before any that saves.
+
+    def teardown(self, stage: str) -> None:
+        if stage == "fit":
+            self.trainer.callbacks = [one for one in self.trainer.callbacks if not isinstance(one, _Updates)]
 
     def train_dataloader(self) -> Any:
         if self._progress is None:

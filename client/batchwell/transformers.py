@@ -32,6 +32,8 @@ class TrainerMixin:
     callback_handler: Any
     compute_loss: Any
     eval_dataset: Any
+    model: Any
+    model_wrapped: Any
     state: Any
     train_dataset: Any
     _batchwell_training: Training | None = None
@@ -57,6 +59,9 @@ class TrainerMixin:
             return self._base._inner_training_loop(*positional, **keywords)
         refusals.check_shape(self, self.train_dataset, "per_device_train_batch_size")
         training = Training(self.train_dataset, self.args, keywords["resume_from_checkpoint"])
+        if self.model_wrapped is self.model and self.accelerator.distributed_type.value.startswith("MULTI_"):
+            # After an `evaluate()`, accelerate would take the model for wrapped, and ranks would drift apart.
+            vars(self.model).pop("_is_accelerate_prepared", None)
         rows, handler = self.train_dataset._spec.batch_size, self.callback_handler
         handler.callbacks.insert(0, training)  # The others read the epoch that it sets.
         try:
@@ -146,8 +151,8 @@ class TrainerMixin:
     def _loss_of(self, batch: Batch, count: torch.Tensor, weight: torch.Tensor) -> Iterator[None]:
         """Makes the loss the batch's own mean times `weight`, even where a subclass computes it.
 
-        Some models divide by `num_items_in_batch`, and some (T5, BERT) accept and ignore it. Given the batch's
-        own count, all of them take its mean.
+        Some models divide by `num_items_in_batch`, and some (T5, BERT) accept and ignore it. Given the
+        batch's own count, all of them take its mean.
         """
         compute_mean = self.compute_loss
         divisor = count.clamp(min=1).to(self.args.device)

@@ -37,7 +37,8 @@ class Evaluation(DataLoaderStateMixin):
             self.end()
 
     def gather(self, tensors: Any) -> Any:
-        return gather_real_rows(tensors, self._batch)
+        # Trainer repeats a batch's loss `batch_size` times, even where it has fewer rows.
+        return gather_real_rows(tensors, self._batch, self.dataset._spec.batch_size)
 
     def add_loss(self, mean: torch.Tensor | None, count: torch.Tensor) -> None:
         if mean is not None:

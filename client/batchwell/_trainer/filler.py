@@ -17,13 +17,12 @@ def without_filler_pairs(batch: Batch) -> Batch:
     return Batch({key: torch.cat([rows[:kept], rows[pairs : pairs + kept]]) for key, rows in batch.items()})
 
 
-def gather_real_rows(tensors: Any, batch: Batch) -> Any:
+def gather_real_rows(tensors: Any, batch: Batch, full_rows: int = -1) -> Any:
     """As accelerate's `gather`, but of a value for each row only the real ones, however many a rank has."""
     real = real_rows(batch)
+    kept = {full_rows: real, len(batch.info.filler): real}  # By a tensor's length.
     if holds_pairs(batch):
-        kept = {max(real, 1): real, 2 * max(real, 1): 2 * real, len(batch.info.filler): real}
-    else:
-        kept = {len(batch.info.filler): real}
+        kept |= {max(real, 1): real, 2 * max(real, 1): 2 * real}
 
     def gather_one(tensor: torch.Tensor) -> Any:
         if not tensor.ndim:

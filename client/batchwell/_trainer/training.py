@@ -19,7 +19,7 @@ STATE_KEY = "batchwell"
 
 
 class Training(TrainerCallback):
-    """Trainer derives its place from the number of steps, as if all epochs were equally long. This knows it."""
+    """Takes the place of Trainer's own reckoning, for which all epochs are equally long."""
 
     def __init__(self, dataset: BatchDataset, args: Any, checkpoint: str | None) -> None:
         if dataset._spec.repeat and args.max_steps <= 0:

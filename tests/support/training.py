@@ -1,0 +1,112 @@
+"""Runs the example scripts, and watches them through torch's own hooks."""
+
+import contextlib
+import io
+import os
+import re
+import runpy
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+VOCAB_SIZE = 400
+SCRIPTS = ["torch", "accelerate", "trainer", "trl_sft", "trl_dpo", "lightning"]
+
+
+@dataclass
+class Step:
+    """An optimizer step on one rank."""
+
+    rows: list = field(default_factory=list)  # The input_ids.
+    losses: list = field(default_factory=list)  # What `backward` was called on.
+    weights: torch.Tensor = None  # Before the step.
+    gradient: torch.Tensor = None
+
+
+@dataclass
+class Run:
+    steps: list = field(default_factory=list)
+    weights: torch.Tensor = None
+    validation_loss: float = None
+    report: object = None  # What the script has left in a variable of that name.
+
+
+class Crash(BaseException):
+    pass
+
+
+def flat(tensors):
+    return torch.cat([tensor.detach().flatten() for tensor in tensors])
+
+
+def shape(rows, accumulation):
+    """The edits that give a script's optimizer step this shape."""
+    return {
+        r'(split="train".*batch_size=)2': rf"\g<1>{rows}",
+        r"(islice\(batches, |accumulation_steps=|accumulate_grad_batches=)2": rf"\g<1>{accumulation}",
+    }
+
+
+def edited(script, edits):
+    source = (EXAMPLES / f"with_{script}.py").read_text()
+    for old, new in edits.items():
+        source, count = re.subn(old, new, source)
+        assert count, f"with_{script}.py has no {old!r}"
+    return source
+
+
+def run_script(script, model, output, edits=None, crash_at=None):
+    """`edits` are replacements for patterns in the script. It dies before step number `crash_at` is taken."""
+    run, step, models = Run(), Step(), []
+    backward = torch.Tensor.backward
+
+    def before_forward(module, inputs):
+        if torch.is_grad_enabled() and module.training:
+            if not models and hasattr(module, "save_pretrained"):
+                models.append(module)
+            if models and isinstance(module, torch.nn.Embedding) and len(module.weight) == VOCAB_SIZE:
+                step.rows += inputs[0].tolist()
+
+    def before_backward(loss, *positional, **keywords):
+        step.losses.append(loss.item())
+        backward(loss, *positional, **keywords)
+
+    def before_step(*_):
+        if len(run.steps) == crash_at:
+            raise Crash
+
+    def update(optimizer, *_):
+        nonlocal step
+        if step.rows:  # Loading a checkpoint can take an empty step.
+            parameters = list(models[0].parameters())
+            step.weights, step.gradient = run.weights, flat(one.grad for one in parameters)
+            run.steps.append(step)
+            run.weights, step = flat(parameters), Step()
+
+    torch.nn.modules.module.register_module_forward_pre_hook(before_forward)
+    torch.Tensor.backward = before_backward
+    register_optimizer_step_pre_hook(before_step)
+    register_optimizer_step_post_hook(update)
+
+    sys.argv = [script, str(model), str(output)]
+    variables = {"__file__": str(EXAMPLES / "script.py"), "__name__": "__main__"}
+    with contextlib.suppress(Crash), contextlib.redirect_stdout(io.StringIO()) as printed:
+        exec(compile(edited(script, edits or {}), f"with_{script}.py", "exec"), variables)
+    if loss := re.search(r"validation loss (\S+)", printed.getvalue()):
+        run.validation_loss = float(loss[1])
+    run.report = variables.get("report")
+    return run
+
+
+def run_plainly(name, *arguments, private_server=False):
+    """What the example prints."""
+    if private_server:
+        del os.environ["BATCHWELL_ADDRESS"]
+    sys.argv = [name, *map(str, arguments)]
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
+    return printed.getvalue()
