@@ -109,6 +109,13 @@ async def test_a_slow_call_holds_up_no_other_while_a_second_worker_runs(tmp_path
 
 
 @asynchronous
+async def test_calls_that_are_all_slow_all_end():
+    async with workers(2) as pool, asyncio.timeout(120):
+        calls = (pool.run(time.sleep, 0.6, job="a") for _ in range(8))
+        assert await asyncio.gather(*calls) == [None] * 8
+
+
+@asynchronous
 async def test_a_cancelled_call_is_not_started_and_a_running_one_gives_no_other_its_answer(tmp_path):
     held, unwanted = tmp_path / "held", tmp_path / "unwanted"
     async with workers() as pool:

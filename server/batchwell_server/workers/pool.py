@@ -6,7 +6,6 @@ import os
 import pickle
 import zlib
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any, Self, TypeVar
 
 from batchwell.errors import BatchwellError
@@ -20,7 +19,7 @@ Result = TypeVar("Result")
 _ATTEMPTS = 4
 _WATCH_SECONDS = 0.1
 _START_SECONDS = 300
-# A worker holds its next call while it runs one, unless that one has run for this long.
+# A worker holds its next call while it runs one, unless that one or the last has run for this long.
 _SLOW_SECONDS = 0.3
 
 
@@ -99,7 +98,8 @@ class WorkerPool:
     def _dispatch(self) -> None:
         for load in (0, 1):
             for slot, worker in self._workers.items():
-                has_room = len(worker.calls) == load and worker.answers and worker.seconds < _SLOW_SECONDS
+                is_quick = max(worker.seconds, worker.last_seconds) < _SLOW_SECONDS
+                has_room = len(worker.calls) == load and worker.answers and (is_quick or not load)
                 if has_room and not worker.verdict and (call := self._queue.take(slot)):
                     worker.send(call)
 
@@ -168,9 +168,8 @@ class WorkerPool:
             self._dispatch()
 
     def _offer_elsewhere(self, worker: Worker) -> None:
-        """Free the call that waits behind a slow one. It can't be unsent, so that answer will be ignored."""
+        """Free the call that waits behind a slow one. It can't be unsent, so the first answer counts."""
         call = worker.calls[1]
-        if call.slot is None and not call.answer.done():
-            worker.calls[1] = replace(call, answer=asyncio.get_running_loop().create_future())
-            worker.calls[1].answer.cancel()
+        if call.slot is None and not call.offered_again:
+            call.offered_again = True
             self._queue.put_back(call)

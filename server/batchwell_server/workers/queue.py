@@ -15,6 +15,7 @@ class Call:
     slot: int | None
     answer: asyncio.Future[Any]
     crashes: int = 0
+    offered_again: bool = False
     number: int = field(default_factory=itertools.count().__next__)
 
 

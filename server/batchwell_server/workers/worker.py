@@ -26,8 +26,9 @@ class Worker:
     writer: asyncio.StreamWriter
     # Sent and not yet answered. The first one is running.
     calls: deque[Call] = field(default_factory=deque)
-    # How long that one has run, as the pool's watch counts it.
+    # How long that one has run and the one before it ran, as the pool's watch counts it.
     seconds: float = 0
+    last_seconds: float = 0
     answers: int = 0
     # Why the pool killed it, as the end of a sentence.
     verdict: str | None = None
@@ -67,7 +68,7 @@ class Worker:
             return None
         if self.verdict:
             return None
-        self.seconds = 0
+        self.last_seconds, self.seconds = self.seconds if self.answers else 0, 0
         self.answers += 1
         return self.calls.popleft(), answer
 
