@@ -29,7 +29,9 @@ def guarded(tmp_path_factory):
     ]
     with (
         Redis() as redis,
-        Server("--redis", redis.url, "--auth-token", "secret", *tls, data_root=root) as server,
+        Server(
+            "--redis", redis.url, "--auth-token", "secret", "--workers", 1, *tls, data_root=root
+        ) as server,
     ):
         server.redis = redis
         server.access = {"server": server.address, "auth_token": "secret", "tls_ca": root / "ca.pem", **pem}

@@ -4,6 +4,7 @@ from rich.text import Text
 
 from batchwell.v1.spec_pb2 import Spec
 from batchwell_server.cli.terminal import printable
+from batchwell_server.sources import urls
 
 _MOST_NAMES = 3
 
@@ -19,7 +20,7 @@ def name_data(spec: Spec) -> str:
     >>> name_data(Spec(data=["https://me:secret@host/a.jsonl?key=secret", "b?.jsonl"]))
     'https://host/a.jsonl, b?.jsonl'
     """
-    names = [_without_secrets(name) for name in spec.data] or sorted(spec.mixture)
+    names = [urls.public(name) for name in spec.data] or sorted(spec.mixture)
     more = f" and {len(names) - _MOST_NAMES:,} more" if len(names) > _MOST_NAMES else ""
     return printable(", ".join(names[:_MOST_NAMES]) + more)
 
@@ -32,9 +33,3 @@ def name_settings(spec: Spec) -> dict[str, str]:
         "max_length": str(spec.max_length),
         "batch_size": str(spec.batch_size),
     }
-
-
-def _without_secrets(name: str) -> str:
-    scheme, is_url, rest = name.partition("://")
-    host, slash, path = rest.partition("?")[0].partition("/")
-    return f"{scheme}://{host.rpartition('@')[2]}{slash}{path}" if is_url else name

@@ -33,6 +33,10 @@ def bad_encoding() -> Fault:
     )
 
 
+def oversized(place: str) -> DataError:
+    return DataError(f"{place}: {too_large().cause}. Split the record, or check the file's format.")
+
+
 def changed(name: str) -> DataError:
     return DataError(
         f"{name} changed or was removed while it was being read. Keep a dataset's files as they are "

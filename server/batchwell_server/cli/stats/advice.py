@@ -28,6 +28,8 @@ REASONS = {
     "other_split": Reason("in the other split"),
     "unreadable": Reason("can't be parsed"),
     "wrong_shape": Reason("columns missing or of another type"),
+    "not_text": Reason("an image or the like, where text is read"),
+    "too_large": Reason("above a limit"),
     "split": Reason("cut into several examples"),
     "quoted_special": Reason(
         "a special token stands in the text",

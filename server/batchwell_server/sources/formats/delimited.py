@@ -12,9 +12,9 @@ from typing import NamedTuple
 import numpy as np
 
 from batchwell.errors import DataError
-from batchwell_server.sources.faults import Fault, bad_encoding, quoted, too_large, unreadable
+from batchwell_server.sources.faults import Fault, bad_encoding, oversized, quoted, too_large, unreadable
 from batchwell_server.sources.formats.blocks import Block, Records, Row, Scan, cut, fold
-from batchwell_server.sources.formats.lines import each_line, oversized
+from batchwell_server.sources.formats.lines import each_line
 from batchwell_server.sources.limits import MAX_RECORD_BYTES
 
 _SEPARATORS = ",\t;|"

@@ -10,10 +10,9 @@ from contextlib import suppress
 import numpy as np
 
 from batchwell.errors import DataError
-from batchwell_server.sources.faults import too_deep
+from batchwell_server.sources.faults import oversized, too_deep
 from batchwell_server.sources.formats.blocks import Block, Records, Scan, cut, fold
 from batchwell_server.sources.formats.jsonl import parse_records
-from batchwell_server.sources.formats.lines import oversized
 from batchwell_server.sources.limits import MAX_RECORD_BYTES
 from batchwell_server.sources.roles import ROLES
 

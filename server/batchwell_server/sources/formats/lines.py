@@ -7,10 +7,9 @@ from functools import partial
 
 import numpy as np
 
-from batchwell.errors import DataError
 from batchwell_server.core.arrays import Ints, starts_of
 from batchwell_server.sources.content import joined, stored_pieces
-from batchwell_server.sources.faults import too_large
+from batchwell_server.sources.faults import oversized
 from batchwell_server.sources.formats.blocks import Block, Records, Scan
 from batchwell_server.sources.limits import MAX_RECORD_BYTES, MAX_SKIPPED_BYTES
 from batchwell_server.sources.places import fetch
@@ -53,10 +52,6 @@ def each_line(scan: Scan) -> Iterator[bytes]:
         if len(line) > MAX_RECORD_BYTES:
             raise oversized(f"{scan.name}, line {number}")
         yield line.removeprefix(BOM_UTF8)
-
-
-def oversized(place: str) -> DataError:
-    return DataError(f"{place}: {too_large().cause}. Split the record, or check the file's format.")
 
 
 def _read_range(scan: Scan) -> tuple[bytes, int]:

@@ -6,9 +6,9 @@ from typing import Any
 
 from batchwell_server.sources.content import Stored
 from batchwell_server.sources.extents import File
+from batchwell_server.sources.faults import oversized
 from batchwell_server.sources.formats.blocks import Block, Scan
 from batchwell_server.sources.formats.columnar import needed_columns, opened, read_blocks
-from batchwell_server.sources.formats.lines import oversized
 from batchwell_server.sources.limits import MAX_RECORD_BYTES
 
 _BUFFER_BYTES = 256 << 10

@@ -7,9 +7,9 @@ from functools import partial
 import numpy as np
 
 from batchwell_server.core.arrays import Ints
-from batchwell_server.sources.faults import Fault, bad_encoding, too_large
+from batchwell_server.sources.faults import Fault, bad_encoding, oversized, too_large
 from batchwell_server.sources.formats.blocks import Block, Records, Row, Scan, cut
-from batchwell_server.sources.formats.lines import each_line, oversized, read_blocks
+from batchwell_server.sources.formats.lines import each_line, read_blocks
 from batchwell_server.sources.limits import MAX_RECORD_BYTES
 
 
