@@ -51,6 +51,28 @@ def test_what_comes_with_a_dataset_is_left_out_unless_it_is_named(tmp_path):
     assert names("README.txt", tmp_path) == ["README.txt"]
 
 
+@pytest.mark.parametrize(
+    "files",
+    [
+        ["data/test_sft-00000-of-00001.parquet", "data/train_sft-00000-of-00001.parquet"],
+        ["train/data-00000-of-00001.arrow", "validation/data-00000-of-00001.arrow"],
+        ["train/00.jsonl.zst", "val.jsonl.zst"],
+    ],
+)
+def test_a_folder_with_a_test_set_beside_its_training_set_is_read_only_by_a_glob(tmp_path, files):
+    for name in files:
+        save(tmp_path / "set" / name, "a")
+    with pytest.raises(DataError, match=r'training set \(set/.*train.*beside a held-out one.*"set/\*\*"'):
+        names("set/", tmp_path)
+    assert names("set/**", tmp_path) == [f"set/{name}" for name in files]
+
+
+def test_a_folder_of_one_split_is_read_whatever_its_own_name(tmp_path):
+    for name in ("test/train.txt", "test/latest.txt", "test/train_test_prep.txt"):
+        save(tmp_path / name, "a")
+    assert len(names("test", tmp_path)) == 3
+
+
 def test_names_are_relative_to_their_root_so_that_a_copy_has_the_same(root, tmp_path):
     (tmp_path / "mount").symlink_to(root)
     assert names([root / "a.txt", f"file://{root}/b.txt"], tmp_path / "other", root) == ["a.txt", "b.txt"]

@@ -1,6 +1,7 @@
 """From the names in a spec to a source's files, each with its division into extents."""
 
 import codecs
+import posixpath
 import re
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +16,7 @@ from batchwell_server.sources.faults import quoted
 from batchwell_server.sources.formats import FORMATS
 from batchwell_server.sources.limits import MAX_FILES
 from batchwell_server.sources.places import place_of
+from batchwell_server.sources.places.walk import has_wildcard
 from batchwell_server.sources.roles import ROLES
 from batchwell_server.sources.roots import DataRoots
 from batchwell_server.sources.sniff import guess, sniff
@@ -26,12 +28,14 @@ _EXPANSION = 3
 
 _SNIFFING_THREADS = 16
 
-_NOT_DATA = re.compile(
+_BOOKKEEPING = re.compile(
     r"(readme|licen[cs]e|copying|notice|changelog|citation|authors|requirements|checksums|(md5|sha\d+)sums?)"
     r"(\.txt|\.md|\.rst)?|(readme|licen[cs]e)[-_.].*\.(txt|md)|_success|_(common_)?metadata|~\$.*"
     r"|(dataset_infos?|dataset_dict|dataset-metadata|state|croissant)\.json|cache-[0-9a-f]{16}.*\.arrow",
     re.IGNORECASE,
 )
+_TRAINING = re.compile(r"(?<![a-z])train(ing)?(?![a-z])", re.IGNORECASE)
+_HELD_OUT = re.compile(r"(?<![a-z])(test|val|valid|validation|dev|eval)(?![a-z])", re.IGNORECASE)
 
 
 def list_source(source: Source, roots: DataRoots, chunk_bytes: int) -> Listing:
@@ -77,6 +81,8 @@ def _find(name: str, format: str, roots: DataRoots) -> list[File]:
     files = list(islice(place.find_files(url, roots), MAX_FILES + 1))
     _check_count(len(files))
     if data := _data_among(files, format):
+        if not has_wildcard(name):
+            _check_one_split(data, urls.public(name).rstrip("/"))
         return data
     left_out = f" (only {quoted(sorted(file.name for file in files), most=5)})" if files else ""
     raise DataError(
@@ -85,9 +91,24 @@ def _find(name: str, format: str, roots: DataRoots) -> list[File]:
     )
 
 
+def _check_one_split(files: list[File], folder: str) -> None:
+    """Whoever names a published dataset's folder hardly means to train on its test set."""
+    names = sorted(file.name for file in files)
+    shared = len(posixpath.dirname(posixpath.commonprefix(names)))
+    training = [name for name in names if _TRAINING.search(name[shared:])]
+    held_out = [
+        name for name in names if _HELD_OUT.search(name[shared:]) and not _TRAINING.search(name[shared:])
+    ]
+    if training and held_out:
+        raise DataError(
+            f'"{folder}" holds a training set ({training[0]}) beside a held-out one ({held_out[0]}). Name '
+            f'the files of one with a subfolder or a glob, or pass "{folder}/**" to read them all.'
+        )
+
+
 def _data_among(files: list[File], format: str) -> list[File]:
     """Leave out what comes with a dataset. Where no name tells a format, the files speak for themselves."""
-    files = [file for file in files if not _NOT_DATA.fullmatch(file.name.rpartition("/")[2])]
+    files = [file for file in files if not _BOOKKEEPING.fullmatch(file.name.rpartition("/")[2])]
     if format and FORMATS[format].prose:
         return files
     named = [file for file in files if guess(file.name) != ("", False)]

@@ -1,6 +1,5 @@
 """Folders and globs, the same in every place."""
 
-import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
 from typing import TypeVar
@@ -8,8 +7,6 @@ from typing import TypeVar
 from batchwell_server.sources.extents import File
 
 Node = TypeVar("Node")
-
-_WILDCARD = re.compile(r"[*?\[]")
 
 
 def listed(name: str, url: str, size: int, version: str, redirects: tuple[str, ...] | None = ()) -> File:
@@ -25,6 +22,10 @@ def listed(name: str, url: str, size: int, version: str, redirects: tuple[str, .
     )
 
 
+def has_wildcard(name: str) -> bool:
+    return any(mark in name for mark in "*?[")
+
+
 def split_glob(url: str) -> tuple[str, list[str]]:
     """The folder above the first wildcard, and the pattern's segments from there on.
 
@@ -32,7 +33,7 @@ def split_glob(url: str) -> tuple[str, list[str]]:
     ('s3://bucket/data', ['*', 'part-?.jsonl'])
     """
     segments = url.rstrip("/").split("/")
-    first = next((at for at in range(3, len(segments)) if _WILDCARD.search(segments[at])), len(segments))
+    first = next((at for at in range(3, len(segments)) if has_wildcard(segments[at])), len(segments))
     return "/".join(segments[:first]), segments[first:]
 
 
