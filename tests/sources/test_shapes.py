@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 
@@ -24,6 +25,12 @@ CASES = {
     "text": (TEXT, {"text": "T", "content": "other"}, {"text": "T"}),
     "content": (TEXT, {"content": "T", "path": "a.py"}, {"text": "T"}),
     "ids": (TEXT, {"input_ids": [3, 4], "labels": [-100, 4]}, {"input_ids": [3, 4], "labels": [-100, 4]}),
+    "padded ids": (
+        TEXT,
+        {"input_ids": [7, 3, 7, 7], "attention_mask": [0, 1, 1, 0], "labels": [7, -100, 7, 7]},
+        {"input_ids": [3, 7], "labels": [-100, 7]},
+    ),
+    "an article with a picture": (TEXT, {"text": "T", "image": "a.png"}, {"text": "T"}),
     "openai": (CHAT, TALK, TALK),
     "as a string": (CHAT, {"messages": json.dumps([USER, REPLY])}, TALK),
     "parts": (
@@ -35,6 +42,11 @@ CASES = {
         CHAT,
         {"messages": [USER, REPLY | {"weight": 0, "name": None}]},
         {"messages": [USER, REPLY | {"weight": 0}]},
+    ),
+    "a turn that is not to be trained": (
+        CHAT,
+        {"conversations": [HUMAN, GPT | {"train": False}, GPT | {"train": True}]},
+        {"messages": [USER, REPLY | {"train": False, "weight": 0}, REPLY | {"train": True}]},
     ),
     "tools": (
         CHAT,
@@ -88,6 +100,15 @@ CASES = {
         {"instruction": "Q", "output": "A", "history": [["Q", "B"]]},
         PAIRED | {"prompt": [USER, OTHER, USER]},
     ),
+    "chatglm": (CHAT, PAIRED | {"history": [["Q", "B"]]}, PAIRED | {"prompt": [USER, OTHER, USER]}),
+    "history as messages": (
+        CHAT,
+        PAIRED | {"history": [USER, OTHER]},
+        PAIRED | {"prompt": [USER, OTHER, USER]},
+    ),
+    "no history": (CHAT, {"question": "Q", "answer": "A", "history": "[]"}, PAIRED),
+    "boolq": (CHAT, {"question": "Q", "passage": "C", "answer": "A"}, PAIRED | {"prompt": "Q\n\nC"}),
+    "retrieval": (CHAT, {"query": "Q", "context": "C", "answer": "A"}, PAIRED | {"prompt": "Q\n\nC"}),
     "dolly": (CHAT, {"instruction": "Q", "context": "C", "response": "A"}, PAIRED | {"prompt": "Q\n\nC"}),
     "input and output": (CHAT, {"input": "Q", "output": "A"}, PAIRED),
     "completion": (CHAT, {"prompt": "Q", "completion": "A", "answer": "42"}, PAIRED),
@@ -120,6 +141,10 @@ CASES = {
 }
 
 
+def advised_columns(refusal):
+    return json.loads(re.search(r"columns=(\{.*?\})", str(refusal.value))[1])
+
+
 @pytest.mark.parametrize("suffix", ["jsonl", "parquet"])
 @pytest.mark.parametrize("case", CASES)
 def test_a_published_shape_is_detected(tmp_path, case, suffix):
@@ -145,6 +170,60 @@ def test_optional_columns_that_begin_late_in_a_file_are_read(tmp_path):
         tmp_path / "a.jsonl", [early] * 2000 + [early | {"input": "I", "System": "S", "tools": [TOOL]}]
     )
     assert read(path, CHAT)[-1] == {"prompt": "Q\n\nI", "response": "A", "system": "S", "tools": [TOOL]}
+
+
+@pytest.mark.parametrize(("name", "column"), [("a.jsonl", "prompt"), ("a.parquet", "question")])
+def test_a_prompt_that_only_later_pairs_have_is_read(tmp_path, name, column):
+    early = CHOICE | {column: None} if name == "a.parquet" else CHOICE
+    path = save(tmp_path / name, [early] * 40 + [CHOICE | {column: "Q"}])
+    assert read(path, STRICT_PAIR) == [CHOICE] * 40 + [CHOICE | {"prompt": "Q"}]
+
+
+@pytest.mark.parametrize("suffix", ["jsonl", "parquet"])
+@pytest.mark.parametrize(
+    ("shapes", "record", "column", "value", "reason"),
+    [
+        (CHAT, TALK, "image", "coco/1.jpg", "not_text"),
+        (PROMPT, PAIRED, "Video", {"path": "1.mp4"}, "not_text"),
+        (STRICT_PAIR, CHOICE, "images", ["1.jpg"], "not_text"),
+        (CHAT, PAIRED, "choices", ["A", "B"], "wrong_shape"),
+    ],
+)
+def test_the_text_is_not_read_without_its_attachment(tmp_path, suffix, shapes, record, column, value, reason):
+    early = record | {column: None} if suffix == "parquet" else record
+    path = save(tmp_path / f"a.{suffix}", [early] * 40 + [record | {column: value}])
+    with pytest.raises(DataError, match=f' 41: its "{column.lower()}" would be left out') as refusal:
+        read(path, shapes)
+    assert read_skipping(path, shapes) == ([record] * 40, {"read": 41, f"skipped.{reason}": 1})
+    assert read(path, shapes, columns=advised_columns(refusal)) == [record] * 41
+
+
+def test_a_mask_that_does_not_fit_its_ids_is_named(tmp_path):
+    with pytest.raises(
+        DataError, match="line 1: the attention_mask does not have one value for each of the 3"
+    ):
+        read(save(tmp_path / "a.jsonl", [{"input_ids": [1, 2, 3], "attention_mask": [1, 0]}]))
+
+
+@pytest.mark.parametrize("rest", [{"answers": ["A"]}, {"answers": ["A"], "answer": "A", "input_ids": [1]}])
+def test_the_columns_that_a_refusal_advises_keep_a_prompts_context(tmp_path, rest):
+    path = save(tmp_path / "a.jsonl", [{"question": "Q", "context": "C"} | rest])
+    with pytest.raises(DataError) as refusal:
+        read(path, (*CHAT, TEXT[1]))
+    columns = {role: column.replace("...", "answers.0") for role, column in advised_columns(refusal).items()}
+    assert read(path, (*CHAT, TEXT[1]), columns=columns) == [PAIRED | {"prompt": "Q\n\nC"}]
+
+
+@pytest.mark.parametrize(("answer", "cause"), [(float("nan"), "is NaN"), (["A", "B"], 'as in "answer.0"')])
+def test_an_answer_that_is_not_one_text_is_named(tmp_path, answer, cause):
+    with pytest.raises(DataError, match=f"row 1: .*{cause}"):
+        read(save(tmp_path / "a.parquet", [{"question": "Q", "answer": answer}]), CHAT)
+
+
+def test_what_pandas_saves_by_default_gets_the_remedy(tmp_path):
+    path = save(tmp_path / "a.json", '{"prompt":{"0":"Q","1":"Q"},"response":{"0":"A","1":"B"}}')
+    with pytest.raises(DataError, match=r'a\.json is saved column by column.*orient="records"'):
+        read(path, CHAT, on_error="skip")
 
 
 def test_parquet_does_not_give_a_tool_call_the_arguments_of_another(tmp_path):

@@ -45,7 +45,8 @@ class Chunk:
     | `tools` | a list of dicts |
     | `input_ids`, `labels` | a list of integers |
 
-    An optional role may be absent, or None for some records. A chunk with no record may have no column.
+    An optional role may be absent, or None for some records. One that only a fuller shape requires counts as
+    optional. A chunk with no record may have no column.
     A message is a dict in OpenAI's form with no None in it. It always has `role` and a string `content`,
     and the `arguments` of a tool call are parsed. Other keys, such as `weight`, are as in the file.
     """

@@ -1,12 +1,14 @@
 """From rows to roles: where a role's values stand in a file, and taking them from there."""
 
+import json
 from collections.abc import Collection
 from dataclasses import dataclass
+from itertools import compress
 from typing import Any
 
 from batchwell_server.sources.faults import Fault, quoted
 from batchwell_server.sources.formats.blocks import Row, fold
-from batchwell_server.sources.messages import Message, parsed
+from batchwell_server.sources.messages import MEDIA_KEYS, Message, parsed, read_messages
 from batchwell_server.sources.roles import ROLES
 
 Column = str | int
@@ -19,14 +21,17 @@ class Field:
     role: str
     columns: tuple[Column, ...]
     required: bool = False
-    # Columns whose text follows the prompt after a blank line, and one that holds earlier turns in pairs.
+    # Columns whose text follows the prompt after a blank line, and one that holds earlier turns.
     context: tuple[str, ...] = ()
     history: tuple[str, ...] = ()
+    # Columns that belong to what a record asks, but can't be read into it: an image, a question's choices.
+    attachments: tuple[str, ...] = ()
 
     @property
     def tops(self) -> set[Column]:
         """The folded names of the file's own columns that this may read."""
-        return {top for column in (*self.columns, *self.context, *self.history) for top in tops_of(column)}
+        columns = (*self.columns, *self.context, *self.history, *self.attachments, *ROLES[self.role].mask)
+        return {top for column in columns for top in tops_of(column)}
 
 
 def tops_of(column: Column) -> set[Column]:
@@ -79,10 +84,12 @@ def read_field(field: Field, rows: list[Row], keys: Collection[Column]) -> tuple
     role = ROLES[field.role]
     values = pick(rows, keys, field.columns)
     contexts, histories = pick(rows, keys, field.context), pick(rows, keys, field.history)
-    if role.is_ready(values) and not any(contexts) and not any(histories) and 0 not in contexts:
+    masks = pick(rows, keys, role.mask)
+    padded = any(masks) and any(not isinstance(mask, list) or 0 in mask for mask in masks)
+    if role.is_ready(values) and not (any(contexts) or 0 in contexts or any(histories) or padded):
         return values, False
 
-    def read(row: Row, value: Any, context: Any, history: Any) -> Any:
+    def read(row: Row, value: Any, context: Any, history: Any, mask: Any) -> Any:
         if value is None:
             lack = f"the record has no {quoted(field.columns[:1])}"
             present = (key for key in row if row[key] is not None)
@@ -91,11 +98,28 @@ def read_field(field: Field, rows: list[Row], keys: Collection[Column]) -> tuple
             value = value if role.is_ready([value]) else role.read(value)
             if context not in (None, ""):
                 value = _join(value, role.read(context))
-            return _earlier_turns(history) + as_messages(value, "user") if history else value
+            if history and (earlier := _earlier_turns(history)):
+                value = earlier + as_messages(value, "user")
+            return _without_padding(value, mask, field.role) if mask else value
         except Fault as fault:
             return fault
 
-    return list(map(read, rows, values, contexts, histories)), True
+    return list(map(read, rows, values, contexts, histories, masks)), True
+
+
+def find_attachments(field: Field, rows: list[Row], keys: Collection[Column]) -> dict[int, Fault]:
+    """By index, the rows whose text is only a part of what they ask."""
+    faults: dict[int, Fault] = {}
+    for name in field.attachments:
+        if _spellings(name, keys):
+            alone = json.dumps({field.role: field.columns[0]})
+            fault = Fault(
+                f'its "{name}" would be left out of the {field.role} (to allow it, pass columns={alone})',
+                "not_text" if name in MEDIA_KEYS else "wrong_shape",
+            )
+            values = pick(rows, keys, [name])
+            faults |= {index: fault for index, value in enumerate(values) if value and value != "[]"}
+    return faults
 
 
 def as_messages(value: str | list[Message], role: str) -> list[Message]:
@@ -110,9 +134,18 @@ def _join(prompt: Any, context: Any) -> str:
 
 def _earlier_turns(history: Any) -> list[Message]:
     pairs = parsed(history, "the history")
+    if isinstance(pairs, list) and pairs and isinstance(pairs[0], dict):
+        return read_messages(pairs)
     if not isinstance(pairs, list) or not all(
         isinstance(pair, list) and list(map(type, pair)) == [str, str] for pair in pairs
     ):
-        raise Fault("the history is not a list of [prompt, response] pairs")
+        raise Fault("the history is not a list of messages or of [prompt, response] pairs")
     roles = ("user", "assistant")
     return [{"role": role, "content": text} for pair in pairs for role, text in zip(roles, pair, strict=True)]
+
+
+def _without_padding(ids: list[int], mask: Any, role: str) -> list[int]:
+    mask = parsed(mask, "the attention_mask")
+    if not isinstance(mask, list) or len(mask) != len(ids):
+        raise Fault(f"the attention_mask does not have one value for each of the {len(ids)} {role}")
+    return list(compress(ids, mask))

@@ -11,6 +11,8 @@ from batchwell_server.sources.limits import MAX_NESTING
 
 Message = dict[str, Any]
 
+MEDIA_KEYS = ("image", "images", "image_url", "image_path", "audio", "audios", "video", "videos")
+
 _USUAL_ROLES = ("system", "user", "assistant")
 _SPEAKERS = {
     "human": "user",
@@ -21,7 +23,8 @@ _SPEAKERS = {
 _CALLERS = ("function_call", "tool_call")
 _KEYS = {"role": "role", "from": "role", "content": "content", "value": "content"}
 _TEXT_PARTS = ("text", "input_text", "output_text")
-_MEDIA_KEYS = ("image", "images", "image_url", "audio", "video", "videos")
+# Other trainers' words for `weight`.
+_TRAINED_KEYS = ("train", "training", "loss")
 
 
 def read_messages(value: Any) -> list[Message]:
@@ -87,7 +90,7 @@ def _read_message(given: Any) -> tuple[Message, bool]:
         raise Fault(f'has no "role" (its keys: {quoted(given)})')
     role = _read_role(role)
     content = message.pop("content", None)
-    if media := [key for key in _MEDIA_KEYS if message.get(key)]:
+    if media := [key for key in MEDIA_KEYS if message.get(key)]:
         raise _not_text(media[0])
     if message:
         _check_json(message)
@@ -104,6 +107,8 @@ def _read_message(given: Any) -> tuple[Message, bool]:
         raise Fault(f'has no "content" (its keys: {quoted(given)})')
     if calls:
         message["tool_calls"] = list(map(_read_call, calls))
+    if any(message.get(key) is False for key in _TRAINED_KEYS):
+        message.setdefault("weight", 0)
     if message.get("weight", 1) not in (0, 1):
         raise Fault(f"has the weight {message['weight']!r:.20}, not 0 or 1")
     return {"role": role, "content": _read_content(content, role), **message}, is_call
@@ -129,7 +134,7 @@ def _read_content(content: Any, role: str) -> str:
 
 
 def _is_part(part: Any) -> bool:
-    return isinstance(part, dict) and part.get("type") in (*_TEXT_PARTS, *_MEDIA_KEYS)
+    return isinstance(part, dict) and part.get("type") in (*_TEXT_PARTS, *MEDIA_KEYS)
 
 
 def _read_part(part: Any) -> str:
@@ -137,7 +142,7 @@ def _read_part(part: Any) -> str:
         return part
     if not isinstance(part, dict):
         raise Fault(f"has content that is {kind_of(part)}, not text")
-    kind = part.get("type") or next((key for key in _MEDIA_KEYS if part.get(key)), "text")
+    kind = part.get("type") or next((key for key in MEDIA_KEYS if part.get(key)), "text")
     if kind not in _TEXT_PARTS:
         raise _not_text(kind)
     text = next((part[key] for key in ("text", "value", "content") if part.get(key) is not None), None)

@@ -10,7 +10,7 @@ import numpy as np
 
 from batchwell.errors import DataError
 from batchwell_server.sources.chunk import Chunk, Reading, Shape, record_error
-from batchwell_server.sources.columns import Column, Field, pick, read_field
+from batchwell_server.sources.columns import Column, Field, find_attachments, pick, read_field
 from batchwell_server.sources.content import check_unchanged
 from batchwell_server.sources.extents import Extent, File
 from batchwell_server.sources.faults import Fault
@@ -144,6 +144,7 @@ def _assemble(records: Records, last: bool, fields: tuple[Field, ...], reading: 
         if careful:
             values = _keep_fractions(values, field, rows, keys, records)
             faults = {index: value for index, value in enumerate(values) if isinstance(value, Fault)} | faults
+        faults = find_attachments(field, rows, keys) | faults
         if field.required or values.count(None) < len(values):
             columns[field.role] = values
 
@@ -175,8 +176,10 @@ def _keep_fractions(
     values: list[Any], field: Field, rows: list[Row], keys: set[Column], records: Records
 ) -> list[Any]:
     """An answer written as the number 2.50 stays "2.50"."""
-    for column in (*field.columns, *field.context) if records.verbatim else ():
+    if not records.verbatim:
+        return values
+    for column in (*field.columns, *field.context):
         for index, value in enumerate(pick(rows, keys, [column])):
-            if type(value) is float and isinstance(values[index], str) and records.verbatim:
+            if type(value) is float and isinstance(values[index], str):
                 values[index] = read_field(field, [cast(Row, records.verbatim(index))], keys)[0][0]
     return values

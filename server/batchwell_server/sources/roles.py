@@ -1,5 +1,6 @@
 """The roles: the columns that usually hold each, and how a column's value becomes the role's."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from decimal import Decimal
@@ -31,6 +32,8 @@ class Role:
     # Names that leave no doubt, and names that are also in use for other things.
     names: tuple[str, ...]
     aliases: tuple[str | int, ...] = ()
+    # A column whose zeros mark the padding in the role's values, which is left out.
+    mask: tuple[str, ...] = ()
 
     @cached_property
     def _column(self) -> Any:
@@ -58,8 +61,15 @@ def _read_system(value: Any) -> str | None:
 def _read_turns(value: Any) -> str | list[Message]:
     if isinstance(value, str):
         return value
+    if isinstance(value, float) and math.isnan(value):
+        raise Fault("a prompt or a response is NaN, which stands for a missing value")
     if isinstance(value, int | float | Decimal):
         return str(value).lower()
+    if isinstance(value, list) and value and isinstance(value[0], str):
+        raise Fault(
+            "a prompt, its context or a response is a list of strings, not a string or a list of messages "
+            '(columns can name one item, as in "answer.0")'
+        )
     return read_messages([value] if isinstance(value, dict) else value)
 
 
@@ -74,6 +84,7 @@ def _integers(kind: Any, what: str) -> Callable[[Any], Any]:
 
 
 _TURNS = list[str | _Plain]
+_MASK = ("attention_mask",)
 
 ROLES = {
     "text": Role(
@@ -98,6 +109,6 @@ ROLES = {
     ),
     "chosen": Role(_read_turns, _TURNS, ("chosen",), ("chosen_response", "preferred_output")),
     "rejected": Role(_read_turns, _TURNS, ("rejected",), ("rejected_response", "non_preferred_output")),
-    "input_ids": Role(_integers(_Ids, "input_ids"), list[_Ids], ("input_ids",)),
-    "labels": Role(_integers(_Labels, "labels"), list[_Labels | None], ("labels",)),
+    "input_ids": Role(_integers(_Ids, "input_ids"), list[_Ids], ("input_ids",), mask=_MASK),
+    "labels": Role(_integers(_Labels, "labels"), list[_Labels | None], ("labels",), mask=_MASK),
 }

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from batchwell.errors import DataError, SpecError
@@ -10,11 +10,18 @@ from batchwell_server.sources.chunk import Shape
 from batchwell_server.sources.columns import Column, Field, as_messages, pick, read_field, tops_of
 from batchwell_server.sources.faults import Fault, quoted
 from batchwell_server.sources.formats.blocks import Row, fold
+from batchwell_server.sources.messages import MEDIA_KEYS
 from batchwell_server.sources.roles import ROLES
 
 # What Alpaca and its like keep beside a prompt's column, and which is part of the prompt.
-_CONTEXTS: dict[Column, tuple[str, ...]] = {"instruction": ("input", "context"), "question": ("context",)}
+_CONTEXTS: dict[Column, tuple[str, ...]] = {
+    "instruction": ("input", "context"),
+    "question": ("context", "passage"),
+    "query": ("context",),
+}
 _HISTORY = ("history",)
+# The first of these in a shape holds what a record asks, and is incomplete without its attachments.
+_ASKING = {"messages": MEDIA_KEYS, "prompt": (*MEDIA_KEYS, "choices", "options"), "chosen": MEDIA_KEYS}
 # Last resorts for spare roles: the answer to score a generation by, and the turns before a choice.
 _FALLBACKS = {"response": ("reward_model.ground_truth",), "prompt": ("conversations", "messages")}
 
@@ -71,30 +78,54 @@ def possible_shapes(shapes: Sequence[Shape], columns: Mapping[str, Column]) -> l
 
 
 def detect(sample: Sample, shapes: Sequence[Shape], columns: Mapping[str, Column]) -> tuple[Field, ...]:
+    if not columns:
+        _check_not_by_column(sample)
     for role, column in columns.items():
         if not sample.has(column):
             raise DataError(sample.refusal(f"has no column {quoted([column])}", {**columns, role: "..."}))
-    fits = [
-        fields for shape in shapes if (fields := _fit(sample, shape, columns, _spare_roles(shape, shapes)))
-    ]
+    shapes = [_with_later_roles(shape, shapes) for shape in shapes]
+    spare = {role for shape in shapes for role in shape.optional}
+    fits = [fields for shape in shapes if (fields := _fit(sample, shape, columns, spare))]
     if not fits:
         wanted = ", or ".join(" and ".join(shape.required) for shape in shapes)
         shape = max(shapes, key=lambda shape: len(shape.required))
-        example = dict.fromkeys(shape.required, "...") | dict(columns)
+        # Only what is missing, since a prompt that is named loses its context.
+        missing = [role for role in shape.required if not _candidates(sample, role, True, False, columns)]
+        example = dict.fromkeys(missing, "...") | dict(columns)
         raise DataError(sample.refusal(f"has no columns that are known to hold {wanted}", example))
     usable = [fields for fields in fits if all(_is_usable(sample, one) for one in fields if one.required)]
     best, *others = usable or fits[:1]
     for other in others:
         if not _agree(sample, best, other):
             problem = f"can be read in two ways, as {_columns(best)} or as {_columns(other)}"
-            raise DataError(sample.refusal(problem.replace("'", '"'), _columns(best)))
-    return best
+            example = _columns([field for field in best if not field.context]) or _columns(best)
+            raise DataError(sample.refusal(problem.replace("'", '"'), {**example, **columns}))
+    asking = next((field for field in best if field.required and field.role in _ASKING), None)
+    return tuple(
+        replace(field, attachments=_ASKING[field.role])
+        if field is asking and field.role not in columns
+        else field
+        for field in best
+    )
 
 
-def _spare_roles(shape: Shape, shapes: Sequence[Shape]) -> set[str]:
-    """The roles that the task can do without."""
-    others = [set(other.required) for other in shapes]
-    return {*shape.optional, *(role for role in shape.required if set(shape.required) - {role} in others)}
+def _check_not_by_column(sample: Sample) -> None:
+    """pandas' `to_json` writes one object of columns unless it is told otherwise."""
+    values = sample.rows[0].values()
+    if values and all(
+        isinstance(one, dict) and one and all(map(str.isdecimal, map(str, one))) for one in values
+    ):
+        raise DataError(
+            f"{sample.name} is saved column by column. Save it a record a line, as with pandas' "
+            'to_json(path, orient="records", lines=True).'
+        )
+
+
+def _with_later_roles(shape: Shape, shapes: Sequence[Shape]) -> Shape:
+    """A role that a fuller shape requires may begin after the sample, and must not be lost then."""
+    fuller = [other for other in shapes if set(other.required) > set(shape.required)]
+    later = [role for other in fuller for role in other.required if role not in shape.required]
+    return Shape(shape.required, tuple(dict.fromkeys((*shape.optional, *later))))
 
 
 def _fit(sample: Sample, shape: Shape, columns: Mapping[str, Column], spare: set[str]) -> tuple[Field, ...]:
@@ -128,10 +159,10 @@ def _candidates(
     taken = set(map(fold, given.values()))
 
     def field(column: Column) -> Field:
-        if role != "prompt" or column not in _CONTEXTS:
+        if role != "prompt":
             return Field(role, (column,), required)
-        context = tuple(name for name in _CONTEXTS[column] if name not in taken)
-        return Field(role, (column,), required, context, _HISTORY)
+        context = tuple(name for name in _CONTEXTS.get(column, ()) if name not in taken)
+        return Field(role, (column,), required, context, _HISTORY if taken.isdisjoint(_HISTORY) else ())
 
     names = [name for name in (*ROLES[role].names, *ROLES[role].aliases) if name not in taken]
     found = [field(name) for name in names if sample.has(name) and (name != 0 or sample.keys == [0])]
@@ -143,7 +174,12 @@ def _candidates(
         if values and (role != "prompt" or as_messages(values[0], "user")[-1]["role"] != "assistant"):
             return [fallback]
     # A column with no usable value is still the one to name in the record's error.
-    return usable or found[:required]
+    if usable or required:
+        return usable or found[:1]
+    # One that is empty so far may fill up.
+    return [
+        one for one in found if not _is_named(one) and not any(pick(sample.rows, sample.keys, one.columns))
+    ]
 
 
 def _is_named(field: Field) -> bool:
