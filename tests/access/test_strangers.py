@@ -6,6 +6,7 @@ import trustme
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from batchwell import AccessError, BatchDataset, BatchwellError, DataError
+from batchwell.v1 import service_pb2
 from tests.support.redis import Redis
 from tests.support.servers import Server
 from tests.support.waiting import wait_until
@@ -62,19 +63,23 @@ def test_the_right_token_gets_batches_over_tls(guarded, pem, spec):
 
 @pytest.mark.parametrize("token", ["", "wrong", TOKEN[:-1], TOKEN + "x"])
 @pytest.mark.parametrize("call", [list, BatchDataset.count, BatchDataset.vocab_size.fget])
-def test_every_call_refuses_a_wrong_or_missing_token_and_is_not_retried(guarded, pem, spec, token, call):
+def test_a_wrong_or_missing_token_is_refused_and_not_retried(guarded, pem, spec, token, call):
     before = guarded.metric("batchwell_errors_total", status="UNAUTHENTICATED")
     with pytest.raises(AccessError, match="BATCHWELL_AUTH_TOKEN"):
         call(BatchDataset(guarded.address, auth_token=token, tls=pem["ca"], **spec))
     assert guarded.metric("batchwell_errors_total", status="UNAUTHENTICATED") == before + 1
 
 
-def test_health_needs_no_token(guarded, pem):
+def test_health_needs_no_token_and_every_call_of_the_contract_does(guarded, pem):
+    [service] = service_pb2.DESCRIPTOR.services_by_name.values()
     with grpc.secure_channel(
         guarded.address, grpc.ssl_channel_credentials(pem["ca"].read_bytes())
     ) as channel:
         answer = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest(), timeout=30)
-    assert answer.status == answer.SERVING
+        assert answer.status == answer.SERVING
+        for method in service.methods:
+            call = channel.unary_stream(f"/{service.full_name}/{method.name}")(b"", timeout=30)
+            assert call.code() == grpc.StatusCode.UNAUTHENTICATED
 
 
 def test_a_server_certificate_of_another_authority_or_name_is_refused(guarded, pem, spec):
