@@ -35,6 +35,7 @@ batches = BatchDataset(
 
 console.print(f"Loading {options.model} (the first run downloads it).")
 logging.set_verbosity_error()
+logging.disable_progress_bar()
 model = AutoModelForCausalLM.from_pretrained(options.model, dtype="float32").to(device)
 tokenizer = AutoTokenizer.from_pretrained(options.model)
 

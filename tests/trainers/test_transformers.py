@@ -81,7 +81,7 @@ def test_models_that_take_their_own_mean_are_weighed_too(kind, train, tiny, exam
         "AutoModelForCausalLM": auto.__name__,
         "spec = .*": f"spec = {spec}",
         r'split="\w+", (layout="pack", )?': "",
-        "epochs=2": "epochs=1, max_grad_norm=0",
+        "epochs=2": "epochs=1, max_grad_norm=0, logging_steps=1",
         r"trainer\.train.*": "report = trainer.evaluate()['eval_loss'], trainer.train().training_loss",
         "print.*": "",
     }
