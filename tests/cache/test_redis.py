@@ -67,7 +67,7 @@ async def test_one_replica_reads_what_another_wrote(redis):
 async def test_only_a_value_with_a_time_to_live_expires(redis):
     async with replica(redis.url) as cache:
         await cache.put("lasting", b"1")
-        await cache.get_or_compute("passing", giving(b"2"), ttl=60)
+        await cache.put("passing", b"2", ttl=60)
         ttls = {name: client.ttl(name) for client, name in stored(redis)}
         assert ttls == {b"batchwell:lasting": -1, b"batchwell:passing": pytest.approx(55, abs=5)}
 

@@ -105,6 +105,27 @@ def test_a_state_is_refused_after_an_edit_of_equal_size(server, spec):
     assert sum(len(batch.info.origins) for batch in lenient) == 200 - 8
 
 
+def test_a_state_is_refused_after_an_edit_of_labels_that_changes_the_rows(server, folder):
+    records = [{"input_ids": [5, 6], "labels": [-100, label]} for label in (6, -100, 6)]
+    spec = {"tokenizer": GPT2, "task": "causal", "max_length": 8, "batch_size": 1}
+    spec["data"] = write_jsonl(folder / "ids.jsonl", records)
+    state = next(iter(BatchDataset(server.address, **spec))).info.state
+    edit_in_place(spec["data"], "-100]", "1000]")
+    with pytest.raises(SpecError, match="data has changed"):
+        list(ranks(server.address, 1, state, **spec)[0])
+
+
+def test_a_run_that_stopped_at_a_bad_record_goes_on_by_skipping_it(server, folder):
+    records = [{"text": text} for text in sentences(60)]
+    spec = {"tokenizer": GPT2, "task": "causal", "max_length": 64, "batch_size": 1, "shuffle_window": 1024}
+    spec |= {"data": write_jsonl(folder / "text.jsonl", [*records, {"text": 5}, *records]), "shuffle": False}
+    dataset, before = BatchDataset(server.address, **spec), []
+    with pytest.raises(DataError, match="line 61"):
+        before.extend(dataset)
+    [resumed] = ranks(server.address, 1, dataset.state_dict(), on_error="skip", **spec)
+    assert 0 < len(before) < len(before) + len(list(resumed)) == 120
+
+
 def test_a_file_that_grows_between_epochs_is_named(server, folder):
     data = write_jsonl(folder / "text.jsonl", [{"text": "one two"}])
     dataset = BatchDataset(

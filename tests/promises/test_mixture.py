@@ -96,9 +96,21 @@ def test_with_strict_off_only_a_changed_source_starts_again(server, mixture, fol
     with caplog.at_level(logging.WARNING, "batchwell"):
         resumed.load_state_dict(batches[19].info.state, strict=False)
     after = list(islice(resumed, 10))
-    assert caplog.messages == ['The source "code" starts its epoch again: data of source code changed.']
+    assert caplog.messages == ['The source "code" starts its epoch again: data changed.']
     assert ids_of("web", after) == ids_of("web", batches[20:30])
     assert ids_of("code", after) == ids_of("code", from_the_start)[: len(ids_of("code", after))]
+
+
+def test_a_single_source_keeps_its_position_when_it_joins_a_mixture(server, mixture, folder, caplog):
+    alone = list(islice(BatchDataset(server.address, data=folder / "web.jsonl", batch_size=4, **SPEC), 40))
+    mixed = BatchDataset(server.address, mixture=mixture({"web": 1, "code": 1}), batch_size=8, **SPEC)
+    mixed.load_state_dict(alone[29].info.state, strict=False)
+    assert ids_of("web", islice(mixed, 10)) == trained_ids(alone[30:])
+    assert caplog.messages == []
+
+    other = BatchDataset(server.address, mixture=mixture({"news": 1}), batch_size=8, **SPEC)
+    other.load_state_dict(alone[29].info.state, strict=False)
+    assert caplog.messages == ['The source "data" is gone, and its position with it.']
 
 
 def test_a_source_with_no_example_is_named(server, mixture, folder):

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 
 import pyarrow as pa
@@ -88,6 +89,7 @@ def test_a_dropped_last_step_is_the_only_loss_and_is_counted(server, spec, layou
     assert [list(map(content, step)) for step in dropped] == [list(map(content, s)) for s in filled[:-1]]
     stats = datasets[0].stats()
     assert stats["read"] == len(RECORDS) == stats["delivered"] + stats["dropped"]["last_step"]
+    assert stats["cut"]["last_step_tokens"] == len(trained_ids(filled[-1]))
     assert datasets[0].count() == len(dropped)
 
 
@@ -107,6 +109,28 @@ def test_an_endless_stream_has_whole_steps_and_each_pass_has_every_token(server,
 
     [resumed] = ranks(server.address, 1, batches[-9].info.state, **spec)
     assert [content(batch) for batch in islice(resumed, 8)] == [content(batch) for batch in batches[-8:]]
+
+
+def test_a_file_that_has_ended_is_not_read_again_for_later_windows(server, folder):
+    """Both are guessed to be equally long, and one compresses far better."""
+    for name, records in (("short", numbered_records(20)), ("long", [{"input_ids": [5, 6]}] * 2000)):
+        lines = "".join(json.dumps(record) + "\n" for record in records)
+        (folder / f"{name}.jsonl.gz").write_bytes(gzip.compress(lines.encode()))
+    before = server.metric("batchwell_cache_requests_total", layer="chunks", result="miss")
+    spec = SPEC | {"data": folder, "batch_size": 100, "shuffle_window": 8192}
+    assert BatchDataset(server.address, **spec).count() == 21
+    misses = server.metric("batchwell_cache_requests_total", layer="chunks", result="miss") - before
+    assert misses <= sum(len(gzip.decompress(file.read_bytes())) // 1024 + 1 for file in folder.iterdir())
+
+
+def test_ranks_that_count_at_once_share_the_work(server, folder):
+    spec = SPEC | {"data": write_jsonl(folder / "long.jsonl", numbered_records(3000))}
+    datasets = ranks(server.address, 16, **spec)
+    before = server.metric("batchwell_cache_requests_total", layer="chunks")
+    with ThreadPoolExecutor(16) as threads:
+        assert set(threads.map(BatchDataset.count, datasets)) == {-(-3000 // 32)}
+    chunks = (folder / "long.jsonl").stat().st_size / 512
+    assert server.metric("batchwell_cache_requests_total", layer="chunks") - before < 3 * chunks
 
 
 def test_a_resume_tokenizes_only_the_windows_at_its_position(server, forgetful, folder):

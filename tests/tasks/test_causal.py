@@ -37,13 +37,20 @@ def test_ids_beyond_two_bytes_arrive_whole(server, folder):
     assert batch["input_ids"].tolist() == batch["labels"].tolist() == [[15496, 66256, 50256]]
 
 
+@pytest.mark.parametrize("column", ["loss_mask", "completion_mask", "assistant_masks"])
+def test_a_saved_loss_mask_takes_labels_away(server, folder, column):
+    record = {"input_ids": [5, 6, 7, 0], "attention_mask": [1, 1, 1, 0], column: [0, 0, 1, 0]}
+    [batch] = dataset_of(server, folder, [record])
+    assert (batch["input_ids"].tolist(), batch["labels"].tolist()) == ([[5, 6, 7]], [[-100, -100, 7]])
+
+
 @pytest.mark.parametrize(
     ("record", "message"),
     [
         ({"input_ids": [1, 50257]}, "input_ids hold 50257, but the ids of .* go from 0 to 50256"),
-        ({"input_ids": [1, -100]}, "input_ids hold -100"),
         ({"input_ids": [1, 2], "labels": [1, -1]}, "labels hold -1"),
         ({"input_ids": [1, 2], "labels": [2]}, "2 input_ids but 1 labels"),
+        ({"input_ids": [1, 2], "labels": [1, 2], "loss_mask": [1]}, "2 input_ids but 1 loss mask"),
     ],
 )
 def test_wrong_ids_are_named_or_skipped(server, folder, record, message):

@@ -123,6 +123,18 @@ def test_concat_cuts_documents_at_the_ends_of_rows(server, folder):
     assert batch["position_ids"].tolist() == [[0, 1, 2, 0], [0, 1, 2, 3], [0, 1, 0, 1]]
 
 
+def test_concat_leaves_no_row_without_a_label(server, folder):
+    spec = SPEC | {"layout": "concat", "max_length": 4}
+    lone = write_jsonl(folder / "lone.jsonl", [{"input_ids": [1, 2, 3, 4, 5]}])
+    [batch] = BatchDataset(server.address, data=lone, **spec)
+    assert sorted(batch["labels"].tolist()) == [[-100, 2, 3, -100], [-100, 5, -100, -100]]
+
+    prompt = write_jsonl(folder / "prompt.jsonl", [{"input_ids": [1] * 10, "labels": [-100] * 9 + [1]}])
+    dataset = BatchDataset(server.address, data=prompt, **spec)
+    assert [batch["labels"].tolist() for batch in dataset] == [[[-100, 1, -100, -100]]]
+    assert (dataset.stats()["delivered"], dataset.stats()["cut"]) == (1, {"tokens": 8})
+
+
 @pytest.mark.parametrize(
     ("overlong", "rows", "stats"),
     [

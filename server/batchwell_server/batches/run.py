@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from batchwell.v1.run_pb2 import File, Origins, Run
-from batchwell_server.core.arrays import Bools, Ints, indices_of, starts_of, sum_each
+from batchwell_server.core.arrays import Bools, Ints, sum_each
 from batchwell_server.core.examples import Examples, concatenate
 from batchwell_server.core.tokens import Tokens, constant
 from batchwell_server.layouts.layout import Layout, Rows
@@ -79,13 +79,13 @@ def _collect(plan: Plan, row_windows: Ints, rows: Ints, pad_id: int) -> Rows:
             like = plan.windows[0][1].rows.examples
             groups.append(Rows(_filler(like, count, pad_id), np.ones(count, np.int64)))
         else:
-            groups.append(plan.windows[number][1].take(rows[row_windows == number]))
+            groups.append(plan.windows[number][1].rows.take(rows[row_windows == number]))
     if len(groups) == 1:
         return groups[0]
     order = np.argsort(np.argsort(row_windows, kind="stable"))
     sizes = np.concatenate([group.sizes for group in groups])
     examples = concatenate([group.examples for group in groups])
-    return Rows(examples.take(indices_of(starts_of(sizes)[order], sizes[order])), sizes[order])
+    return Rows(examples, sizes).take(order)
 
 
 def _filler(like: Examples, count: int, pad_id: int) -> Examples:

@@ -1,5 +1,6 @@
 """What an epoch's batches add up to in one layout, from the lengths of their rows alone."""
 
+from collections import Counter
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from batchwell_server.core.arrays import Array, sum_each
 from batchwell_server.layouts.layout import Layout
 from batchwell_server.steps.deal import FILLER, deal
 from batchwell_server.tasks.task import Task
-from batchwell_server.windows.window import ROW_TOTALS, Window
+from batchwell_server.windows.window import ROW_TOTALS, Window, count_dropped_step
 
 
 class EpochTotals:
@@ -20,8 +21,7 @@ class EpochTotals:
         self.layout = layout
         self.message = LayoutTotals()
         self.loss_tokens = 0
-        self.delivered = 0
-        self.dropped = 0
+        self.counts: Counter[str] = Counter()
         self._task = task
         self._world_size = world_size
         self._step_rows = task.spec.batch_size * world_size
@@ -44,7 +44,7 @@ class EpochTotals:
 
     def end_source(self) -> None:
         if self._task.spec.last_step == "drop" and not self._task.spec.repeat:
-            self.dropped += int(self._totals["records"].sum())
+            self.counts += count_dropped_step(self._totals)
         else:
             self._count(self._totals, self._widths, len(self._totals))
         self._totals, self._widths = self._totals[:0], self._widths[:0]
@@ -60,4 +60,4 @@ class EpochTotals:
         self.message.slots += int(self._padding.widths(needed.max(axis=2)).sum()) * dealt.shape[2]
         self.message.tokens += int(totals["tokens"].sum())
         self.loss_tokens += int(totals["loss_tokens"].sum())
-        self.delivered += int(totals["records"].sum())
+        self.counts["delivered"] += int(totals["records"].sum())

@@ -32,7 +32,7 @@ class Cache:
         await self._store.put(key, value, ttl)
 
     async def get_or_compute(
-        self, key: str, compute: Compute, ttl: float | None = None, wait: bool = True
+        self, key: str, compute: Compute, wait: bool = True
     ) -> bytes | memoryview | None:
         """The value, computed here unless someone else is at it. Without `wait`, that case gives None."""
         pause = _FIRST_PAUSE
@@ -41,7 +41,7 @@ class Cache:
                 return found
             if key in self._attempts and not wait:
                 return None
-            value = await self._attempts.get(key, lambda: self._attempt(key, compute, ttl))
+            value = await self._attempts.get(key, lambda: self._attempt(key, compute))
             if value is not None or not wait:
                 return value
             await asyncio.sleep(pause)
@@ -54,25 +54,25 @@ class Cache:
     async def close(self) -> None:
         await self._store.close()
 
-    async def _attempt(self, key: str, compute: Compute, ttl: float | None) -> bytes | memoryview | None:
+    async def _attempt(self, key: str, compute: Compute) -> bytes | memoryview | None:
         store = self._store
         if isinstance(store, MemoryStore):
-            return await self._fill(key, compute, ttl)
+            return await self._fill(key, compute)
         if not await store.lease(key):
             return None
         renewal = asyncio.create_task(_keep_renewing(store, key))
         try:
-            return await self._fill(key, compute, ttl)
+            return await self._fill(key, compute)
         finally:
             renewal.cancel()
             await store.release(key)
 
-    async def _fill(self, key: str, compute: Compute, ttl: float | None) -> bytes | memoryview:
+    async def _fill(self, key: str, compute: Compute) -> bytes | memoryview:
         # The last holder may have finished between the miss and the lease.
         if (found := await self.get(key)) is not None:
             return found
         value = await compute()
-        await self.put(key, value, ttl)
+        await self.put(key, value)
         return value
 
 

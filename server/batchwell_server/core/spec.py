@@ -20,7 +20,7 @@ MAX_BATCH_SLOTS = 1 << 26
 MAX_SHUFFLE_WINDOW = 1 << 30
 MIN_SHUFFLE_WINDOW = 1 << 10
 
-_SOURCE_KEYWORDS = ("data", "columns", "format", "encoding", "split", "validation_share")
+SOURCE_KEYWORDS = ("data", "columns", "format", "encoding", "split", "validation_share")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,7 +79,7 @@ def read_spec(message: spec_pb2.Spec) -> Spec:
     ):
         if keyword not in given:
             raise SpecError(f"The spec has no {keyword}. Pass one, such as {keyword}={example}.")
-    apart = (*_SOURCE_KEYWORDS, "mixture", "task", "added_tokens")
+    apart = (*SOURCE_KEYWORDS, "mixture", "task", "added_tokens")
     spec = Spec(
         sources=_read_sources(message, given),
         task=message.task.name,
@@ -128,7 +128,7 @@ def _check(spec: Spec) -> None:
 def _read_sources(message: spec_pb2.Spec, given: Collection[str]) -> tuple[Source, ...]:
     if not message.mixture:
         return (_read_source(SOLE_SOURCE, message, weight=1.0),)
-    if misplaced := [keyword for keyword in _SOURCE_KEYWORDS if keyword in given]:
+    if misplaced := [keyword for keyword in SOURCE_KEYWORDS if keyword in given]:
         raise SpecError(f"With a mixture, {misplaced[0]} belongs to each source. Move it into the mixture.")
     if not message.repeat:
         raise SpecError("A mixture has no epochs, as its sources end at different times. Pass repeat=True.")

@@ -4,20 +4,25 @@ import asyncio
 from dataclasses import dataclass, field
 
 from batchwell_server.cache.cache import Cache
+from batchwell_server.cache.lru import Lru
 from batchwell_server.core.digests import digest
 from batchwell_server.jobs import metrics
 from batchwell_server.jobs.concurrency import gather
 from batchwell_server.jobs.encoding import encode_chunk
 from batchwell_server.jobs.job import Job, JobSource
 from batchwell_server.windows.order import Pick, WindowId
-from batchwell_server.windows.tokenized import TokenizedChunk, load_chunk
+from batchwell_server.windows.tokenized import NO_EXAMPLES, TokenizedChunk, load_chunk
 from batchwell_server.windows.window import Content
 from batchwell_server.workers.pool import WorkerPool
+
+_KEPT_ENDS = 1 << 15
+_NOTHING_MORE = TokenizedChunk(NO_EXAMPLES, {}, last=True)
 
 
 @dataclass
 class _Progress:
     pick: Pick
+    key: str
     chunks: list[TokenizedChunk] = field(default_factory=list)
     stored_bytes: int = 0
 
@@ -36,19 +41,28 @@ class Chunks:
         self._workers = workers
         # Enough to keep the workers busy. More would take leases on chunks that other replicas could do.
         self._at_once = 2 * worker_count + 2
+        # Of long extents: an index from which there is no chunk. A worker would read them whole to tell.
+        self._ends: Lru[int] = Lru(_KEPT_ENDS)
 
     async def load(self, job: Job, source: JobSource, at: WindowId) -> Content:
-        extents = [_Progress(pick) for pick in await asyncio.to_thread(source.order.picks, at)]
+        picks = await asyncio.to_thread(source.order.picks, at)
+        extents = [_Progress(pick, digest(source.chunks_key, pick.extent)) for pick in picks]
+        for extent in extents:
+            if extent.key in self._ends and self._ends[extent.key] <= extent.pick.chunks.start:
+                extent.chunks.append(_NOTHING_MORE)
         turns = asyncio.Semaphore(self._at_once)
 
         async def advance(extent: _Progress, wait: bool) -> None:
             async with turns:
                 while extent.missing:
-                    stored = await self._chunk(job, source, extent.pick, extent.missing[0], wait)
+                    index = extent.missing[0]
+                    stored = await self._chunk(job, source, extent, index, wait)
                     if stored is None:
                         return
                     extent.chunks.append(load_chunk(stored))
                     extent.stored_bytes += len(stored)
+                    if extent.ended and not extent.pick.extent.file.single_chunk:
+                        self._ends.put(extent.key, index + 1, weight=1)
 
         # First all that nobody else is working on, then the rest.
         for wait in (False, True):
@@ -60,24 +74,23 @@ class Chunks:
         )
 
     async def _chunk(
-        self, job: Job, source: JobSource, pick: Pick, index: int, wait: bool
+        self, job: Job, source: JobSource, extent: _Progress, index: int, wait: bool
     ) -> bytes | memoryview | None:
-        extent_key = digest(source.chunks_key, pick.extent)
         # A long extent is read in order, by a reader that one worker keeps open.
-        affinity = None if pick.extent.file.single_chunk else extent_key
+        affinity = None if extent.pick.extent.file.single_chunk else extent.key
         result = "hit"
 
         async def encode() -> bytes:
             nonlocal result
             result = "miss"
-            arguments = (job.recipe, source.reading, pick.extent, index)
+            arguments = (job.recipe, source.reading, extent.pick.extent, index)
             encoded = await self._workers.run(encode_chunk, *arguments, job=job.key, affinity=affinity)
             metrics.TOKENIZED_TOKENS.inc(encoded.tokens)
             metrics.STAGE_SECONDS.labels("read").inc(encoded.read_seconds)
             metrics.STAGE_SECONDS.labels("tokenize").inc(encoded.encode_seconds)
             return encoded.stored
 
-        stored = await self._cache.get_or_compute(f"chunk:{extent_key}:{index}", encode, wait=wait)
+        stored = await self._cache.get_or_compute(f"chunk:{extent.key}:{index}", encode, wait=wait)
         if stored is not None:
             metrics.CACHE_REQUESTS.labels("chunks", result).inc()
         return stored

@@ -2,6 +2,7 @@
 
 Users keep fingerprints in checkpoints, so no later release may spell an entry differently. A keyword at its
 default has no entry, which lets a release add one. `batch_size` has none, because a state loads under any.
+Nor has `on_error`, so that a run that stopped at a bad record can go on by skipping it.
 """
 
 import dataclasses
@@ -26,7 +27,7 @@ def take_fingerprint(task: Task[Any], listings: Sequence[Listing]) -> dict[str, 
     spec = dataclasses.replace(task.spec, overlong=task.overlong, padding_side=task.padding_side)
     values = {
         "order version": ORDER_VERSION,
-        **dict(_given(spec, but=("sources", "options", "batch_size"))),
+        **dict(_given(spec, but=("sources", "options", "batch_size", "on_error"))),
         **{f"option {name}": value for name, value in msgspec.to_builtins(task.options).items()},
         **task.fingerprint(),
     }

@@ -100,7 +100,7 @@ def _open_source(
         chunk_bytes=listing.chunk_bytes,
     )
     return JobSource(
-        order=Order(listing, task.spec, source.name),
+        order=Order(listing, task.spec),
         reading=reading,
         chunks_key=digest(tokens_key, reading),
         windows_key=digest(rows_key, source.name, listing.files),

@@ -6,12 +6,12 @@ from msgspec.structs import replace
 
 from batchwell.errors import DataError, SpecError
 from batchwell.v1.service_pb2 import Resume
+from batchwell_server.core.spec import SOURCE_KEYWORDS
 from batchwell_server.jobs.fingerprint import changed_entries, describe_changes, entry_of, source_names
 from batchwell_server.steps.position import Cursor, Position, dump_position, load_position
 
-# What changes which records a window holds: for every source, and for one.
+# What changes which records a window holds, as a source's own keywords do.
 _ORDER_ENTRIES = {"order version", "seed", "shuffle", "shuffle_window"}
-_SOURCE_KEYWORDS = ("data", "columns", "format", "encoding", "split", "validation_share")
 # What leaves every row of a window as it was. Any other entry may change them.
 _HARMLESS_ENTRIES = {
     "dense_mask",
@@ -46,30 +46,43 @@ def carry_over(resume: Resume, new: Mapping[str, str]) -> tuple[bytes, list[str]
         )
     if not resume.position:
         return b"", []
-    old_names, names = source_names(old), source_names(new)
-    position = load_position(resume.position, len(old_names))
+    position = load_position(resume.position, len(source_names(old)))
     if not resume.allow_changes:
         return resume.position, []
+    position, warnings = _adapt(position, old, new)
+    return dump_position(position), warnings
 
+
+def _adapt(position: Position, old: Mapping[str, str], new: Mapping[str, str]) -> tuple[Position, list[str]]:
+    changed, old_names, names = set(changed_entries(old, new)), source_names(old), source_names(new)
     weights = {entry_of("weight", name) for name in (*old_names, *names)}
-    by_source = {name: {entry_of(word, name) for word in _SOURCE_KEYWORDS} for name in (*old_names, *names)}
-    new_rows = changed.difference(_HARMLESS_ENTRIES, weights, *by_source.values())
-    old_cursors = dict(zip(old_names, position.cursors, strict=True))
+    of_sources = {entry_of(keyword, name) for keyword in SOURCE_KEYWORDS for name in (*old_names, *names)}
+    new_rows = changed - _HARMLESS_ENTRIES - weights - of_sources
+    unclaimed = dict(zip(old_names, position.cursors, strict=True))
     cursors, warnings = [], []
     for name in names:
-        cursor = old_cursors.get(name)
-        if cursor is None:
-            cursor = Cursor()
-        elif causes := changed & (_ORDER_ENTRIES | by_source[name]):
+        # A source that is read as before under another name has only been renamed.
+        twins = (was for was in unclaimed if was not in names and not _differences(old, was, new, name))
+        if (was := name if name in unclaimed else next(twins, None)) is None:
+            cursors.append(Cursor())
+            continue
+        cursor = unclaimed.pop(was)
+        if causes := (changed & _ORDER_ENTRIES) | _differences(old, was, new, name):
             warnings.append(f'The source "{name}" starts its epoch again: {_list(causes)} changed.')
             cursor = Cursor(cursor.epoch)
         elif new_rows:
             warnings.append(f'The source "{name}" starts its window again: {_list(new_rows)} changed.')
             cursor = Cursor(cursor.epoch, cursor.group, cursor.window)
         cursors.append(replace(cursor, digest=0))
+    warnings += [f'The source "{name}" is gone, and its position with it.' for name in unclaimed]
     # New shares count from here, so that no source has arrears to make up.
     draws = position.draws if names == old_names and not changed & weights else (0,) * len(names)
-    return dump_position(Position(position.step, tuple(cursors), draws)), warnings
+    return Position(position.step, tuple(cursors), draws), warnings
+
+
+def _differences(old: Mapping[str, str], was: str, new: Mapping[str, str], name: str) -> set[str]:
+    """The keywords in which the old source `was` differs from the new source `name`."""
+    return {key for key in SOURCE_KEYWORDS if old.get(entry_of(key, was)) != new.get(entry_of(key, name))}
 
 
 def _list(entries: set[str]) -> str:

@@ -11,8 +11,11 @@ def concat(examples: Examples, max_length: int) -> Rows:
     """A document that crosses the end of a row becomes an example in each row. The last row may be short."""
     lengths = examples.tokens.lengths
     starts, total = starts_of(lengths), lengths.sum()
-    cuts = np.union1d(starts, np.arange(0, total, max_length))
+    row_starts = np.arange(0, total, max_length)
+    # A last row of one token would have no label, so it takes one from the row before.
+    row_starts[-1] -= total % max_length == 1 and len(row_starts) > 1
+    cuts = np.union1d(starts, row_starts)
     documents = np.searchsorted(starts, cuts, side="right") - 1
     whole = examples.take(documents)
     pieces = whole.tokens.narrow(cuts - starts[documents], np.diff(cuts, append=total))
-    return Rows(whole.with_parts(pieces), np.bincount(cuts // max_length))
+    return Rows(whole.with_parts(pieces), np.diff(np.searchsorted(cuts, row_starts), append=len(cuts)))

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
-from batchwell_server.core.arrays import Ints
+from batchwell_server.core.arrays import Array, Ints, indices_of, starts_of
 from batchwell_server.core.examples import Examples
 
 
@@ -15,6 +16,15 @@ class Rows:
     examples: Examples
     # How many examples each row holds.
     sizes: Ints
+
+    @cached_property
+    def starts(self) -> Ints:
+        return starts_of(self.sizes)
+
+    def take(self, which: Array) -> "Rows":
+        """The rows at these indices, or where this mask is True."""
+        sizes = self.sizes[which]
+        return Rows(self.examples.take(indices_of(self.starts[which], sizes)), sizes)
 
 
 def one_a_row(examples: Examples, max_length: int) -> Rows:

@@ -17,6 +17,7 @@ from batchwell_server.jobs import encoding
 from batchwell_server.jobs.chunks import Chunks
 from batchwell_server.jobs.resolver import Resolver
 from batchwell_server.jobs.runs import Runs
+from batchwell_server.jobs.survey import Surveys
 from batchwell_server.jobs.tokenizers import Tokenizers
 from batchwell_server.jobs.windows import Windows
 from batchwell_server.service.access import bind
@@ -103,8 +104,9 @@ async def _assemble(settings: Settings, calls: Calls, stack: AsyncExitStack) -> 
     # Plans keep their windows alive, but mostly the same ones that are kept anyway.
     windows = Windows(chunks, (memory - cached) // 2)
     runs = Runs(cache, windows, (memory - cached) // 2)
-    stack.callback(windows.close)
-    stack.callback(runs.close)
+    surveys = Surveys(chunks)
+    for part in (windows, runs, surveys):
+        stack.callback(part.close)
     tokenizers = Tokenizers(loader, settings.roots, scratch, settings.trust_remote_code)
     resolver = Resolver(settings.roots, tokenizers, workers)
-    return Servicer(calls=calls, resolver=resolver, chunks=chunks, runs=runs, cache=cache)
+    return Servicer(calls=calls, resolver=resolver, surveys=surveys, runs=runs, cache=cache)

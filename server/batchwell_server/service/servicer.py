@@ -23,13 +23,12 @@ from batchwell.v1.service_pb2 import (
 )
 from batchwell_server.cache.cache import Cache
 from batchwell_server.core.spec import check_range
-from batchwell_server.jobs.chunks import Chunks
 from batchwell_server.jobs.decoding import decode
 from batchwell_server.jobs.job import Job
 from batchwell_server.jobs.resolver import Resolver
 from batchwell_server.jobs.resume import carry_over, check_unchanged
 from batchwell_server.jobs.runs import Runs
-from batchwell_server.jobs.survey import survey
+from batchwell_server.jobs.survey import Surveys
 from batchwell_server.service.calls import Calls, Context
 from batchwell_server.steps.position import MAX_COUNT, dump_position, start_of
 
@@ -43,7 +42,7 @@ MAX_STEP_ROWS = 1 << 20
 class Servicer:
     calls: Calls
     resolver: Resolver
-    chunks: Chunks
+    surveys: Surveys
     runs: Runs
     cache: Cache
 
@@ -94,11 +93,12 @@ class Servicer:
             job = await self.resolver.resolve(request.spec)
             _check_epoch_and_world(job, request)
             capacity = await self.cache.capacity()
-            async with aclosing(survey(job, request, self.chunks)) as reports:
+            async with aclosing(self.surveys.reports(job, request)) as reports:
                 async for report in reports:
-                    report.cache_capacity = capacity
-                    report.cache_failed = report.progress >= 1 and not await self._cache_works()
-                    await context.write(report)
+                    failed = report.progress >= 1 and not await self._cache_works()
+                    response = SurveyResponse(cache_capacity=capacity, cache_failed=failed)
+                    response.MergeFrom(report)
+                    await context.write(response)
 
     async def _decode(self, request: DecodeRequest, context: Context) -> DecodeResponse:
         async with self.calls.admit(context):

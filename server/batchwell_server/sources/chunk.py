@@ -43,7 +43,7 @@ class Chunk:
     | `messages` | a list of messages |
     | `prompt`, `response`, `chosen`, `rejected` | a string, or a list of messages |
     | `tools` | a list of dicts |
-    | `input_ids`, `labels` | a list of integers |
+    | `input_ids`, `labels`, `loss_mask` | a list of integers |
 
     An optional role may be absent, or None for some records. One that only a fuller shape requires counts as
     optional. A chunk with no record may have no column.

@@ -21,6 +21,7 @@ class _PlainMessage(msgspec.Struct, forbid_unknown_fields=True, gc=False):
 _Plain = Annotated[list[_PlainMessage], msgspec.Meta(min_length=1)]
 _Ids = list[Annotated[int, msgspec.Meta(ge=0, lt=1 << 31)]]
 _Labels = list[Annotated[int, msgspec.Meta(ge=-100, lt=1 << 31)]]
+_Flags = list[Annotated[int, msgspec.Meta(ge=0, le=1)] | bool]
 
 
 @dataclass(frozen=True)
@@ -73,12 +74,12 @@ def _read_turns(value: Any) -> str | list[Message]:
     return read_messages([value] if isinstance(value, dict) else value)
 
 
-def _integers(kind: Any, what: str) -> Callable[[Any], Any]:
+def _integers(kind: Any, what: str, items: str = "token ids") -> Callable[[Any], Any]:
     def read(value: Any) -> Any:
         try:
             return msgspec.convert(parsed(value, what), kind)
         except msgspec.ValidationError as error:
-            raise Fault(f"{what} is not a list of token ids ({error})") from None
+            raise Fault(f"{what} is not a list of {items} ({error})") from None
 
     return read
 
@@ -111,4 +112,10 @@ ROLES = {
     "rejected": Role(_read_turns, _TURNS, ("rejected",), ("rejected_response", "non_preferred_output")),
     "input_ids": Role(_integers(_Ids, "input_ids"), list[_Ids], ("input_ids",), mask=_MASK),
     "labels": Role(_integers(_Labels, "labels"), list[_Labels | None], ("labels",), mask=_MASK),
+    "loss_mask": Role(
+        _integers(_Flags, "the loss mask", "zeros and ones"),
+        list[_Flags | None],
+        ("loss_mask", "completion_mask", "assistant_masks"),
+        mask=_MASK,
+    ),
 }

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from fractions import Fraction
+from heapq import heappop, heappush
 
 
 class Quota:
@@ -24,13 +25,18 @@ class Quota:
 
     def draw(self, draws: Sequence[int], count: int) -> tuple[list[int], tuple[int, ...]]:
         """The next `count` sources, and how often each has been drawn after them."""
-        drawn, chosen = list(draws), []
-        for turn in range(sum(draws) + 1, sum(draws) + count + 1):
-            _, source = min(
-                ((drawn[source] + 1) * self._periods[source], source)
-                for source, weight in enumerate(self._weights)
-                if drawn[source] * self._total < weight * turn
-            )
+        drawn, chosen, first = list(draws), [], sum(draws) + 1
+        # Two heaps of sources: by the last turn at which they are ahead, and then by when they fall behind.
+        ahead = sorted(
+            (drawn[source] * self._total // weight, source) for source, weight in enumerate(self._weights)
+        )
+        due: list[tuple[int, int]] = []
+        for turn in range(first, first + count):
+            while ahead and ahead[0][0] < turn:
+                _, source = heappop(ahead)
+                heappush(due, ((drawn[source] + 1) * self._periods[source], source))
+            _, source = heappop(due)
             drawn[source] += 1
             chosen.append(source)
+            heappush(ahead, (drawn[source] * self._total // self._weights[source], source))
         return chosen, tuple(drawn)

@@ -13,7 +13,7 @@ from batchwell_server.steps.deal import FILLER, deal
 from batchwell_server.steps.mixture import Quota
 from batchwell_server.steps.position import Position, dump_position
 from batchwell_server.steps.walk import Slice, Walk
-from batchwell_server.windows.window import ROW_TOTALS, Window
+from batchwell_server.windows.window import ROW_TOTALS, Window, count_dropped_step
 
 # A rank's run has at most this many slots, which makes a message of about 1 MiB, and this many steps.
 _RUN_SLOTS = 1 << 19
@@ -69,7 +69,8 @@ async def plan_run(start: Position, walks: Sequence[Walk], spec: Spec, world_siz
     if ended and not slices and start.step == 0:
         raise walks[0].no_examples()
     if ended and (not slices or spec.last_step == "drop"):
-        counts["dropped.last_step"] += sum(int(s.window.totals["records"][s.rows].sum()) for s in slices)
+        for part in slices:
+            counts += count_dropped_step(part.window.totals[part.rows])
         slices, positions = [], []
     windows, row_windows, rows, totals = _line_up(slices, turns, len(positions))
     dealt = deal(totals["cost"], world_size)

@@ -1,4 +1,4 @@
-"""Records that are tokenized already: `input_ids`, and perhaps `labels`."""
+"""Records that are tokenized already: `input_ids`, and perhaps `labels` or a `loss_mask`."""
 
 from itertools import chain
 
@@ -10,7 +10,7 @@ from batchwell_server.sources.chunk import Chunk, Shape
 from batchwell_server.tensors.grid import IGNORED_LABEL
 from batchwell_server.tokenizer.vocabulary import Vocabulary
 
-PRETOKENIZED = Shape(("input_ids",), ("labels",))
+PRETOKENIZED = Shape(("input_ids",), ("labels", "loss_mask"))
 
 
 def pass_through(chunk: Chunk, vocabulary: Vocabulary) -> Examples:
@@ -18,12 +18,15 @@ def pass_through(chunk: Chunk, vocabulary: Vocabulary) -> Examples:
     all_ids = chunk.columns["input_ids"]
     given = chunk.columns.get("labels") or all_ids
     all_labels = [ids if labels is None else labels for ids, labels in zip(all_ids, given, strict=True)]
+    masks = chunk.columns.get("loss_mask") or [None] * len(chunk)
     kept = []
-    for index, (ids, labels) in enumerate(zip(all_ids, all_labels, strict=True)):
-        if fault := _find_fault(ids, labels, vocabulary):
+    for index, (ids, labels, mask) in enumerate(zip(all_ids, all_labels, masks, strict=True)):
+        if fault := _find_fault(ids, labels, mask, vocabulary):
             chunk.reject(index, "bad_ids", fault)
-        else:
-            kept.append(index)
+            continue
+        kept.append(index)
+        if mask is not None:
+            all_labels[index] = [x if flag else IGNORED_LABEL for x, flag in zip(labels, mask, strict=True)]
 
     flat_ids = np.fromiter(chain.from_iterable(all_ids[index] for index in kept), id_type(vocabulary.size))
     flat_labels = np.fromiter(chain.from_iterable(all_labels[index] for index in kept), np.int64)
@@ -37,9 +40,12 @@ def pass_through(chunk: Chunk, vocabulary: Vocabulary) -> Examples:
     return Examples((Tokens.of(lengths, **columns),), chunk.records[kept])
 
 
-def _find_fault(ids: list[int], labels: list[int], vocabulary: Vocabulary) -> str | None:
-    if len(labels) != len(ids):
-        return f"it has {len(ids)} input_ids but {len(labels)} labels, which must line up with them"
+def _find_fault(
+    ids: list[int], labels: list[int], mask: list[int] | None, vocabulary: Vocabulary
+) -> str | None:
+    for name, column in (("labels", labels), ("loss mask entries", mask)):
+        if column is not None and len(column) != len(ids):
+            return f"it has {len(ids)} input_ids but {len(column)} {name}, which must line up with them"
     for name, values in (("input_ids", set(ids)), ("labels", set(labels) - {IGNORED_LABEL})):
         for value in (min(values, default=0), max(values, default=0)):
             if not 0 <= value < vocabulary.size:

@@ -102,11 +102,10 @@ def _describe(reference: Reference, name: str, content: str) -> Vocabulary:
     templates = tokenizer.chat_template or {}
     family = reference.model_type or type(tokenizer).__name__.removesuffix("Fast").removesuffix("Tokenizer")
     counts_from_pad = family.lower().replace("-", "") in _ROBERTA_FAMILY
-    shared = (ids, sorted(special_ids - {None}), special_tokens, prefix, suffix)
     return Vocabulary(
         name=name,
-        content_digest=digest(shared, content),
-        behaviour_digest=digest(shared, list(map(reference.encode, probe.FIXED_TEXTS))),
+        content_digest=digest(ids, sorted(special_ids - {None}), special_tokens, prefix, suffix, content),
+        behaviour_digest=digest(ids, prefix, suffix, list(map(reference.encode, probe.FIXED_TEXTS))),
         size=max(len(tokenizer), max(ids.values()) + 1),
         ids=ids,
         added_ids={str(token): index for index, token in added.items()},

@@ -62,7 +62,10 @@ def open_reference(origin: Origin) -> Reference:
         place, options = (str(origin.folder.absolute()), {}) if origin.folder else _on_hub(origin.name)
 
         def find(file: str) -> str | None:
-            return cached_file(place, file, _raise_exceptions_for_missing_entries=False, **options)
+            path: str | None = cached_file(
+                place, file, _raise_exceptions_for_missing_entries=False, **options
+            )
+            return path
 
         # `transformers` prefers a local path to a hub name. In an empty folder there is none.
         with tempfile.TemporaryDirectory() as empty, contextlib.chdir(empty):

@@ -48,7 +48,8 @@ class TokenizersEngine:
             start = text.find(name, starts[index], stops[index])
             return start >= 0 and not inside(start, start + len(name), literal)
 
-        real = list(filter(is_real, np.flatnonzero(np.isin(ids, list(self._special_names)))))
+        specials: list[int] = np.flatnonzero(np.isin(ids, list(self._special_names))).tolist()
+        real = list(filter(is_real, specials))
         gaps = zip([0, *stops[real]], [*starts[real], len(text)], strict=True)
         swapped = self._plain_backend.encode(_STAND_IN.join(text[start:stop] for start, stop in gaps))
         new_ids, offsets = np.array(swapped.ids, np.uint32), _offsets([swapped])

@@ -44,10 +44,10 @@ class Pick:
 
 
 class Order:
-    def __init__(self, listing: Listing, spec: Spec, source_name: str) -> None:
+    def __init__(self, listing: Listing, spec: Spec) -> None:
         self.listing = listing
         self.shuffle = spec.shuffle
-        self._key = derive(spec.seed, source_name)
+        self._key = derive(spec.seed)
         self._window_bytes = spec.shuffle_window
         self._extents = int(listing.first_extents[-1])
         least = listing.chunk_bytes // _OPENINGS_A_CHUNK

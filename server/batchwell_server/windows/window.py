@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from batchwell_server.core.arrays import Array, Ints, indices_of, starts_of, sum_each
+from batchwell_server.core.arrays import Array, Ints, sum_each
 from batchwell_server.core.examples import Examples, concatenate
 from batchwell_server.core.randomness import derive, permutation
 from batchwell_server.core.tokens import id_type
@@ -39,14 +39,13 @@ class Window:
     # None: no shuffle.
     key: int | None
     ends_group: bool
-    # Of the tokens as they were read, never 0. It shows an edit that leaves a file's size as it was.
+    # Of the ids as they were read and of which were kept, never 0. It shows an edit of equal size.
     digest: int
     # As `Run.counters`.
     counts: Counter[str]
     # The lengths of the examples that went into the layout.
     example_lengths: Ints
     rows: Rows
-    row_starts: Ints
     totals: Array
     _arrangements: dict[tuple[int, int], Ints] = field(default_factory=dict)
 
@@ -70,10 +69,6 @@ class Window:
             self._arrangements[lead, step_rows] = self._arrange(lead, step_rows)
         return self._arrangements[lead, step_rows]
 
-    def take(self, rows: Ints) -> Rows:
-        sizes = self.rows.sizes[rows]
-        return Rows(self.rows.examples.take(indices_of(self.row_starts[rows], sizes)), sizes)
-
     def _arrange(self, lead: int, step_rows: int) -> Ints:
         if self.layout.arrange is None:
             return np.arange(len(self))
@@ -85,26 +80,30 @@ def build_window(content: Content, task: Task[Any], layout: Layout, key: int) ->
     counts: Counter[str] = Counter()
     for _, chunk in content.chunks:
         counts.update(chunk.counts)
-    examples = _gather(content)
-    digest = _digest(examples, task)
-    if len(examples):
-        examples = _prepare(examples, task, layout, key, counts)
-    rows = (
-        _lay_out(examples, task, layout, key) if len(examples) else Rows(NO_EXAMPLES, np.zeros(0, np.int64))
-    )
+    read = _gather(content)
+    examples = _prepare(read, task, layout, key, counts) if len(read) else read
+    rows = _lay_out(examples, task, layout, key)
     totals = _row_totals(rows, task)
+    if layout.cuts and not totals["loss_tokens"].all():
+        rows = _without_unlabelled(rows, totals, counts)
+        totals = _row_totals(rows, task)
     counts["tokens"] = int(totals["tokens"].sum())
     return Window(
         layout=layout,
         key=key if task.spec.shuffle else None,
         ends_group=content.ends_group,
-        digest=digest,
+        digest=_digest(read, examples, task),
         counts=+counts,
         example_lengths=_lengths(examples),
         rows=rows,
-        row_starts=starts_of(rows.sizes),
         totals=totals,
     )
+
+
+def count_dropped_step(totals: Array) -> Counter[str]:
+    """The counters for the rows of a last step that is left out."""
+    records, tokens = int(totals["records"].sum()), int(totals["tokens"].sum())
+    return Counter({"dropped.last_step": records, "cut.last_step_tokens": tokens})
 
 
 def _gather(content: Content) -> Examples:
@@ -114,9 +113,10 @@ def _gather(content: Content) -> Examples:
     return concatenate(groups or [NO_EXAMPLES])
 
 
-def _digest(examples: Examples, task: Task[Any]) -> int:
-    hasher = xxhash.xxh3_64()
-    for part in examples.parts if len(examples) else ():
+def _digest(read: Examples, kept: Examples, task: Task[Any]) -> int:
+    """Not of the labels themselves, so that a release can correct one and still resume."""
+    hasher = xxhash.xxh3_64(kept.records.astype("<i8").data)
+    for part in read.parts if len(read) else ():
         hasher.update(part.lengths.astype("<i8").data)
         hasher.update(part.flat("ids").astype(id_type(task.vocabulary.size), copy=False).data)
     return hasher.intdigest() or 1
@@ -137,23 +137,34 @@ def _prepare(examples: Examples, task: Task[Any], layout: Layout, key: int, coun
     if not task.generate:
         usable &= task.count_labels(examples) > 0
     kept = examples.take(usable)
-    lost_records = fitting - len(_first_of_each_record(kept))
-    counts["dropped.empty" if task.generate else "dropped.no_label"] += lost_records
-    lost_pieces = ~usable & np.isin(_origins(examples), _origins(kept))
-    counts["cut.tokens"] += int(_lengths(examples)[lost_pieces].sum())
+    _count_losses(kept, examples.take(~usable), "empty" if task.generate else "no_label", counts)
     return kept
 
 
 def _lay_out(examples: Examples, task: Task[Any], layout: Layout, key: int) -> Rows:
+    if not len(examples):
+        return Rows(NO_EXAMPLES, np.zeros(0, np.int64))
     if not task.spec.shuffle:
         return layout.rows(examples, task.spec.max_length)
     shuffled = examples.take(permutation(derive(key, "examples"), len(examples)))
     rows = layout.rows(shuffled, task.spec.max_length)
-    if not layout.packed:
-        return rows
-    order = permutation(derive(key, "rows"), len(rows.sizes))
-    sizes = rows.sizes[order]
-    return Rows(rows.examples.take(indices_of(starts_of(rows.sizes)[order], sizes)), sizes)
+    return rows.take(permutation(derive(key, "rows"), len(rows.sizes))) if layout.packed else rows
+
+
+def _without_unlabelled(rows: Rows, totals: Array, counts: Counter[str]) -> Rows:
+    """A cut can leave a row with nothing but a prompt, whose mean loss would be NaN."""
+    labelled = totals["loss_tokens"] > 0
+    kept = rows.take(labelled)
+    _count_losses(kept.examples, rows.take(~labelled).examples, "no_label", counts)
+    return kept
+
+
+def _count_losses(kept: Examples, lost: Examples, reason: str, counts: Counter[str]) -> None:
+    """A lost example is a cut where another piece of its record is kept, and else a dropped record."""
+    if len(lost):
+        pieces = np.isin(_origins(lost), _origins(kept))
+        counts["cut.tokens"] += int(_lengths(lost)[pieces].sum())
+        counts[f"dropped.{reason}"] += len(_first_of_each_record(lost.take(~pieces)))
 
 
 def _row_totals(rows: Rows, task: Task[Any]) -> Array:
@@ -162,7 +173,7 @@ def _row_totals(rows: Rows, task: Task[Any]) -> Array:
     if not len(examples):
         return totals
     leading = np.full(len(examples), task.spec.isolate)
-    leading[starts_of(rows.sizes)] = True
+    leading[rows.starts] = True
     first = np.zeros(len(examples), bool)
     first[_first_of_each_record(examples)] = True
     totals["cost"] = sum_each(np.sum(task.slot_lengths(examples), axis=0), rows.sizes)
