@@ -85,11 +85,12 @@ def test_lightning_with_max_steps_goes_on_in_the_next_epoch(saving, validates, t
 
 @pytest.mark.parametrize("script", ["trainer", "lightning"])
 def test_an_endless_stream_resumes_in_its_second_pass(script, train, tiny):
-    edits = on_all_chats(batch_size=6, repeat=True) | {MAX_STEPS[script]: "max_steps=6", "print.*": ""}
+    """A pass is four whole steps. One that spanned two passes could rightly hold a chat twice."""
+    edits = on_all_chats(batch_size=5, repeat=True) | {MAX_STEPS[script]: "max_steps=8", "print.*": ""}
     unbroken = train(script, edits)
-    assert len({number for step in tiny.by_step(unbroken)[:3] for number in step}) == 3 * 24
-    assert len(unbroken[0].steps) == 6
-    assert_resumes(train, tiny, script, edits, unbroken, crash_at=4, ranks=2)
+    passes, rest = in_epochs(tiny.by_step(unbroken))
+    assert [len(steps) for steps in passes] == [4, 4] and passes[0] != passes[1] and not rest
+    assert_resumes(train, tiny, script, edits, unbroken, crash_at=6, ranks=2)
 
 
 @pytest.mark.parametrize("script", ["trainer", "lightning"])
