@@ -1,7 +1,7 @@
 """Compute a value once, for all the streams of this replica and all the replicas of its Redis."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 
 from batchwell_server.cache.memo import Memo
 from batchwell_server.cache.memory import MemoryStore
@@ -11,6 +11,7 @@ Compute = Callable[[], Awaitable[bytes]]
 
 # Seconds between two looks at a value that another replica is computing. They grow from one to the other.
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.004, 0.1
+_KEYS_AT_ONCE = 64
 
 
 class Cache:
@@ -25,7 +26,14 @@ class Cache:
         return str(self._store)
 
     async def get(self, key: str) -> memoryview | None:
-        return await self._store.get(key)
+        [value] = await self._store.get_all([key])
+        return value
+
+    async def get_all(self, keys: Sequence[str]) -> list[memoryview | None]:
+        batches = [keys[start : start + _KEYS_AT_ONCE] for start in range(0, len(keys), _KEYS_AT_ONCE)]
+        return [
+            value for values in await asyncio.gather(*map(self._store.get_all, batches)) for value in values
+        ]
 
     async def put(self, key: str, value: bytes, ttl: float | None = None) -> None:
         """Keep a value for `ttl` seconds, or until it is evicted. One that is too large is left out."""
@@ -34,11 +42,12 @@ class Cache:
     async def get_or_compute(
         self, key: str, compute: Compute, wait: bool = True
     ) -> bytes | memoryview | None:
-        """The value, computed here unless someone else is at it. Without `wait`, that case gives None."""
+        """The value, computed here unless someone else is at it. Without `wait`, that case gives None.
+
+        It takes the lease before it looks, so try `get_all` first for values that are likely to be there.
+        """
         pause = _FIRST_PAUSE
         while True:
-            if key not in self._attempts and (found := await self.get(key)) is not None:
-                return found
             if key in self._attempts and not wait:
                 return None
             value = await self._attempts.get(key, lambda: self._attempt(key, compute))
@@ -59,7 +68,7 @@ class Cache:
         if isinstance(store, MemoryStore):
             return await self._fill(key, compute)
         if not await store.lease(key):
-            return None
+            return await self.get(key)
         renewal = asyncio.create_task(_keep_renewing(store, key))
         try:
             return await self._fill(key, compute)
@@ -68,7 +77,6 @@ class Cache:
             await store.release(key)
 
     async def _fill(self, key: str, compute: Compute) -> bytes | memoryview:
-        # The last holder may have finished between the miss and the lease.
         if (found := await self.get(key)) is not None:
             return found
         value = await compute()

@@ -9,7 +9,7 @@ import asyncio
 import logging
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any, TypeVar
@@ -55,9 +55,17 @@ class Connection:
 
     async def call(self, command: Callable[[Client, str], Result], name: str) -> Result | None:
         """Run a command on the key `name`. None if Redis is away or refuses it."""
+        [result] = await self.call_each(command, [name])
+        return result
+
+    async def call_each(
+        self, command: Callable[[Client, str], Result], names: Sequence[str]
+    ) -> list[Result | None]:
+        """The same for several keys in turn. Going to a thread and back costs more than a command does."""
         if self._down.is_set():
-            return None
-        return await asyncio.get_running_loop().run_in_executor(self._threads, self._call, command, name)
+            return [None] * len(names)
+        loop = asyncio.get_running_loop()
+        return await loop.run_in_executor(self._threads, lambda: [self._call(command, n) for n in names])
 
     def read_limits(self, client: Client) -> list[int]:
         with suppress(ResponseError):  # An ACL may forbid INFO.

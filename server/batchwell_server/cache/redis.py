@@ -6,6 +6,7 @@ expires. It only saves work, so it has no owner: renewing or deleting another re
 
 import logging
 import math
+from collections.abc import Sequence
 
 import xxhash
 from redis.exceptions import ResponseError
@@ -31,27 +32,19 @@ class RedisStore:
     def __str__(self) -> str:
         return str(self._connection)
 
-    async def get(self, key: str) -> memoryview | None:
-        def get(client: Client, name: str) -> memoryview | None:
-            stored = client.get(name)
-            if not isinstance(stored, bytes):
-                return None
-            value = memoryview(stored)[_HEADER_BYTES:]
-            return value if stored.startswith(_header(key, value)) else None
-
-        return await self._connection.call(get, _value_name(key))
+    async def get_all(self, keys: Sequence[str]) -> list[memoryview | None]:
+        return await self._connection.call_each(_read, list(map(_value_name, keys)))
 
     async def put(self, key: str, value: bytes, ttl: float | None) -> None:
         milliseconds = None if ttl is None else max(math.ceil(ttl * 1000), 1)
 
         def put(client: Client, name: str) -> bool | ResponseError | None:
             # A value near `maxmemory` would evict every other.
-            if len(value) > min(
-                [_LARGEST_VALUE, *(limit // 4 for limit in self._connection.limits if limit)]
-            ):
+            limits = [limit // 4 for limit in self._connection.limits if limit]
+            if len(value) > min([_LARGEST_VALUE, *limits]):
                 return None
             try:
-                return bool(client.set(name, _header(key, value) + value, px=milliseconds))
+                return bool(client.set(name, _header(name, value) + value, px=milliseconds))
             except ResponseError as refusal:
                 return refusal
 
@@ -95,8 +88,16 @@ class RedisStore:
         await self._connection.close()
 
 
-def _header(key: str, value: bytes | memoryview) -> bytes:
-    return _FORMAT + xxhash.xxh3_64_digest(value, seed=xxhash.xxh3_64_intdigest(key.encode()))
+def _read(client: Client, name: str) -> memoryview | None:
+    stored = client.get(name)
+    if not isinstance(stored, bytes):
+        return None
+    value = memoryview(stored)[_HEADER_BYTES:]
+    return value if stored.startswith(_header(name, value)) else None
+
+
+def _header(name: str, value: bytes | memoryview) -> bytes:
+    return _FORMAT + xxhash.xxh3_64_digest(value, seed=xxhash.xxh3_64_intdigest(name.encode()))
 
 
 def _value_name(key: str) -> str:

@@ -18,6 +18,7 @@ from batchwell_server.service.settings import (
     usable_cores,
 )
 from batchwell_server.sources.roots import DataRoots
+from batchwell_server.workers.tuning import tune_process
 
 
 def _flag(name: str, text: str, **more: Any) -> Any:
@@ -91,8 +92,7 @@ async def _serve(settings: Settings, private: bool) -> None:
     # Here, so that the other commands don't wait for it.
     from batchwell_server.service.replica import replica
 
-    # Threads that build windows and batches hand the interpreter back to the event loop sooner.
-    sys.setswitchinterval(0.001)
+    tune_process()
     async with replica(settings) as stop:
         if private:
             asyncio.get_running_loop().add_reader(sys.stdin, stop.set)

@@ -26,6 +26,13 @@ class _Progress:
     chunks: list[TokenizedChunk] = field(default_factory=list)
     stored_bytes: int = 0
 
+    def chunk_key(self, index: int) -> str:
+        return f"chunk:{self.key}:{index}"
+
+    @property
+    def is_long(self) -> bool:
+        return not self.pick.extent.file.single_chunk
+
     @property
     def ended(self) -> bool:
         return bool(self.chunks) and self.chunks[-1].last
@@ -45,25 +52,25 @@ class Chunks:
         self._ends: Lru[int] = Lru(_KEPT_ENDS)
 
     async def load(self, job: Job, source: JobSource, at: WindowId) -> Content:
-        picks = await asyncio.to_thread(source.order.picks, at)
-        extents = [_Progress(pick, digest(source.chunks_key, pick.extent)) for pick in picks]
+        extents = await asyncio.to_thread(_list_extents, source, at)
         for extent in extents:
             if extent.key in self._ends and self._ends[extent.key] <= extent.pick.chunks.start:
                 extent.chunks.append(_NOTHING_MORE)
+        keys = [extent.chunk_key(index) for extent in extents for index in extent.missing]
+        cached = dict(zip(keys, await self._cache.get_all(keys), strict=True))
         turns = asyncio.Semaphore(self._at_once)
+
+        def take_cached(extent: _Progress) -> None:
+            while extent.missing and (stored := cached[extent.chunk_key(extent.missing[0])]) is not None:
+                self._add(extent, stored, "hit")
 
         async def advance(extent: _Progress, wait: bool) -> None:
             async with turns:
-                while extent.missing:
-                    index = extent.missing[0]
-                    stored = await self._chunk(job, source, extent, index, wait)
-                    if stored is None:
-                        return
-                    extent.chunks.append(load_chunk(stored))
-                    extent.stored_bytes += len(stored)
-                    if extent.ended and not extent.pick.extent.file.single_chunk:
-                        self._ends.put(extent.key, index + 1, weight=1)
+                while extent.missing and await self._compute_next(job, source, extent, wait):
+                    take_cached(extent)
 
+        for extent in extents:
+            take_cached(extent)
         # First all that nobody else is working on, then the rest.
         for wait in (False, True):
             await gather(advance(extent, wait) for extent in extents if extent.missing)
@@ -73,12 +80,11 @@ class Chunks:
             stored_bytes=sum(extent.stored_bytes for extent in extents),
         )
 
-    async def _chunk(
-        self, job: Job, source: JobSource, extent: _Progress, index: int, wait: bool
-    ) -> bytes | memoryview | None:
+    async def _compute_next(self, job: Job, source: JobSource, extent: _Progress, wait: bool) -> bool:
+        """False if someone else is at it, and we are not to `wait`."""
+        index, result = extent.missing[0], "hit"
         # A long extent is read in order, by a reader that one worker keeps open.
-        affinity = None if extent.pick.extent.file.single_chunk else extent.key
-        result = "hit"
+        affinity = extent.key if extent.is_long else None
 
         async def encode() -> bytes:
             nonlocal result
@@ -90,7 +96,18 @@ class Chunks:
             metrics.STAGE_SECONDS.labels("tokenize").inc(encoded.encode_seconds)
             return encoded.stored
 
-        stored = await self._cache.get_or_compute(f"chunk:{extent.key}:{index}", encode, wait=wait)
+        stored = await self._cache.get_or_compute(extent.chunk_key(index), encode, wait=wait)
         if stored is not None:
-            metrics.CACHE_REQUESTS.labels("chunks", result).inc()
-        return stored
+            self._add(extent, stored, result)
+        return stored is not None
+
+    def _add(self, extent: _Progress, stored: bytes | memoryview, result: str) -> None:
+        metrics.CACHE_REQUESTS.labels("chunks", result).inc()
+        extent.chunks.append(load_chunk(stored))
+        extent.stored_bytes += len(stored)
+        if extent.ended and extent.is_long:
+            self._ends.put(extent.key, extent.pick.chunks.start + len(extent.chunks), weight=1)
+
+
+def _list_extents(source: JobSource, at: WindowId) -> list[_Progress]:
+    return [_Progress(pick, digest(source.chunks_key, pick.extent)) for pick in source.order.picks(at)]

@@ -13,6 +13,7 @@ import traceback
 from contextlib import suppress
 
 from batchwell.errors import BatchwellError
+from batchwell_server.workers.tuning import tune_process
 
 LENGTH = struct.Struct("<Q")
 
@@ -20,6 +21,7 @@ _PR_SET_PDEATHSIG = 1
 
 
 def serve(channel: socket.socket) -> None:
+    tune_process()
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     if sys.platform == "linux":
         # Even in the middle of a call. Elsewhere a worker ends when it next finds the socket closed.

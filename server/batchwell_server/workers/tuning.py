@@ -1,0 +1,24 @@
+"""Settings of the interpreter and the allocator for a process that turns out large arrays all day."""
+
+import ctypes
+import gc
+import platform
+import sys
+
+# glibc's `mallopt` parameters. Left alone, it hands every large array back to the kernel when it is freed,
+# and faulting the pages in again took longer than filling them.
+_ALLOCATOR = {
+    -1: 128 << 20,  # M_TRIM_THRESHOLD
+    -3: 32 << 20,  # M_MMAP_THRESHOLD
+    -8: 1,  # M_ARENA_MAX
+}
+
+
+def tune_process() -> None:
+    if platform.libc_ver()[0] == "glibc":
+        for parameter, value in _ALLOCATOR.items():
+            ctypes.CDLL(None).mallopt(parameter, value)
+    # A chunk's records are many containers and no cycles.
+    gc.set_threshold(20_000)
+    # A thread that builds a window hands the interpreter back to the event loop sooner.
+    sys.setswitchinterval(0.001)
