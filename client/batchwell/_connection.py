@@ -23,6 +23,10 @@ DEFAULT_TIMEOUT = 120.0
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 2.0
 _CHANNEL_OPTIONS: list[tuple[str, str | int]] = [
     ("grpc.max_receive_message_length", -1),
+    # A run is about 1 MiB, which is quicker to read in few pieces.
+    ("grpc.http2.max_frame_size", 4 << 20),
+    ("grpc.experimental.tcp_min_read_chunk_size", 1 << 18),
+    ("grpc.experimental.tcp_read_chunk_size", 1 << 20),
     # A frozen replica misses a ping within 7 s. A busy one answers it, however long its batch takes.
     ("grpc.keepalive_time_ms", 2000),
     ("grpc.keepalive_timeout_ms", 5000),

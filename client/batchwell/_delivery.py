@@ -1,8 +1,9 @@
 """Runs to batches of tensors on their device.
 
-`prepare` works ahead of the trainer, in the prefetch thread. `hand_out` does the rest in the trainer's
-thread, a batch at a time: it widens tensors that stay on the CPU, and builds the L x L masks, which are
-too large to build ahead or to copy to a device.
+`prepare` works ahead of the trainer, in the prefetch thread: it pins tensors and copies them to a device.
+`hand_out` does the rest in the trainer's thread. It expands tensors that stay on the CPU, which is quicker
+than sharing the interpreter with a thread that does, and builds the L x L masks, which are too large to build
+ahead or to copy to a device.
 """
 
 import logging
@@ -78,7 +79,7 @@ class Delivery:
         return finished
 
     def _batches(self, run: Run, fingerprint: Mapping[str, str]) -> Iterator[Batch]:
-        """The run is expanded at once, and each batch's tensors are made as it is asked for."""
+        """The run is expanded when its first batch is asked for, and each batch's tensors in their turn."""
         expanded, contents = expand_run(run), Contents(run)
         columns = map(self._to_tensors, run.tensors, expanded.values())
 
@@ -87,7 +88,7 @@ class Delivery:
             batch.info = Info(contents, index, fingerprint)
             return batch
 
-        return map(to_batch, range(len(run.steps)), *columns)
+        yield from map(to_batch, range(len(run.steps)), *columns)
 
     def _to_tensors(self, tensor: Tensor, values: Iterator[Any]) -> Iterator[Any]:
         convert = self._place if self._pins or self._device else torch.from_numpy

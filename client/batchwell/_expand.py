@@ -43,8 +43,12 @@ def expand_run(run: run_pb2.Run) -> dict[str, Iterator[Any]]:
         if tensor.HasField("intervals"):
             values[tensor.name] = _split_intervals(tensor, _read_shapes(tensor, len(run.steps)))
             continue
-        whole = wholes[tensor.name] = _expand(tensor, wholes)
         dtype = _NUMPY_TYPES[tensor.dtype]
+        if tensor.HasField("selection") and _leaves_out_little(tensor.selection):
+            source = wholes[tensor.selection.tensor]
+            values[tensor.name] = _split_with_holes(source, tensor, len(run.steps), dtype)
+            continue
+        whole = wholes[tensor.name] = _expand(tensor, wholes)
         if tensor.dtype.startswith("python"):
             values[tensor.name] = iter(whole.astype(dtype).tolist())
         else:
@@ -135,6 +139,24 @@ def _split(whole: Array, shapes: Array, dtype: str) -> Iterator[Array]:
         raise BatchwellError(f"The server sent {len(whole)} values for a tensor's {size} places.")
     wide = np.dtype(dtype)
     return (whole[part].reshape(shape).astype(wide) for part, shape in cuts)
+
+
+def _leaves_out_little(selection: run_pb2.Selection) -> bool:
+    lengths = _read_int64(selection.lengths)
+    return bool(lengths[::2].sum() * 16 < lengths.sum())
+
+
+def _split_with_holes(source: Array, tensor: run_pb2.Tensor, batches: int, dtype: str) -> Iterator[Array]:
+    """A selection of nearly everything: each batch is its source, with the fill written at a few indices."""
+    shapes, lengths = _read_shapes(tensor, batches), _read_int64(tensor.selection.lengths)
+    gaps, sizes = lengths[::2], shapes.prod(axis=1)
+    holes = np.repeat(np.cumsum(lengths)[::2] - np.cumsum(gaps), gaps) + np.arange(gaps.sum())
+    stops = np.searchsorted(holes, np.cumsum(sizes))
+    holes -= np.repeat(np.cumsum(sizes) - sizes, np.diff(stops, prepend=0))
+    fill, ranges = tensor.selection.fill, itertools.pairwise([0, *stops.tolist()])
+    for batch, (start, stop) in zip(_split(source, shapes, dtype), ranges, strict=True):
+        batch.put(holes[start:stop], fill)
+        yield batch
 
 
 @functools.lru_cache(maxsize=8)  # Most tensors of a run have the same shapes.

@@ -9,6 +9,7 @@ import lzma
 from collections import Counter
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -37,7 +38,7 @@ def plan(data, shapes=TEXT, *, roots=None, chunk_bytes=256 << 10, on_error="rais
     roots = roots or DataRoots([str(Path(data).parent)])
     names = tuple(map(str, data if isinstance(data, list) else [data]))
     listing = list_source(Source(data=names, **keywords), roots, chunk_bytes)
-    extents = [listing.extent(number) for number in range(listing.first_extents[-1])]
+    extents = [extent for _, extent in listing.extents(np.arange(listing.first_extents[-1]))]
     return extents, Reading(shapes=shapes, chunk_bytes=chunk_bytes, on_error=on_error, **keywords)
 
 

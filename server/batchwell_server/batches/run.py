@@ -53,8 +53,8 @@ def fill_run(
         isolate=task.spec.isolate,
     )
     for name, tensor in task.tensors(frame).items():
-        run.tensors.append(tensor)
-        run.tensors[-1].name = name
+        tensor.name = name
+        run.tensors.add().CopyFrom(tensor)
     sources = np.array([source for source, _ in plan.windows])[row_windows.ravel()]
     names = [source.name for source in task.spec.sources]
     run.origins.CopyFrom(_origins(rows, filler.ravel(), sources, names, listings))
@@ -73,7 +73,7 @@ def fill_run(
 def _collect(plan: Plan, row_windows: Ints, rows: Ints, pad_id: int) -> Rows:
     """The rows in their order, out of their windows."""
     groups = []
-    for number in np.unique(row_windows).tolist():
+    for number in sorted(set(row_windows.tolist())):
         if number == FILLER:
             count = int((row_windows == FILLER).sum())
             like = plan.windows[0][1].rows.examples

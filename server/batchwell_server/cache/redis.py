@@ -44,7 +44,8 @@ class RedisStore:
             if len(value) > min([_LARGEST_VALUE, *limits]):
                 return None
             try:
-                return bool(client.set(name, _header(name, value) + value, px=milliseconds))
+                # The client sends a view as it is, and would copy bytes into its command.
+                return bool(client.set(name, memoryview(_header(name, value) + value), px=milliseconds))
             except ResponseError as refusal:
                 return refusal
 

@@ -19,7 +19,7 @@ def starts_of(lengths: Ints) -> Ints:
     >>> starts_of(np.array([3, 2, 4]))
     array([0, 3, 5])
     """
-    return np.cumsum(lengths, dtype=np.int64) - lengths
+    return lengths.cumsum(dtype=np.int64) - lengths
 
 
 def restart_positions(lengths: Ints) -> Ints:
@@ -51,7 +51,7 @@ def gather(values: Array, starts: Ints, lengths: Ints) -> Array:
     if not len(starts):
         return values[:0]
     stops = starts + lengths
-    if np.array_equal(starts[1:], stops[:-1]):
+    if (starts[1:] == stops[:-1]).all():
         return values[starts[0] : stops[-1]]
     if lengths.sum() < _SLICE_LENGTH * len(lengths):
         return values[indices_of(starts, lengths)]
@@ -67,7 +67,9 @@ def sum_each(values: Array, lengths: Ints) -> Ints:
     array([3, 0, 3])
     """
     totals = np.concatenate([[0], np.cumsum(values, dtype=np.int64)])
-    return np.diff(totals[np.cumsum(lengths)], prepend=0)
+    stops = lengths.cumsum()
+    sums: Ints = totals[stops] - totals[stops - lengths]
+    return sums
 
 
 def true_ranges(mask: Bools) -> tuple[Ints, Ints]:

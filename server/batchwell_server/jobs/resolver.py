@@ -4,12 +4,13 @@ import asyncio
 
 from batchwell.v1 import spec_pb2
 from batchwell_server.cache.memo import Memo
-from batchwell_server.core.spec import check_choice, read_spec
+from batchwell_server.core.spec import Spec, check_choice, read_spec
 from batchwell_server.jobs.concurrency import gather
 from batchwell_server.jobs.encoding import check_recipe
 from batchwell_server.jobs.job import Job, make_job
 from batchwell_server.jobs.metrics import timed
-from batchwell_server.jobs.tokenizers import Tokenizers
+from batchwell_server.jobs.tokenizers import LoadedTokenizer, Tokenizers
+from batchwell_server.sources.extents import Listing
 from batchwell_server.sources.listing import list_source
 from batchwell_server.sources.roots import DataRoots
 from batchwell_server.tasks import TASKS
@@ -17,6 +18,8 @@ from batchwell_server.windows.order import chunk_bytes_for
 from batchwell_server.workers.pool import WorkerPool
 
 _KEPT_CHECKS = 1024
+_KEPT_FILES = 1 << 16
+_FILES_A_JOB_WEIGHS = 1 << 12
 
 
 class Resolver:
@@ -27,13 +30,14 @@ class Resolver:
         self._tokenizers = tokenizers
         self._workers = workers
         self._resolving: Memo[Job] = Memo(0)
+        self._jobs: Memo[Job] = Memo(_KEPT_FILES, lambda job: job.resolution.files + _FILES_A_JOB_WEIGHS)
         self._checked: Memo[None] = Memo(_KEPT_CHECKS)
 
     async def resolve(self, message: spec_pb2.Spec) -> Job:
         key = message.SerializeToString(deterministic=True)
-        return await self._resolving.get(key, lambda: self._resolve(message))
+        return await self._resolving.get(key, lambda: self._resolve(key, message))
 
-    async def _resolve(self, message: spec_pb2.Spec) -> Job:
+    async def _resolve(self, spec_key: bytes, message: spec_pb2.Spec) -> Job:
         spec = read_spec(message)
         check_choice("task", spec.task, TASKS)
         chunk_bytes = chunk_bytes_for(spec.shuffle_window)
@@ -42,6 +46,10 @@ class Resolver:
             for source in spec.sources
         )
         tokenizer = await self._tokenizers.get(spec)
+        key = (spec_key, tokenizer.bundle_path, *listings)
+        return await self._jobs.get(key, lambda: self._make(spec, tokenizer, listings))
+
+    async def _make(self, spec: Spec, tokenizer: LoadedTokenizer, listings: list[Listing]) -> Job:
         job = await asyncio.to_thread(make_job, spec, tokenizer, listings)
         await self._checked.get(job.recipe, lambda: self._workers.run(check_recipe, job.recipe, job=job.key))
         return job

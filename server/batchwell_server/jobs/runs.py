@@ -23,6 +23,8 @@ from batchwell_server.steps.walk import Walk
 # A run is of use again only to a job that repeats or resumes, and is quick to build from cached chunks.
 _TIME_TO_LIVE = 3600
 _THREADS = 2
+# A run is sent while it is stored, unless this many are on their way to the cache.
+_STORING = 16
 # A stored run is its message, its end position, and these: the position's size, its tokens and its pads.
 _TRAILER = struct.Struct("<IQQ")
 
@@ -41,6 +43,8 @@ class Runs:
         self._cache = cache
         self._windows = windows
         self._plans: Memo[Plan] = Memo(memory_bytes, lambda plan: plan.nbytes)
+        self._storing: set[asyncio.Task[None]] = set()
+        self._store_turns = asyncio.Semaphore(_STORING)
         self._threads = ThreadPoolExecutor(_THREADS, "run")
 
     async def stream(self, job: Job, start: bytes, world_size: int, rank: int) -> AsyncGenerator[bytes]:
@@ -64,6 +68,8 @@ class Runs:
             abandon(coming)
 
     def close(self) -> None:
+        for storing in self._storing:
+            storing.cancel()
         self._threads.shutdown(cancel_futures=True)
 
     async def _get(self, request: _Request, start: bytes) -> bytes | memoryview:
@@ -77,8 +83,14 @@ class Runs:
         plan = await self._plans.get(plan_key, lambda: self._plan(request, start))
         build = metrics.timed("batch", _build)
         stored = await asyncio.get_running_loop().run_in_executor(self._threads, build, request, plan)
-        await self._cache.put(key, stored, _TIME_TO_LIVE)
+        await self._store_turns.acquire()
+        self._storing.add(storing := asyncio.create_task(self._cache.put(key, stored, _TIME_TO_LIVE)))
+        storing.add_done_callback(self._stored)
         return stored
+
+    def _stored(self, storing: asyncio.Task[None]) -> None:
+        self._storing.remove(storing)
+        self._store_turns.release()
 
     async def _plan(self, request: _Request, start: bytes) -> Plan:
         job, spec = request.job, request.job.spec

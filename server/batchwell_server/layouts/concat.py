@@ -14,7 +14,8 @@ def concat(examples: Examples, max_length: int) -> Rows:
     row_starts = np.arange(0, total, max_length)
     # A last row of one token would have no label, so it takes one from the row before.
     row_starts[-1] -= total % max_length == 1 and len(row_starts) > 1
-    cuts = np.union1d(starts, row_starts)
+    cuts = np.sort(np.append(starts, row_starts))
+    cuts = cuts[np.diff(cuts, append=total) > 0]
     documents = np.searchsorted(starts, cuts, side="right") - 1
     whole = examples.take(documents)
     pieces = whole.tokens.narrow(cuts - starts[documents], np.diff(cuts, append=total))

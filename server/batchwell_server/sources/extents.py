@@ -55,11 +55,14 @@ class Listing:
         """The number of each file's first extent, and at the end the number of extents."""
         return np.cumsum([0, *(file.extents for file in self.files)])
 
-    def file_of(self, number: int) -> int:
-        return int(np.searchsorted(self.first_extents, number, side="right")) - 1
-
-    def extent(self, number: int) -> Extent:
-        index = self.file_of(number)
-        file = self.files[index]
-        start = (number - int(self.first_extents[index])) * file.extent_bytes
-        return Extent(file, start, min(start + file.extent_bytes, file.size))
+    def extents(self, numbers: Ints) -> list[tuple[int, Extent]]:
+        """These extents, each with the index of its file."""
+        indices = np.searchsorted(self.first_extents, numbers, side="right") - 1
+        found = []
+        for index, place in zip(
+            indices.tolist(), (numbers - self.first_extents[indices]).tolist(), strict=True
+        ):
+            file = self.files[index]
+            start = place * file.extent_bytes
+            found.append((index, Extent(file, start, min(start + file.extent_bytes, file.size))))
+        return found

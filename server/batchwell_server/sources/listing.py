@@ -135,7 +135,8 @@ def _divisible_lines(files: list[File], source: Source, chunk_bytes: int) -> set
     divisible: set[File] = set()
     with ThreadPoolExecutor(_SNIFFING_THREADS) as threads:
         for alike in by_suffix.values():
-            verdicts = list(threads.map(is_divisible, alike[:_SNIFFED_FILES]))
+            # Starting a thread takes longer than recalling one file's verdict.
+            verdicts = [is_divisible(alike[0]), *threads.map(is_divisible, alike[1:_SNIFFED_FILES])]
             verdicts += [all(verdicts)] * (len(alike) - len(verdicts))
             divisible.update(file for file, verdict in zip(alike, verdicts, strict=True) if verdict)
     return divisible

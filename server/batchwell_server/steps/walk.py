@@ -79,8 +79,7 @@ class Walk:
             if rows := min(self.left, count - taken):
                 slices.append(self._take_here(rows))
                 taken, last_fruitful = taken + rows, self.cursor.epoch
-            at = self.upcoming
-            if taken == count or (at.epoch != self.cursor.epoch and not self.repeat):
+            if taken == count or ((at := self.upcoming).epoch != self.cursor.epoch and not self.repeat):
                 return slices
             if at.epoch > last_fruitful + 1:
                 raise self.no_examples()

@@ -8,14 +8,20 @@ from batchwell.v1.run_pb2 import Integers, Ramps, Tensor
 from batchwell_server.core.arrays import Array, Ints, weave
 
 
-def integers(values: Array) -> Integers:
-    """Values from 0, in as few bytes as the largest needs."""
+def integers(values: Array, into: Integers | None = None) -> Integers:
+    """Values from 0, in as few bytes as the largest needs.
+
+    Nesting a message copies it several times, so write many values `into` their place.
+    """
+    message = Integers() if into is None else into
     width = max((int(values.max(initial=0)).bit_length() + 7) // 8, 1)
+    message.width = width if width <= 4 else 8
     if width == 3:
         quads = values.astype("<u4").view(np.uint8).reshape(-1, 4)
-        return Integers(width=3, data=weave(quads[:, 0], quads[:, 1], quads[:, 2]).tobytes())
-    width = width if width <= 4 else 8
-    return Integers(width=width, data=values.astype(f"<u{width}", copy=False).tobytes())
+        message.data = weave(quads[:, 0], quads[:, 1], quads[:, 2]).tobytes()
+    else:
+        message.data = values.astype(f"<u{message.width}", copy=False).tobytes()
+    return message
 
 
 def ramps(lengths: Ints, firsts: Array, slopes: Array) -> Ramps:
@@ -41,9 +47,14 @@ def find_ramps(values: Ints) -> Ramps:
     return ramps(np.diff(starts, append=len(values)), values[starts], rises[starts] == 1)
 
 
-def alternate(starts: Ints, stops: Ints, size: int) -> Integers:
-    """The lengths of the gaps and of these ranges in turn, over `size` elements."""
-    return integers(np.diff(weave(starts, stops), prepend=0, append=size))
+def alternate(starts: Ints, stops: Ints, size: int) -> Ints:
+    """The lengths of the gaps and of these ranges in turn, over `size` elements.
+
+    >>> alternate(np.array([1, 5]), np.array([3, 6]), 9)
+    array([1, 2, 2, 1, 3])
+    """
+    edges = np.concatenate([[0], weave(starts, stops), [size]])
+    return edges[1:] - edges[:-1]
 
 
 def tensor(dtype: str, *shape: Ints, **encoding: Any) -> Tensor:

@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from batchwell.v1.run_pb2 import Integers, Intervals, Ramps, Scatter, Selection, Tensor
+from batchwell.v1.run_pb2 import Intervals, Ramps, Scatter, Selection, Tensor
 from batchwell_server.core.arrays import Array, Bools, Ints, gather, starts_of, sum_each, true_ranges, weave
 from batchwell_server.core.tokens import Tokens
 from batchwell_server.tensors.encodings import alternate, integers, ramps, tensor
@@ -69,12 +69,14 @@ class Grid:
             return self._scatter(
                 selected, gather(self.tokens.flat("targets"), starts, lengths), IGNORED_LABEL
             )
-        return self.tensor(selection=Selection(lengths=selected, tensor=ids_name, fill=IGNORED_LABEL))
+        return self.tensor(
+            selection=Selection(lengths=integers(selected), tensor=ids_name, fill=IGNORED_LABEL)
+        )
 
     def trained_mask(self) -> Tensor:
         """1 on the tokens that have a label."""
         _, lengths, slots = self._trained_ranges(skip_first=False)
-        stretches = np.diff(weave(slots, slots + lengths), prepend=0, append=self.size)
+        stretches = alternate(slots, slots + lengths, self.size)
         return self.tensor(ramps=ramps(stretches, np.arange(len(stretches)) % 2, np.zeros_like(stretches)))
 
     def attention_mask(self) -> Tensor:
@@ -116,8 +118,10 @@ class Grid:
         real = np.ones(len(self.tokens), bool)
         return np.insert(self.tokens.lengths, places, self.row_pads), np.insert(real, places, False)
 
-    def _scatter(self, lengths: Integers, values: Array, fill: int) -> Tensor:
-        return self.tensor(scatter=Scatter(lengths=lengths, values=integers(values), fill=fill))
+    def _scatter(self, lengths: Ints, values: Array, fill: int) -> Tensor:
+        scattered = self.tensor(scatter=Scatter(lengths=integers(lengths), fill=fill))
+        integers(values, into=scattered.scatter.values)
+        return scattered
 
     def _trained_ranges(self, skip_first: bool) -> tuple[Ints, Ints, Ints]:
         """The first token, length and first slot of each stretch of labels. None crosses a segment."""

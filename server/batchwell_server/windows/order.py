@@ -91,9 +91,9 @@ class Order:
 
     def _group(self, at: WindowId) -> list[tuple[int, Extent]]:
         numbers = np.arange(*self._group_starts[at.group : at.group + 2])
-        if self.shuffle:
+        if self.shuffle and self.groups > 1:
             numbers = np.sort(permute(derive(self._key, at.epoch), self._extents, numbers))
-        return [(self.listing.file_of(number), self.listing.extent(number)) for number in numbers.tolist()]
+        return self.listing.extents(numbers)
 
     def _chunks(self, at: WindowId, extent_bytes: int, group_bytes: int) -> range:
         def count(window: int) -> int:

@@ -107,10 +107,9 @@ def count_dropped_step(totals: Array) -> Counter[str]:
 
 
 def _gather(content: Content) -> Examples:
-    groups = [
-        replace(chunk.examples, files=np.full(len(chunk.examples), file)) for file, chunk in content.chunks
-    ]
-    return concatenate(groups or [NO_EXAMPLES])
+    groups = [chunk.examples for _, chunk in content.chunks]
+    files = np.repeat(np.array([file for file, _ in content.chunks], np.int64), list(map(len, groups)))
+    return replace(concatenate(groups or [NO_EXAMPLES]), files=files)
 
 
 def _digest(read: Examples, kept: Examples, task: Task[Any]) -> int:

@@ -3,7 +3,6 @@
 import ctypes
 import gc
 import platform
-import sys
 
 # glibc's `mallopt` parameters. Left alone, it hands every large array back to the kernel when it is freed,
 # and faulting the pages in again took longer than filling them.
@@ -20,5 +19,3 @@ def tune_process() -> None:
             ctypes.CDLL(None).mallopt(parameter, value)
     # A chunk's records are many containers and no cycles.
     gc.set_threshold(20_000)
-    # A thread that builds a window hands the interpreter back to the event loop sooner.
-    sys.setswitchinterval(0.001)

@@ -1,0 +1,69 @@
+"""Run the benchmarks, and print Markdown tables."""
+
+import argparse
+import statistics
+import tempfile
+from pathlib import Path
+
+from benchmarks import costs
+from benchmarks.corpora import Corpora
+from benchmarks.scale import scale
+from benchmarks.throughput import WORKS, compare
+
+_PUBLIC = Path(__file__).parents[2] / "shared" / "data" / "bench"
+_COSTS = (costs.start_up, costs.sizes, costs.ranks, costs.waiting, costs.failover, costs.streams)
+_FIGURES = {measure.__name__: measure for measure in (*_COSTS, scale)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    names = [*dict.fromkeys(work.peer for work in WORKS), *_FIGURES]
+    parser.add_argument("only", nargs="*", help=f"Some of: {', '.join(names)}. Default: all but scale.")
+    parser.add_argument("--text", type=Path, default=_PUBLIC / "text.jsonl", help='JSONL with "text".')
+    parser.add_argument("--chats", type=Path, default=_PUBLIC / "chats.jsonl", help='JSONL with "messages".')
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--chart", type=Path, help="Draw the comparisons into this image.")
+    arguments = parser.parse_args()
+    chosen = arguments.only or [name for name in names if name != "scale"]
+    if unknown := set(chosen) - set(names):
+        parser.error(f"there is no benchmark {min(unknown)}. Choose from: {', '.join(names)}")
+    present = [corpus for corpus in ("text", "chats") if getattr(arguments, corpus).is_file()]
+    if not present:
+        parser.error(f"{arguments.text} is not there. Pass your own files with --text and --chats")
+
+    with tempfile.TemporaryDirectory(prefix="bench-") as scratch:
+        corpora = Corpora(arguments.text.resolve(), arguments.chats.resolve(), Path(scratch))
+        comparisons = []
+        print("| work | peer | batchwell | the peer | ratio |\n|---|---|---|---|---|")
+        for work in WORKS:
+            if work.peer in chosen and work.corpus in present:
+                comparisons.append(compared := compare(work, corpora, arguments.rounds))
+                peer = f"{work.peer_title}, {compared.peer_workers} workers"
+                _print_row(
+                    work.title, peer, _rates(compared.ours), _rates(compared.theirs), f"{compared.ratio:.1f}x"
+                )
+        if arguments.chart and comparisons:
+            from benchmarks.chart import draw
+
+            draw(comparisons, arguments.chart)
+        if len(present) < 2:
+            print("\nThe other figures need both --text and --chats.")
+            return
+        print("\n| what | figure |\n|---|---|")
+        for name, measure in _FIGURES.items():
+            for row in measure(corpora, arguments.rounds) if name in chosen else ():
+                _print_row(*row)
+
+
+def _rates(rates: list[float]) -> str:
+    """Millions of tokens a second: the median, and the slowest and the fastest round."""
+    middle, low, high = (pick(rates) / 1e6 for pick in (statistics.median, min, max))
+    return f"{middle:.3g} ({low:.3g} to {high:.3g})"
+
+
+def _print_row(*cells: str) -> None:
+    print(f"| {' | '.join(cells)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,144 @@
+"""What a job costs the server and the trainer. Each function gives (what, figure) pairs."""
+
+import os
+import signal
+import statistics
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from itertools import islice, pairwise
+from typing import Any
+
+import grpc
+
+from batchwell import BatchDataset
+from batchwell._spec import to_spec
+from batchwell.v1.service_pb2 import StreamBatchesRequest
+from benchmarks.cluster import count_tokens, cpu_seconds, new_redis, new_server, peak_memory, started
+from benchmarks.corpora import CHATS, TEXT, Corpora
+
+Figures = Iterator[tuple[str, str]]
+
+_STEP_SECONDS = 0.02
+_STREAMS = 512
+
+
+def start_up(corpora: Corpora, rounds: int) -> Figures:
+    listening, first_batch = [], []
+    for _ in range(rounds):
+        with new_redis() as redis:
+            start = time.perf_counter()
+            with new_server(redis) as server:
+                listening.append(time.perf_counter() - start)
+                next(iter(BatchDataset(server.address, data=corpora.text, **TEXT)))
+                first_batch.append(time.perf_counter() - start)
+    yield "from the server's start until it listens", f"{statistics.median(listening):.2f} s"
+    yield "from the server's start until the first batch of text", f"{statistics.median(first_batch):.2f} s"
+
+
+def sizes(corpora: Corpora, rounds: int) -> Figures:
+    for name, path, spec in (("text", corpora.text, TEXT), ("chats", corpora.chats, CHATS)):
+        with started(corpora, spec) as server:
+            tokens = count_tokens(BatchDataset(server.address, data=path, **spec))
+            redis = server.redis.client
+            batches, chunks = (
+                sum(map(redis.memory_usage, redis.scan_iter(f"*{layer}:*"))) for layer in ("run", "chunk")
+            )
+            wire = server.metric("batchwell_served_bytes_total")
+            yield (
+                f"{name}: bytes a token on the wire, of batches in Redis, of chunks in Redis",
+                ", ".join(f"{size / tokens:.2f}" for size in (wire, batches, chunks)),
+            )
+
+
+def ranks(corpora: Corpora, rounds: int) -> Figures:
+    long_text = corpora.repeated(corpora.text, 200_000_000)
+    for name, path, spec in (
+        ("text", corpora.text, TEXT),
+        ("200 MB of text", long_text, TEXT),
+        ("chats", corpora.chats, CHATS),
+    ):
+        cold, cached = {}, {}
+        for world_size in (1, 64):
+            runs = [_epoch_costs(corpora, spec | {"data": path}, world_size) for _ in range(min(rounds, 3))]
+            cold[world_size], cached[world_size] = map(statistics.median, zip(*runs, strict=True))
+        for state, costs in (("cold", cold), ("from cached tokens", cached)):
+            yield (
+                f"{name}, {state}: server CPU for a million tokens on 1 rank, on 64",
+                f"{costs[1] * 1e9:.1f} ms, {costs[64] * 1e9:.1f} ms ({costs[64] / costs[1]:.2f}x)",
+            )
+
+
+def waiting(corpora: Corpora, rounds: int) -> Figures:
+    several_windows = corpora.repeated(corpora.text, 60_000_000)
+    for name, path, spec in (("60 MB of text", several_windows, TEXT), ("chats", corpora.chats, CHATS)):
+        with started(corpora, spec) as server:
+            dataset = BatchDataset(server.address, data=path, **spec | {"layout": "pack"})
+            steps = []
+            for epoch in range(2):
+                dataset.set_epoch(epoch)
+                for _ in dataset:
+                    start = time.perf_counter()
+                    time.sleep(_STEP_SECONDS)
+                    steps.append((start, time.perf_counter()))
+        waits = [start - stop for (_, stop), (start, _) in pairwise(steps)]
+        yield (
+            f"{name}, cold, two epochs of 20 ms steps: time spent waiting, longest wait",
+            f"{sum(waits) / (steps[-1][1] - steps[0][0]):.2%}, {max(waits) * 1e3:.0f} ms",
+        )
+
+
+def failover(corpora: Corpora, rounds: int) -> Figures:
+    spec = TEXT | {"data": corpora.text, "repeat": True}
+    for fault, number in (("killed", signal.SIGKILL), ("frozen", signal.SIGSTOP)):
+        with started(corpora, TEXT) as one, started(corpora, TEXT, one.redis) as other:
+            batches = iter(BatchDataset([one.address, other.address], **spec))
+            list(islice(batches, 100))
+            serving = max(one, other, key=lambda server: server.metric("batchwell_open_streams"))
+            os.kill(serving.process.pid, number)
+            arrivals = [time.perf_counter(), *(time.perf_counter() for _ in islice(batches, 3000))]
+            serving.process.kill()
+        longest = max(later - earlier for earlier, later in pairwise(arrivals))
+        yield f"a {fault} replica: longest wait of a trainer that never pauses", f"{longest:.2f} s"
+
+
+def streams(corpora: Corpora, rounds: int) -> Figures:
+    spec = TEXT | {"data": corpora.repeated(corpora.text, 200_000_000), "repeat": True}
+    for name, world_size in (("the ranks of one job", _STREAMS), ("jobs of one rank on the same data", 1)):
+        with started(corpora, TEXT) as server, peak_memory(server) as peak:
+            channels = [_channel(server.address) for _ in range(_STREAMS)]
+            calls = [_open(c, spec, rank % world_size, world_size) for rank, c in enumerate(channels)]
+            for _ in range(5):
+                for call in calls:
+                    next(call)
+            cpu_seconds(server)
+            for channel in channels:
+                channel.close()
+        yield f"{_STREAMS} streams, {name}: peak memory of the server", f"{peak[0] / 1e9:.2f} GB"
+
+
+def _epoch_costs(corpora: Corpora, spec: dict[str, Any], world_size: int) -> list[float]:
+    """CPU seconds a token, for a first epoch and for a second."""
+    with started(corpora, spec) as server, ThreadPoolExecutor(world_size) as threads:
+        channels = [_channel(server.address) for _ in range(world_size)]
+        marks = [cpu_seconds(server)]
+        for epoch in range(2):
+            calls = [_open(channel, spec, rank, world_size, epoch) for rank, channel in enumerate(channels)]
+            list(threads.map(lambda call: sum(map(len, call)), calls))
+            marks.append(cpu_seconds(server))
+        tokens = server.metric("batchwell_served_tokens_total") / 2
+        return [(after - before) / tokens for before, after in pairwise(marks)]
+
+
+def _channel(address: str) -> grpc.Channel:
+    """A connection of its own, as each rank has."""
+    options = [("grpc.use_local_subchannel_pool", 1), ("grpc.max_receive_message_length", -1)]
+    return grpc.insecure_channel(address, options)
+
+
+def _open(
+    channel: grpc.Channel, spec: dict[str, Any], rank: int, world_size: int, epoch: int = 0
+) -> Iterator[bytes]:
+    """A rank's messages as bytes, since one machine can't expand those of so many."""
+    request = StreamBatchesRequest(spec=to_spec(spec), rank=rank, world_size=world_size, epoch=epoch)
+    return channel.unary_stream("/batchwell.v1.BatchService/StreamBatches")(request.SerializeToString())

@@ -1,0 +1,100 @@
+"""Real tokens a second, in the trainer's process, for batchwell and for a peer in turn."""
+
+import itertools
+import multiprocessing
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from batchwell import BatchDataset
+from batchwell_server.service.settings import usable_cores
+from benchmarks.cluster import count_tokens, started
+from benchmarks.corpora import CHATS, MLM, TEXT, Corpora
+
+# A quick pass is repeated for this long, so that a round is more than the clock's noise.
+_ROUND_SECONDS = 1.0
+
+
+@dataclass(frozen=True)
+class Work:
+    title: str
+    corpus: Literal["text", "chats"]
+    spec: dict[str, Any]
+    # What the cache holds: nothing, the tokenized chunks, or the batches too.
+    cached: Literal["nothing", "tokens", "batches"]
+    peer_title: str
+    # A function of `peers`.
+    peer: str
+
+
+WORKS = (
+    Work("text, cold", "text", TEXT, "nothing", "datasets streaming", "streamed_text"),
+    Work("chats, cold", "chats", CHATS, "nothing", "datasets streaming, collator", "streamed_chats"),
+    Work("text, warm", "text", TEXT, "batches", "LitData, prepared", "litdata_text"),
+    Work("chats, warm", "chats", CHATS, "batches", "prepared Arrow, collator", "arrow_chats"),
+    Work("text, new epoch", "text", TEXT, "tokens", "prepared Arrow", "arrow_text"),
+    Work("mlm, new epoch", "text", MLM, "tokens", "prepared Arrow, masking collator", "arrow_mlm"),
+)
+
+
+@dataclass(frozen=True)
+class Comparison:
+    work: Work
+    # Tokens a second, one a round.
+    ours: list[float]
+    theirs: list[float]
+    peer_workers: int
+
+    @property
+    def ratio(self) -> float:
+        return statistics.median(self.ours) / statistics.median(self.theirs)
+
+
+def compare(work: Work, corpora: Corpora, rounds: int) -> Comparison:
+    """The peer runs in its own process, with and without DataLoader workers. Its better way counts."""
+    path = getattr(corpora, work.corpus)
+    ours: list[float] = []
+    theirs: dict[int, list[float]] = {0: [], usable_cores(): []}
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as peer_process:
+        for rate in _our_rounds(work, corpora, path, rounds):
+            ours.append(rate)
+            for workers, rates in theirs.items():
+                rates.append(peer_process.submit(_peer_round, work, path, corpora.scratch, workers).result())
+    best = max(theirs, key=lambda workers: statistics.median(theirs[workers]))
+    return Comparison(work, ours, theirs[best], best)
+
+
+def _our_rounds(work: Work, corpora: Corpora, path: Path, rounds: int) -> Iterator[float]:
+    for _ in range(rounds):
+        with started(corpora, work.spec) as server:
+            dataset = BatchDataset(server.address, data=path, **work.spec)
+            epochs = itertools.count() if work.cached == "tokens" else itertools.repeat(0)
+
+            def one_pass(dataset: BatchDataset = dataset, epochs: Iterator[int] = epochs) -> int:
+                dataset.set_epoch(next(epochs))
+                return count_tokens(dataset)
+
+            rate = _rate(one_pass, cold=work.cached == "nothing")
+        yield rate
+
+
+def _peer_round(work: Work, path: Path, scratch: Path, workers: int) -> float:
+    from benchmarks import peers
+
+    # A spawned process would spawn its DataLoader workers too, which is not the default on Linux.
+    multiprocessing.set_start_method("fork", force=True)
+    return _rate(getattr(peers, work.peer)(path, scratch, workers), cold=work.cached == "nothing")
+
+
+def _rate(one_pass: Callable[[], int], cold: bool) -> float:
+    if not cold:
+        one_pass()
+    start = time.perf_counter()
+    tokens = one_pass()
+    while not cold and time.perf_counter() - start < _ROUND_SECONDS:
+        tokens += one_pass()
+    return tokens / (time.perf_counter() - start)
