@@ -28,7 +28,7 @@ def started(corpora: Corpora, spec: dict[str, Any], redis: Redis | None = None) 
     """A new server with an empty Redis, whose workers have loaded the tokenizer and seen none of the text."""
     with new_redis() as own, new_server(redis or own) as server:
         server.redis = redis or own
-        for _ in range(3):
+        for _ in range(2):
             server.redis.client.flushall()
             BatchDataset(server.address, **spec | {"data": corpora.warm_up()}).count()
         server.redis.client.flushall()

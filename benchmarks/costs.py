@@ -5,8 +5,7 @@ import signal
 import statistics
 import time
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from itertools import islice, pairwise
+from itertools import count, islice, pairwise
 from typing import Any
 
 import grpc
@@ -16,6 +15,7 @@ from batchwell._spec import to_spec
 from batchwell.v1.service_pb2 import StreamBatchesRequest
 from benchmarks.cluster import count_tokens, cpu_seconds, new_redis, new_server, peak_memory, started
 from benchmarks.corpora import CHATS, TEXT, Corpora
+from tests.support.servers import Server
 
 Figures = Iterator[tuple[str, str]]
 
@@ -58,14 +58,23 @@ def ranks(corpora: Corpora, rounds: int) -> Figures:
         ("200 MB of text", long_text, TEXT),
         ("chats", corpora.chats, CHATS),
     ):
-        cold, cached = {}, {}
-        for world_size in (1, 64):
-            runs = [_epoch_costs(corpora, spec | {"data": path}, world_size) for _ in range(min(rounds, 3))]
-            cold[world_size], cached[world_size] = map(statistics.median, zip(*runs, strict=True))
-        for state, costs in (("cold", cold), ("from cached tokens", cached)):
+        with started(corpora, spec) as server:
+            seeds = count()
+            runs = [
+                [
+                    cost
+                    for size in (1, 64)
+                    for cost in _epoch_costs(server, spec | {"data": path, "seed": next(seeds)}, size)
+                ]
+                for _ in range(min(rounds, 3))
+            ]
+        cold, cached, cold_64, cached_64 = (
+            statistics.median(costs) * 1e9 for costs in zip(*runs, strict=True)
+        )
+        for state, one, many in (("cold", cold, cold_64), ("from cached tokens", cached, cached_64)):
             yield (
                 f"{name}, {state}: server CPU for a million tokens on 1 rank, on 64",
-                f"{costs[1] * 1e9:.1f} ms, {costs[64] * 1e9:.1f} ms ({costs[64] / costs[1]:.2f}x)",
+                f"{one:.0f} ms, {many:.0f} ms ({many / one:.2f}x)",
             )
 
 
@@ -117,17 +126,18 @@ def streams(corpora: Corpora, rounds: int) -> Figures:
         yield f"{_STREAMS} streams, {name}: peak memory of the server", f"{peak[0] / 1e9:.2f} GB"
 
 
-def _epoch_costs(corpora: Corpora, spec: dict[str, Any], world_size: int) -> list[float]:
-    """CPU seconds a token, for a first epoch and for a second."""
-    with started(corpora, spec) as server, ThreadPoolExecutor(world_size) as threads:
-        channels = [_channel(server.address) for _ in range(world_size)]
-        marks = [cpu_seconds(server)]
-        for epoch in range(2):
-            calls = [_open(channel, spec, rank, world_size, epoch) for rank, channel in enumerate(channels)]
-            list(threads.map(lambda call: sum(map(len, call)), calls))
-            marks.append(cpu_seconds(server))
-        tokens = server.metric("batchwell_served_tokens_total") / 2
-        return [(after - before) / tokens for before, after in pairwise(marks)]
+def _epoch_costs(server: Server, spec: dict[str, Any], world_size: int) -> list[float]:
+    """CPU seconds a token, for a first epoch with Redis empty, and for a second."""
+    server.redis.client.flushall()
+    channels = [_channel(server.address) for _ in range(world_size)]
+    served, marks = server.metric("batchwell_served_tokens_total"), [cpu_seconds(server)]
+    for epoch in range(2):
+        calls = [_open(channel, spec, rank, world_size, epoch) for rank, channel in enumerate(channels)]
+        for _ in zip(*calls, strict=True):
+            pass
+        marks.append(cpu_seconds(server))
+    tokens = (server.metric("batchwell_served_tokens_total") - served) / 2
+    return [(after - before) / tokens for before, after in pairwise(marks)]
 
 
 def _channel(address: str) -> grpc.Channel:

@@ -7,12 +7,13 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
 from batchwell import BatchDataset
 from batchwell_server.service.settings import usable_cores
-from benchmarks.cluster import count_tokens, started
+from benchmarks.cluster import count_tokens, cpu_seconds, started
 from benchmarks.corpora import CHATS, MLM, TEXT, Corpora
 
 # A quick pass is repeated for this long, so that a round is more than the clock's noise.
@@ -69,17 +70,21 @@ def compare(work: Work, corpora: Corpora, rounds: int) -> Comparison:
 
 
 def _our_rounds(work: Work, corpora: Corpora, path: Path, rounds: int) -> Iterator[float]:
-    for _ in range(rounds):
+    """Each cold round has a new server, whose tokenizer has not seen the text."""
+    cold = work.cached == "nothing"
+    epochs = itertools.count() if work.cached == "tokens" else itertools.repeat(0)
+
+    def one_pass(dataset: BatchDataset) -> int:
+        dataset.set_epoch(next(epochs))
+        return count_tokens(dataset)
+
+    for _ in range(rounds if cold else 1):
         with started(corpora, work.spec) as server:
             dataset = BatchDataset(server.address, data=path, **work.spec)
-            epochs = itertools.count() if work.cached == "tokens" else itertools.repeat(0)
-
-            def one_pass(dataset: BatchDataset = dataset, epochs: Iterator[int] = epochs) -> int:
-                dataset.set_epoch(next(epochs))
-                return count_tokens(dataset)
-
-            rate = _rate(one_pass, cold=work.cached == "nothing")
-        yield rate
+            for _ in range(1 if cold else rounds):
+                rate = _rate(partial(one_pass, dataset), cold)
+                cpu_seconds(server)  # It must be idle before the peer's turn.
+                yield rate
 
 
 def _peer_round(work: Work, path: Path, scratch: Path, workers: int) -> float:

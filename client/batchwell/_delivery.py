@@ -1,9 +1,7 @@
 """Runs to batches of tensors on their device.
 
-`prepare` works ahead of the trainer, in the prefetch thread: it pins tensors and copies them to a device.
-`hand_out` does the rest in the trainer's thread. It expands tensors that stay on the CPU, which is quicker
-than sharing the interpreter with a thread that does, and builds the L x L masks, which are too large to build
-ahead or to copy to a device.
+`prepare` works ahead of the trainer, in the prefetch thread. `hand_out` does the rest in the trainer's
+thread, a batch at a time: it builds the L x L masks, which are too large to build ahead or to copy.
 """
 
 import logging
@@ -21,13 +19,16 @@ from batchwell.v1.run_pb2 import Run, Tensor
 _log = logging.getLogger("batchwell")
 
 
-@dataclass(frozen=True)
+@dataclass
 class Arrival:
     """When and where batches are to be ready."""
 
     prefetch: int
     device: torch.device | None  # None: the CPU.
     pin_memory: bool
+    # Whether the trainer takes batches as fast as they come.
+    # Making each when it is asked for is then twice as quick, since it never leaves the processor's cache.
+    hurried: bool = False
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,7 @@ class Delivery:
         elif pin_memory and not torch.cuda.is_available():
             _log.warning("pin_memory=True does nothing here, as there is no CUDA device.")
             pin_memory = False
+        self._arrival = arrival
         self._device = device
         self._pins = pin_memory or self._stream is not None
         self._cuda_index = torch.cuda.current_device() if pin_memory and self._stream is None else -1
@@ -62,6 +64,8 @@ class Delivery:
         elif self._pins:
             with torch.cuda.device(self._cuda_index):  # Or pinning would open a context on device 0.
                 batches = iter(list(batches))
+        elif self._arrival.prefetch and not self._arrival.hurried:
+            batches = iter(list(batches))
         return Prepared(run, fingerprint, batches, copied)
 
     def hand_out(self, prepared: Prepared) -> Iterator[Batch]:

@@ -17,6 +17,8 @@ from batchwell._state import State
 from batchwell._stats import Tally
 from batchwell.v1.service_pb2 import StreamBatchesRequest
 
+_HURRIED_STEP_SECONDS = 0.001
+
 
 @dataclass(frozen=True)
 class Stream:
@@ -87,7 +89,8 @@ def _batches(stream: Stream, start: State, cursor: Cursor, tally: Tally) -> Gene
     delivery = Delivery(stream.arrival)
     with closing(stream.runs(start, delivery)) as runs:
         for prepared in runs:
-            tally.waited_seconds += time.perf_counter() - asked
+            arrived = time.perf_counter()
+            tally.waited_seconds += arrived - asked
             if not tally.batches:
                 cursor.leave(start, prepared.fingerprint)
             tally.add_counters(prepared.run.counters)
@@ -97,3 +100,5 @@ def _batches(stream: Stream, start: State, cursor: Cursor, tally: Tally) -> Gene
                 cursor.place = batch.info
                 yield batch
             asked = time.perf_counter()
+            if steps := len(prepared.run.steps):
+                stream.arrival.hurried = (asked - arrived) / steps < _HURRIED_STEP_SECONDS

@@ -1,5 +1,7 @@
 """The order of sources far larger than a test could write, from their sizes alone."""
 
+import hashlib
+
 import numpy as np
 import pytest
 
@@ -75,3 +77,12 @@ def test_the_first_thousand_examples_of_a_sorted_400_mb_file_come_from_all_over_
     ]
     assert {number * 8 // records for number in numbers} == set(range(8))
     assert abs(np.corrcoef(numbers, np.arange(1000))[0, 1]) < 0.1
+
+
+@pytest.mark.parametrize(("divides", "released"), [(True, ""), (False, "")])
+def test_the_order_of_a_large_source_is_the_one_that_was_released(divides, released):
+    """Saved positions depend on it, as on what `tests/stored` pins for small sources."""
+    order = order_of([(index * 7919 % 900 + 1) * MIB for index in range(500)], divides=divides, seed=3)
+    windows = [WindowId(2, group, window) for group in (0, 1, 2, order.groups - 1) for window in (0, 1, 5)]
+    picks = [[(p.file_index, p.extent.start, p.chunks) for p in order.picks(at)] for at in windows]
+    assert hashlib.sha256(repr(picks).encode()).hexdigest()[:16] == released

@@ -1,7 +1,7 @@
 """Compute a value once, for all the streams of this replica and all the replicas of its Redis."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
 
 from batchwell_server.cache.memo import Memo
 from batchwell_server.cache.memory import MemoryStore
@@ -11,7 +11,6 @@ Compute = Callable[[], Awaitable[bytes]]
 
 # Seconds between two looks at a value that another replica is computing. They grow from one to the other.
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.004, 0.1
-_KEYS_AT_ONCE = 64
 
 
 class Cache:
@@ -26,14 +25,7 @@ class Cache:
         return str(self._store)
 
     async def get(self, key: str) -> memoryview | None:
-        [value] = await self._store.get_all([key])
-        return value
-
-    async def get_all(self, keys: Sequence[str]) -> list[memoryview | None]:
-        batches = [keys[start : start + _KEYS_AT_ONCE] for start in range(0, len(keys), _KEYS_AT_ONCE)]
-        return [
-            value for values in await asyncio.gather(*map(self._store.get_all, batches)) for value in values
-        ]
+        return await self._store.get(key)
 
     async def put(self, key: str, value: bytes, ttl: float | None = None) -> None:
         """Keep a value for `ttl` seconds, or until it is evicted. One that is too large is left out."""
@@ -44,7 +36,7 @@ class Cache:
     ) -> bytes | memoryview | None:
         """The value, computed here unless someone else is at it. Without `wait`, that case gives None.
 
-        It takes the lease before it looks, so try `get_all` first for values that are likely to be there.
+        It takes the lease before it looks, so try `get` first for values that are likely to be there.
         """
         pause = _FIRST_PAUSE
         while True:

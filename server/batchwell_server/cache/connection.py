@@ -9,8 +9,7 @@ import asyncio
 import logging
 import os
 import threading
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
@@ -21,6 +20,7 @@ from redis.exceptions import ClusterDownError, ResponseError
 from redis.retry import Retry
 
 from batchwell.errors import SpecError
+from batchwell_server.cache.convoys import Convoys
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +28,7 @@ Client = Redis | RedisCluster
 Result = TypeVar("Result")
 
 _THREADS = 8
+_CONVOY_SIZE = 32
 _PROBE_SECONDS = 0.5
 # The URL's query overrides these.
 _OPTIONS: dict[str, Any] = {
@@ -47,7 +48,7 @@ class Connection:
         self._client: Client | None = None
         self._failure: tuple[str, Exception] | None = None
         self._tried, self._down, self._closed = threading.Event(), threading.Event(), threading.Event()
-        self._threads = ThreadPoolExecutor(_THREADS, "redis")
+        self._threads = Convoys("redis", threads=_THREADS, size=_CONVOY_SIZE)
         threading.Thread(target=self._keep_connected, name="redis-probe", daemon=True).start()
 
     def __str__(self) -> str:
@@ -55,17 +56,10 @@ class Connection:
 
     async def call(self, command: Callable[[Client, str], Result], name: str) -> Result | None:
         """Run a command on the key `name`. None if Redis is away or refuses it."""
-        [result] = await self.call_each(command, [name])
-        return result
-
-    async def call_each(
-        self, command: Callable[[Client, str], Result], names: Sequence[str]
-    ) -> list[Result | None]:
-        """The same for several keys in turn. Going to a thread and back costs more than a command does."""
         if self._down.is_set():
-            return [None] * len(names)
-        loop = asyncio.get_running_loop()
-        return await loop.run_in_executor(self._threads, lambda: [self._call(command, n) for n in names])
+            return None
+        result: Result | None = await self._threads.run(self._call, command, name)
+        return result
 
     def read_limits(self, client: Client) -> list[int]:
         with suppress(ResponseError):  # An ACL may forbid INFO.
@@ -79,7 +73,7 @@ class Connection:
         self._closed.set()
         self._down.set()
         self._tried.set()
-        await asyncio.to_thread(self._threads.shutdown)
+        await asyncio.to_thread(self._threads.close)
 
     def _call(self, command: Callable[[Client, str], Result], name: str) -> Result | None:
         self._tried.wait()

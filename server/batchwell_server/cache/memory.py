@@ -2,7 +2,6 @@
 
 import math
 import time
-from collections.abc import Sequence
 
 from batchwell_server.cache.lru import Lru
 
@@ -17,8 +16,14 @@ class MemoryStore:
     def __str__(self) -> str:
         return f"{self._entries.capacity >> 20} MiB of memory"
 
-    async def get_all(self, keys: Sequence[str]) -> list[memoryview | None]:
-        return list(map(self._get, keys))
+    async def get(self, key: str) -> memoryview | None:
+        if key not in self._entries:
+            return None
+        value, expiry = self._entries[key]
+        if time.monotonic() >= expiry:
+            self._entries.discard(key)
+            return None
+        return memoryview(value)
 
     async def put(self, key: str, value: bytes, ttl: float | None) -> None:
         weight = len(key) + len(value) + _ENTRY_BYTES
@@ -30,12 +35,3 @@ class MemoryStore:
 
     async def close(self) -> None:
         self._entries = Lru(self._entries.capacity)
-
-    def _get(self, key: str) -> memoryview | None:
-        if key not in self._entries:
-            return None
-        value, expiry = self._entries[key]
-        if time.monotonic() >= expiry:
-            self._entries.discard(key)
-            return None
-        return memoryview(value)

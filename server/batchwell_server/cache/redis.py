@@ -6,7 +6,6 @@ expires. It only saves work, so it has no owner: renewing or deleting another re
 
 import logging
 import math
-from collections.abc import Sequence
 
 import xxhash
 from redis.exceptions import ResponseError
@@ -32,8 +31,8 @@ class RedisStore:
     def __str__(self) -> str:
         return str(self._connection)
 
-    async def get_all(self, keys: Sequence[str]) -> list[memoryview | None]:
-        return await self._connection.call_each(_read, list(map(_value_name, keys)))
+    async def get(self, key: str) -> memoryview | None:
+        return await self._connection.call(_read, _value_name(key))
 
     async def put(self, key: str, value: bytes, ttl: float | None) -> None:
         milliseconds = None if ttl is None else max(math.ceil(ttl * 1000), 1)

@@ -57,7 +57,7 @@ class Chunks:
             if extent.key in self._ends and self._ends[extent.key] <= extent.pick.chunks.start:
                 extent.chunks.append(_NOTHING_MORE)
         keys = [extent.chunk_key(index) for extent in extents for index in extent.missing]
-        cached = dict(zip(keys, await self._cache.get_all(keys), strict=True))
+        cached = dict(zip(keys, await asyncio.gather(*map(self._cache.get, keys)), strict=True))
         turns = asyncio.Semaphore(self._at_once)
 
         def take_cached(extent: _Progress) -> None:

@@ -3,13 +3,13 @@
 import asyncio
 import struct
 from collections.abc import AsyncGenerator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 
 from batchwell.v1.service_pb2 import StreamBatchesResponse
 from batchwell_server.batches.run import fill_run
 from batchwell_server.cache.cache import Cache
+from batchwell_server.cache.convoys import Convoys
 from batchwell_server.cache.memo import Memo
 from batchwell_server.core.digests import digest
 from batchwell_server.jobs import metrics
@@ -22,9 +22,9 @@ from batchwell_server.steps.walk import Walk
 
 # A run is of use again only to a job that repeats or resumes, and is quick to build from cached chunks.
 _TIME_TO_LIVE = 3600
-_THREADS = 2
 # A run is sent while it is stored, unless this many are on their way to the cache.
-_STORING = 16
+_STORING = 64
+_CONVOY_SIZE = 16
 # A stored run is its message, its end position, and these: the position's size, its tokens and its pads.
 _TRAILER = struct.Struct("<IQQ")
 
@@ -45,7 +45,8 @@ class Runs:
         self._plans: Memo[Plan] = Memo(memory_bytes, lambda plan: plan.nbytes)
         self._storing: set[asyncio.Task[None]] = set()
         self._store_turns = asyncio.Semaphore(_STORING)
-        self._threads = ThreadPoolExecutor(_THREADS, "run")
+        # A run is many small array operations, so a second thread would only wait for the interpreter.
+        self._threads = Convoys("run", threads=1, size=_CONVOY_SIZE)
 
     async def stream(self, job: Job, start: bytes, world_size: int, rank: int) -> AsyncGenerator[bytes]:
         """Serialized `StreamBatchesResponse`s. The next one is fetched while this one is sent."""
@@ -70,7 +71,7 @@ class Runs:
     def close(self) -> None:
         for storing in self._storing:
             storing.cancel()
-        self._threads.shutdown(cancel_futures=True)
+        self._threads.close()
 
     async def _get(self, request: _Request, start: bytes) -> bytes | memoryview:
         # The whole position is in the key, so a forged one can't poison the run of another stream.
@@ -82,7 +83,7 @@ class Runs:
             return found
         plan = await self._plans.get(plan_key, lambda: self._plan(request, start))
         build = metrics.timed("batch", _build)
-        stored = await asyncio.get_running_loop().run_in_executor(self._threads, build, request, plan)
+        stored = await self._threads.run(build, request, plan)
         await self._store_turns.acquire()
         self._storing.add(storing := asyncio.create_task(self._cache.put(key, stored, _TIME_TO_LIVE)))
         storing.add_done_callback(self._stored)

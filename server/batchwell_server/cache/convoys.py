@@ -1,0 +1,56 @@
+"""Run many short blocking calls in threads, at a small cost for each."""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any, TypeVar
+
+Result = TypeVar("Result")
+
+_Call = tuple[Callable[[], Any], asyncio.Future[Any]]
+
+
+class Convoys:
+    """Calls that are made in one turn of the event loop go to a thread together, and come back together.
+
+    Each hand-over of the interpreter between two busy threads costs more than a Redis command does.
+    """
+
+    def __init__(self, name: str, *, threads: int, size: int) -> None:
+        self._threads = ThreadPoolExecutor(threads, name)
+        self._size = size
+        self._waiting: list[_Call] = []
+
+    def run(self, function: Callable[..., Result], *args: Any) -> asyncio.Future[Result]:
+        loop = asyncio.get_running_loop()
+        if not self._waiting:
+            loop.call_soon(self._depart, loop)
+        answer: asyncio.Future[Result] = loop.create_future()
+        self._waiting.append((partial(function, *args), answer))
+        return answer
+
+    def close(self) -> None:
+        """Wait for the calls that have left."""
+        self._threads.shutdown()
+
+    def _depart(self, loop: asyncio.AbstractEventLoop) -> None:
+        calls, self._waiting = self._waiting, []
+        for start in range(0, len(calls), self._size):
+            self._threads.submit(_travel, calls[start : start + self._size], loop)
+
+
+def _travel(calls: list[_Call], loop: asyncio.AbstractEventLoop) -> None:
+    outcomes: list[tuple[asyncio.Future[Any], Callable[[Any], None], Any]] = []
+    for function, answer in calls:
+        try:
+            outcomes.append((answer, answer.set_result, None if answer.cancelled() else function()))
+        except Exception as error:
+            outcomes.append((answer, answer.set_exception, error))
+
+    def arrive() -> None:
+        for answer, settle, outcome in outcomes:
+            if not answer.cancelled():
+                settle(outcome)
+
+    loop.call_soon_threadsafe(arrive)
