@@ -27,7 +27,7 @@ def order_of(sizes, *, divides, **spec):
         for index, size in enumerate(sizes)
     ]
     spec = Spec(sources=(), tokenizer="", task="", max_length=8, batch_size=1, **spec)
-    return Order(Listing(tuple(files), CHUNK_BYTES), spec, "data")
+    return Order(Listing(tuple(files), CHUNK_BYTES), spec)
 
 
 def mib_of(picks):
@@ -79,7 +79,7 @@ def test_the_first_thousand_examples_of_a_sorted_400_mb_file_come_from_all_over_
     assert abs(np.corrcoef(numbers, np.arange(1000))[0, 1]) < 0.1
 
 
-@pytest.mark.parametrize(("divides", "released"), [(True, ""), (False, "")])
+@pytest.mark.parametrize(("divides", "released"), [(True, "d30a4be1d1dafbe7"), (False, "3e88e053ae91a9df")])
 def test_the_order_of_a_large_source_is_the_one_that_was_released(divides, released):
     """Saved positions depend on it, as on what `tests/stored` pins for small sources."""
     order = order_of([(index * 7919 % 900 + 1) * MIB for index in range(500)], divides=divides, seed=3)
