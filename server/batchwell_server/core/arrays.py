@@ -19,7 +19,8 @@ def starts_of(lengths: Ints) -> Ints:
     >>> starts_of(np.array([3, 2, 4]))
     array([0, 3, 5])
     """
-    return lengths.cumsum(dtype=np.int64) - lengths
+    stops: Ints = lengths.cumsum(dtype=np.int64)
+    return stops - lengths
 
 
 def restart_positions(lengths: Ints) -> Ints:

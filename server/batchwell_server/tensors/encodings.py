@@ -53,7 +53,7 @@ def alternate(starts: Ints, stops: Ints, size: int) -> Ints:
     >>> alternate(np.array([1, 5]), np.array([3, 6]), 9)
     array([1, 2, 2, 1, 3])
     """
-    edges = np.concatenate([[0], weave(starts, stops), [size]])
+    edges: Ints = np.concatenate([[0], weave(starts, stops), [size]])
     return edges[1:] - edges[:-1]
 
 
