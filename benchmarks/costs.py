@@ -82,7 +82,7 @@ def waiting(corpora: Corpora, rounds: int) -> Figures:
     several_windows = corpora.repeated(corpora.text, 60_000_000)
     for name, path, spec in (("60 MB of text", several_windows, TEXT), ("chats", corpora.chats, CHATS)):
         with started(corpora, spec) as server:
-            dataset = BatchDataset(server.address, data=path, **spec | {"layout": "pack"})
+            dataset = BatchDataset(server.address, data=path, **spec)
             steps = []
             for epoch in range(2):
                 dataset.set_epoch(epoch)

@@ -1,6 +1,5 @@
 """Whether time and memory stay flat as a source grows. It needs 13 GB of scratch space."""
 
-import statistics
 import time
 from pathlib import Path
 from typing import Any
@@ -31,8 +30,7 @@ def scale(corpora: Corpora, rounds: int) -> Figures:
             f"{seconds * _GB / _size(path):.1f} s a GB, {peak[0] / _GB:.2f} GB",
         )
         first, resumed = (
-            statistics.median(_first_batch(corpora, spec, state) for _ in range(min(rounds, 3)))
-            for state in (None, states[len(states) * 9 // 10])
+            _first_batch(corpora, spec, state) for state in (None, states[len(states) * 9 // 10])
         )
         yield f"{name}: first batch, first batch of a resume at 90%", f"{first:.2f} s, {resumed:.2f} s"
 

@@ -25,7 +25,8 @@ def real_rows(batch: Batch) -> int:
 def own_count(batch: Batch) -> torch.Tensor:
     """What the batch's own mean loss is taken over."""
     if "labels" in batch:
-        return (batch["labels"] != NO_LABEL).sum()
+        labels: torch.Tensor = batch["labels"]
+        return (labels != NO_LABEL).sum()
     return torch.tensor(real_rows(batch))
 
 

@@ -46,7 +46,8 @@ def check_arguments(positional: Sequence[Any], keywords: Mapping[str, Any]) -> N
     if not isinstance(keywords.get("train_dataset"), BatchDataset):
         return
     given = (*positional, *keywords.values())
-    args = next((vars(one) for one in given if isinstance(one, transformers.TrainingArguments)), {})
+    settings = (vars(one) for one in given if isinstance(one, transformers.TrainingArguments))
+    args: dict[str, Any] = next(settings, {})
     evaluated = keywords.get("eval_dataset")
     others = evaluated.values() if isinstance(evaluated, dict) else [evaluated]
     if any(one is not None and not isinstance(one, BatchDataset) for one in others):
