@@ -3,7 +3,7 @@ PYTHON ?= python3
 export PATH := $(CURDIR)/.venv/bin:$(PATH):$(CURDIR)/.tools/bin
 
 BIN := .venv/bin
-PIP := $(BIN)/python -m pip install --quiet
+PIP := $(BIN)/python -m pip install --quiet --no-compile
 # Installed first and alone, so that no other package picks another.
 TORCH := torch==2.13.0
 # Its output runs on protobuf 5 to 7. It needs an old protobuf itself, hence an environment of its own.

@@ -96,8 +96,10 @@ def test_seq2seq_labels_are_apart_even_when_as_wide_as_the_input(preview):
 
 def test_span_corruption_marks_its_sentinels(preview):
     inputs, labels = blocks(preview([{"text": SENTENCE}], task="span_corruption", tokenizer=T5))
-    span = re.fullmatch("⟦<extra_id_0>(.*)</s>⟧", labels)[1]
-    assert inputs.replace("⟪<extra_id_0>⟫", span) == f" {SENTENCE}</s>"
+    spans = re.split(r"<extra_id_\d+>", re.fullmatch("⟦<extra_id_0>(.*)</s>⟧", labels)[1])
+    for number, span in enumerate(spans):
+        inputs = inputs.replace(f"⟪<extra_id_{number}>⟫", span)
+    assert inputs == f" {SENTENCE}</s>"
 
 
 @pytest.mark.parametrize("flags", [{}, {"padding_side": "left"}, {"dense_mask": "float32"}])

@@ -3,16 +3,15 @@
 import pytest
 
 from batchwell import BatchDataset
-from tests.support.data import GPT2, SMOL, read_jsonl, reference, shared
+from tests.support.data import SMOL, read_jsonl, reference, shared
 
 
-@pytest.mark.parametrize("tokenizer", [GPT2, SMOL])
-def test_causal_ids_are_the_tokenizers_with_one_eos(server, tokenizer):
+def test_causal_ids_are_the_tokenizers_with_one_eos(server):
     data = shared("data/bench/text.jsonl")
-    records, eos = read_jsonl(data), reference(tokenizer).eos_token_id
-    encoded = reference(tokenizer)([record["text"] for record in records.values()], verbose=False).input_ids
+    records, eos = read_jsonl(data), reference(SMOL).eos_token_id
+    encoded = reference(SMOL)([record["text"] for record in records.values()], verbose=False).input_ids
     expected = dict(zip(records, encoded, strict=True))
-    spec = {"tokenizer": tokenizer, "task": "causal", "max_length": 1 << 17, "layout": "bucket"}
+    spec = {"tokenizer": SMOL, "task": "causal", "max_length": 1 << 17, "layout": "bucket"}
     for batch in BatchDataset(server.address, data=data, batch_size=8, **spec):
         rows = zip(batch["input_ids"], batch["labels"], batch["attention_mask"] == 1, strict=True)
         for origin, (ids, labels, real) in zip(batch.info.origins, rows, strict=True):

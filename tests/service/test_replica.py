@@ -36,7 +36,7 @@ def test_the_generated_stub_streams_several_batches_a_message(server, folder):
         request = service_pb2.StreamBatchesRequest(spec=spec, world_size=1)
         first, *rest = service_pb2_grpc.BatchServiceStub(channel).StreamBatches(request)
     assert (first.resolution.files, first.resolution.bytes, first.resolution.vocab_size) == (1, 2000, 50257)
-    assert [(len(message.run.steps), message.run.last) for message in rest] == [(32, 0), (18, 0), (0, 1)]
+    assert [(len(message.run.steps), message.run.last) for message in rest] == [(32, False), (18, True)]
 
 
 def test_sigterm_stops_a_replica_and_its_workers_cleanly(tmp_path):

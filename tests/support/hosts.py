@@ -11,7 +11,7 @@ from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
-import boto3
+import botocore.session
 import pytest
 import requests
 from botocore.config import Config
@@ -136,7 +136,9 @@ def minio(folder):
                 patch.setenv(name, value)
             wait_until(is_ready)
             config = Config(retries={"max_attempts": 8})
-            client = boto3.Session().client("s3", endpoint_url=f"http://{address}", config=config)
+            client = botocore.session.get_session().create_client(
+                "s3", endpoint_url=f"http://{address}", config=config
+            )
             client.create_bucket(Bucket="corpus")
             yield client, variables
     finally:

@@ -40,14 +40,15 @@ def fill_run(
     row_windows = plan.row_windows[rank]
     filler = row_windows == FILLER
     run.steps.extend(plan.steps)
-    for step, filler_rows in zip(run.steps, filler.sum(axis=1).tolist(), strict=True):
-        step.rows, step.filler_rows = filler.shape[1], filler_rows
+    filler_rows = sum_each(filler, plan.batch_rows)
+    for step, *counts in zip(run.steps, plan.batch_rows.tolist(), filler_rows.tolist(), strict=True):
+        step.rows, step.filler_rows = counts
 
-    rows = _collect(plan, row_windows.ravel(), plan.rows[rank].ravel(), task.pad_id)
+    rows = _collect(plan, row_windows, plan.rows[rank], task.pad_id)
     layout = plan.windows[0][1].layout
     frame = Frame(
         examples=rows.examples,
-        batch_rows=np.full(len(plan.steps), filler.shape[1]),
+        batch_rows=plan.batch_rows,
         padding=padding_for(task, layout),
         row_examples=rows.sizes if layout.packed else None,
         isolate=task.spec.isolate,
@@ -55,19 +56,15 @@ def fill_run(
     for name, tensor in task.tensors(frame).items():
         tensor.name = name
         run.tensors.add().CopyFrom(tensor)
-    sources = np.array([source for source, _ in plan.windows])[row_windows.ravel()]
+    sources = np.array([source for source, _ in plan.windows])[row_windows]
     names = [source.name for source in task.spec.sources]
-    run.origins.CopyFrom(_origins(rows, filler.ravel(), sources, names, listings))
+    run.origins.CopyFrom(_origins(rows, filler, sources, names, listings))
     if rows.examples.references is not None:
         run.references.extend(rows.examples.references.tolist())
 
-    tokens = sum(int(part.lengths.sum()) for part in rows.examples.parts) - int(filler.sum()) * len(
-        rows.examples.parts
-    )
-    needs = [
-        sum_each(lengths, rows.sizes).reshape(filler.shape) for lengths in task.slot_lengths(rows.examples)
-    ]
-    return tokens, int(frame.padding.widths(np.max(needs, axis=2)).sum()) * filler.shape[1] - tokens
+    tokens = sum(int(part.lengths.sum() - filler.sum()) for part in rows.examples.parts)
+    needs = (sum_each(lengths, rows.sizes) for lengths in task.slot_lengths(rows.examples))
+    return tokens, sum(frame.padding.slots(lengths, plan.batch_rows) for lengths in needs) - tokens
 
 
 def _collect(plan: Plan, row_windows: Ints, rows: Ints, pad_id: int) -> Rows:

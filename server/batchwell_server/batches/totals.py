@@ -9,7 +9,7 @@ from batchwell.v1.service_pb2 import LayoutTotals
 from batchwell_server.batches.run import padding_for
 from batchwell_server.core.arrays import Array, sum_each
 from batchwell_server.layouts.layout import Layout
-from batchwell_server.steps.deal import FILLER, deal
+from batchwell_server.steps.deal import FILLER, deal_steps
 from batchwell_server.tasks.task import Task
 from batchwell_server.windows.window import ROW_TOTALS, Window, count_dropped_step
 
@@ -39,25 +39,24 @@ class EpochTotals:
         widths = np.concatenate([self._widths.reshape(-1, len(parts)), widths[order]])
         totals = np.concatenate([self._totals, window.totals[order]])
         whole = len(totals) - len(totals) % self._step_rows
-        self._count(totals[:whole], widths[:whole], self._step_rows)
+        self._count(totals[:whole], widths[:whole])
         self._totals, self._widths = totals[whole:], widths[whole:]
 
     def end_source(self) -> None:
         if self._task.spec.last_step == "drop" and not self._task.spec.repeat:
             self.counts += count_dropped_step(self._totals)
         else:
-            self._count(self._totals, self._widths, len(self._totals))
+            self._count(self._totals, self._widths)
         self._totals, self._widths = self._totals[:0], self._widths[:0]
 
-    def _count(self, totals: Array, widths: Array, step_rows: int) -> None:
+    def _count(self, totals: Array, widths: Array) -> None:
         if not len(totals):
             return
-        steps = len(totals) // step_rows
-        dealt = deal(totals["cost"].reshape(steps, step_rows), self._world_size)
-        needed = widths.reshape(steps, step_rows, -1)[np.arange(steps)[:, None], dealt]
-        needed[dealt == FILLER] = 1
-        self.message.steps += steps
-        self.message.slots += int(self._padding.widths(needed.max(axis=2)).sum()) * dealt.shape[2]
+        dealt, batch_rows = deal_steps(totals["cost"], self._step_rows, self._world_size)
+        self.message.steps += len(batch_rows)
+        self.message.slots += self._padding.slots(
+            np.where(dealt == FILLER, 1, widths.T[:, dealt]), batch_rows
+        )
         self.message.tokens += int(totals["tokens"].sum())
         self.loss_tokens += int(totals["loss_tokens"].sum())
         self.counts["delivered"] += int(totals["records"].sum())

@@ -1,4 +1,4 @@
-"""Deal a step's rows to the ranks."""
+"""Deal the steps' rows to the ranks."""
 
 import numpy as np
 
@@ -7,20 +7,25 @@ from batchwell_server.core.arrays import Ints
 FILLER = -1
 
 
-def deal(costs: Ints, world_size: int) -> Ints:
-    """From the `[steps, rows]` costs, each rank's rows of each step as `[ranks, steps, rows a rank]` indices.
+def deal_steps(costs: Ints, step_rows: int, world_size: int) -> tuple[Ints, Ints]:
+    """Each rank's rows of consecutive steps, as indices into `costs`, and how many a rank gets in each step.
 
     Rows go out dearest first, forth and back along the ranks, so that no rank waits long for another.
-    A rank's rows keep their order, and filler comes last.
+    A rank's rows keep their order. The last step may be short, and then its filler comes last.
 
-    >>> deal(np.array([[5, 9, 1, 8, 2]]), world_size=2).tolist()
-    [[[1, 2, 4]], [[0, 3, -1]]]
+    >>> rows, batch_rows = deal_steps(np.array([5, 9, 1, 8, 2]), step_rows=4, world_size=2)
+    >>> rows.tolist(), batch_rows.tolist()
+    ([[1, 2, 4], [0, 3, -1]], [2, 1])
     """
-    steps, rows = costs.shape
-    rounds = -(-rows // world_size)
-    dealt = np.full((steps, rounds * world_size), rows)
-    dealt[:, :rows] = np.argsort(-costs, axis=1, kind="stable")
-    hands = dealt.reshape(steps, rounds, world_size)
+    steps, rounds = -(-len(costs) // step_rows), step_rows // world_size
+    filled = np.full(steps * step_rows, -1)
+    filled[: len(costs)] = costs
+    starts = np.arange(steps) * step_rows
+    dearest_first = np.argsort(-filled.reshape(steps, step_rows), axis=1, kind="stable") + starts[:, None]
+    hands = dearest_first.reshape(steps, rounds, world_size)
     hands[:, 1::2] = hands[:, 1::2, ::-1]
-    ranked = np.sort(hands.transpose(2, 0, 1), axis=2)
-    return np.where(ranked == rows, FILLER, ranked)
+    batch_rows = -(-np.minimum(len(costs) - starts, step_rows) // world_size)
+    dealt = np.sort(hands.transpose(2, 0, 1), axis=2).reshape(world_size, steps * rounds)[
+        :, : batch_rows.sum()
+    ]
+    return np.where(dealt < len(costs), dealt, FILLER), batch_rows

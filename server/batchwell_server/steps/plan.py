@@ -9,7 +9,7 @@ import numpy as np
 from batchwell.v1.run_pb2 import Step
 from batchwell_server.core.arrays import Array, Ints
 from batchwell_server.core.spec import Spec
-from batchwell_server.steps.deal import FILLER, deal
+from batchwell_server.steps.deal import FILLER, deal_steps
 from batchwell_server.steps.mixture import Quota
 from batchwell_server.steps.position import Position, dump_position
 from batchwell_server.steps.walk import Slice, Walk
@@ -26,7 +26,9 @@ class Plan:
     steps: Sequence[Step]
     # The windows that the rows are in, each with the index of its source.
     windows: Sequence[tuple[int, Window]]
-    # `[ranks, steps, rows a rank]`: an index into `windows` or FILLER, and a row of that window.
+    # One a step: the rows that each rank gets.
+    batch_rows: Ints
+    # `[ranks, rows of all steps]`: an index into `windows` or FILLER, and a row of that window.
     row_windows: Ints
     rows: Ints
     counts: Counter[str]
@@ -50,37 +52,36 @@ async def plan_run(start: Position, walks: Sequence[Walk], spec: Spec, world_siz
     slices: list[Slice] = []
     turns: list[int] = []
     positions: list[Position] = []
+    dropped: Counter[str] = Counter()
     position, ended = start, False
     while not ended and (not positions or position.step % run_steps):
         step_turns, needs, draws = draw(position.draws)
-        if positions and any(walk.left < need for walk, need in zip(walks, needs, strict=True)):
+        if positions and any(map(Walk.needs_another_window, walks, needs)):
             break
         taken = [
             part for walk, need in zip(walks, needs, strict=True) if need for part in await walk.take(need)
         ]
+        if not taken and position.step == 0:
+            raise walks[0].no_examples()
         ended = sum(len(part.rows) for part in taken) < step_rows
+        if ended and (not taken or spec.last_step == "drop"):
+            for part in taken:
+                dropped += count_dropped_step(part.window.totals[part.rows])
+            break
         position = Position(position.step + 1, tuple(walk.cursor for walk in walks), draws)
         slices += taken
         turns += step_turns
         positions.append(position)
 
-    counts = sum((walk.counts for walk in walks), Counter())
-    # A short step is alone in its run, as it had to look for another window.
-    if ended and not slices and start.step == 0:
-        raise walks[0].no_examples()
-    if ended and (not slices or spec.last_step == "drop"):
-        for part in slices:
-            counts += count_dropped_step(part.window.totals[part.rows])
-        slices, positions = [], []
-    windows, row_windows, rows, totals = _line_up(slices, turns, len(positions))
-    dealt = deal(totals["cost"], world_size)
-    each_step = np.arange(len(positions))[:, None]
+    windows, row_windows, rows, totals = _line_up(slices, turns)
+    dealt, batch_rows = deal_steps(totals["cost"], step_rows, world_size)
     return Plan(
-        steps=_describe(positions, totals),
+        steps=_describe(positions, totals, step_rows),
         windows=windows,
-        row_windows=np.where(dealt == FILLER, FILLER, row_windows[each_step, dealt]),
-        rows=rows[each_step, dealt],
-        counts=+counts,
+        batch_rows=batch_rows,
+        row_windows=np.where(dealt == FILLER, FILLER, row_windows[dealt]),
+        rows=rows[dealt],
+        counts=sum((walk.counts for walk in walks), dropped),
         end=None if ended else position,
     )
 
@@ -101,13 +102,11 @@ class _Draw:
         return turns * self._rows_a_draw, needs, drawn
 
 
-def _line_up(
-    slices: list[Slice], turns: list[int], steps: int
-) -> tuple[list[tuple[int, Window]], Ints, Ints, Array]:
-    """The windows, and as `[steps, rows]` each row's window, its number there and its totals."""
-    if not steps:
-        nothing = np.zeros((0, 0), np.int64)
-        return [], nothing, nothing, np.zeros((0, 0), ROW_TOTALS)
+def _line_up(slices: list[Slice], turns: list[int]) -> tuple[list[tuple[int, Window]], Ints, Ints, Array]:
+    """The windows, and for each row of the steps its window, its number there and its totals."""
+    if not slices:
+        nothing = np.zeros(0, np.int64)
+        return [], nothing, nothing, np.zeros(0, ROW_TOTALS)
     numbers: dict[tuple[int, Window], int] = {}
     sizes = [len(part.rows) for part in slices]
     row_windows = np.repeat([numbers.setdefault((s.source, s.window), len(numbers)) for s in slices], sizes)
@@ -122,11 +121,12 @@ def _line_up(
     totals = np.empty(len(rows), ROW_TOTALS)
     for (_, window), number in numbers.items():
         totals[row_windows == number] = window.totals[rows[row_windows == number]]
-    return list(numbers), row_windows.reshape(steps, -1), rows.reshape(steps, -1), totals.reshape(steps, -1)
+    return list(numbers), row_windows, rows, totals
 
 
-def _describe(positions: list[Position], totals: Array) -> list[Step]:
-    sums = (totals[name].sum(axis=1).tolist() for name in ("tokens", "loss_tokens", "records"))
+def _describe(positions: list[Position], totals: Array, step_rows: int) -> list[Step]:
+    starts = np.arange(0, len(totals), step_rows)
+    sums = (np.add.reduceat(totals[name], starts).tolist() for name in ("tokens", "loss_tokens", "records"))
     return [
         Step(
             epoch=min(cursor.epoch for cursor in position.cursors),

@@ -72,6 +72,10 @@ class Walk:
     def upcoming(self) -> WindowId:
         return self.order.after(self.cursor.at, self.window.ends_group)
 
+    def needs_another_window(self, count: int) -> bool:
+        """Whether taking `count` rows would open one."""
+        return self.left < count and (self.repeat or self.upcoming.epoch == self.cursor.epoch)
+
     async def take(self, count: int) -> list[Slice]:
         """The next `count` rows, or fewer where the epoch ends."""
         slices, taken, last_fruitful = [], 0, self.cursor.epoch
@@ -79,8 +83,9 @@ class Walk:
             if rows := min(self.left, count - taken):
                 slices.append(self._take_here(rows))
                 taken, last_fruitful = taken + rows, self.cursor.epoch
-            if taken == count or ((at := self.upcoming).epoch != self.cursor.epoch and not self.repeat):
+            if not self.needs_another_window(count - taken):
                 return slices
+            at = self.upcoming
             if at.epoch > last_fruitful + 1:
                 raise self.no_examples()
             self._enter(at, await self.load(at), lead=(count - taken) % self.step_rows)

@@ -21,8 +21,13 @@ class Padding:
     # The width of every batch. None: that of its longest row.
     width: int | None = None
 
-    def widths(self, longest: Ints) -> Ints:
-        """The width of each batch, from the length of its longest row."""
+    def slots(self, row_lengths: Ints, batch_rows: Ints) -> int:
+        """The tokens and pads of all batches."""
+        return int((self.widths(row_lengths, batch_rows) * batch_rows).sum())
+
+    def widths(self, row_lengths: Ints, batch_rows: Ints) -> Ints:
+        """The width of each batch. The rows are the last axis, and any others are kept."""
+        longest: Ints = np.maximum.reduceat(row_lengths, starts_of(batch_rows), axis=-1)
         if self.width:
             return np.full_like(longest, self.width)
         return -(-longest // self.multiple) * self.multiple
@@ -43,7 +48,7 @@ class Grid:
         self.batch_rows = batch_rows
         self.row_segments = np.ones(len(tokens), np.int64) if row_segments is None else row_segments
         row_lengths = sum_each(tokens.lengths, self.row_segments)
-        self.batch_widths = padding.widths(np.maximum.reduceat(row_lengths, starts_of(batch_rows)))
+        self.batch_widths = padding.widths(row_lengths, batch_rows)
         self.row_widths = np.repeat(self.batch_widths, batch_rows)
         self.size = int(self.row_widths.sum())
         self.row_pads = self.row_widths - row_lengths
