@@ -106,6 +106,7 @@ def failover(corpora: Corpora, rounds: int) -> Figures:
             serving = max(one, other, key=lambda server: server.metric("batchwell_open_streams"))
             os.kill(serving.process.pid, number)
             arrivals = [time.perf_counter(), *(time.perf_counter() for _ in islice(batches, 3000))]
+            batches.close()
             serving.process.kill()
         longest = max(later - earlier for earlier, later in pairwise(arrivals))
         yield f"a {fault} replica: longest wait of a trainer that never pauses", f"{longest:.2f} s"
