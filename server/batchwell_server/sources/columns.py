@@ -1,4 +1,4 @@
-"""From rows to roles: where a role's values stand in a file, and taking them from there."""
+"""From records to roles: where a role's values stand in a file, and taking them from there."""
 
 import json
 from collections.abc import Collection
@@ -7,7 +7,7 @@ from itertools import compress
 from typing import Any
 
 from batchwell_server.sources.faults import Fault, quoted
-from batchwell_server.sources.formats.blocks import Row, fold
+from batchwell_server.sources.formats.blocks import Record, fold
 from batchwell_server.sources.messages import MEDIA_KEYS, Message, parsed, read_messages
 from batchwell_server.sources.roles import ROLES
 
@@ -38,15 +38,19 @@ def tops_of(column: Column) -> set[Column]:
     return {fold(column), fold(column.partition(".")[0])} if isinstance(column, str) else {column}
 
 
-def pick(rows: list[Row], keys: Collection[Column], columns: Collection[Column]) -> list[Any]:
-    """Each row's first value under one of the columns, or None. `keys` holds all keys of the rows.
+def pick(records: list[Record], keys: Collection[Column], columns: Collection[Column]) -> list[Any]:
+    """Each record's first value under one of the columns, or None. `keys` holds all keys of the records.
 
     >>> pick([{"Text": "a"}, {"meta": {"texts": ["b"]}}, {}], ["Text", "meta"], ["text", "meta.texts.0"])
     ['a', 'b', None]
     """
-    values: list[Any] = [None] * len(rows)
+    values: list[Any] = [None] * len(records)
     for number, (key, path) in enumerate(way for column in columns for way in _ways(column, keys)):
-        found = [_descend(row.get(key), path) for row in rows] if path else [row.get(key) for row in rows]
+        found = (
+            [_descend(record.get(key), path) for record in records]
+            if path
+            else [record.get(key) for record in records]
+        )
         values = (
             [new if old is None else old for old, new in zip(values, found, strict=True)] if number else found
         )
@@ -67,32 +71,32 @@ def _spellings(column: Column, keys: Collection[Column]) -> list[Column]:
 
 
 def _descend(value: Any, path: list[str]) -> Any:
-    for step in path:
+    for part in path:
         if isinstance(value, list):
-            value = value[int(step)] if step.isdecimal() and int(step) < len(value) else None
+            value = value[int(part)] if part.isdecimal() and int(part) < len(value) else None
         elif isinstance(value, dict):
             value = (
-                value[step] if step in value else next((value[key] for key in _spellings(step, value)), None)
+                value[part] if part in value else next((value[key] for key in _spellings(part, value)), None)
             )
         else:
             return None
     return value
 
 
-def read_field(field: Field, rows: list[Row], keys: Collection[Column]) -> tuple[list[Any], bool]:
-    """The role's value for each row, or the Fault that stands in its way, and whether any may be a Fault."""
+def read_field(field: Field, records: list[Record], keys: Collection[Column]) -> tuple[list[Any], bool]:
+    """The role's value for each record, or the Fault in its way, and whether any may be a Fault."""
     role = ROLES[field.role]
-    values = pick(rows, keys, field.columns)
-    contexts, histories = pick(rows, keys, field.context), pick(rows, keys, field.history)
-    masks = pick(rows, keys, role.mask)
+    values = pick(records, keys, field.columns)
+    contexts, histories = pick(records, keys, field.context), pick(records, keys, field.history)
+    masks = pick(records, keys, role.mask)
     padded = any(masks) and any(not isinstance(mask, list) or 0 in mask for mask in masks)
     if role.is_ready(values) and not (any(contexts) or 0 in contexts or any(histories) or padded):
         return values, False
 
-    def read(row: Row, value: Any, context: Any, history: Any, mask: Any) -> Any:
+    def read(record: Record, value: Any, context: Any, history: Any, mask: Any) -> Any:
         if value is None:
             lack = f"the record has no {quoted(field.columns[:1])}"
-            present = (key for key in row if row[key] is not None)
+            present = (key for key in record if record[key] is not None)
             return Fault(f"{lack} (it has values for: {quoted(present)})") if field.required else None
         try:
             value = value if role.is_ready([value]) else role.read(value)
@@ -104,11 +108,11 @@ def read_field(field: Field, rows: list[Row], keys: Collection[Column]) -> tuple
         except Fault as fault:
             return fault
 
-    return list(map(read, rows, values, contexts, histories, masks)), True
+    return list(map(read, records, values, contexts, histories, masks)), True
 
 
-def find_attachments(field: Field, rows: list[Row], keys: Collection[Column]) -> dict[int, Fault]:
-    """By index, the rows whose text is only a part of what they ask."""
+def find_attachments(field: Field, records: list[Record], keys: Collection[Column]) -> dict[int, Fault]:
+    """By index, the records whose text is only a part of what they ask."""
     faults: dict[int, Fault] = {}
     for name in field.attachments:
         if _spellings(name, keys):
@@ -117,7 +121,7 @@ def find_attachments(field: Field, rows: list[Row], keys: Collection[Column]) ->
                 f'its "{name}" would be left out of the {field.role} (to allow it, pass columns={alone})',
                 "not_text" if name in MEDIA_KEYS else "wrong_shape",
             )
-            values = pick(rows, keys, [name])
+            values = pick(records, keys, [name])
             faults |= {index: fault for index, value in enumerate(values) if value and value != "[]"}
     return faults
 

@@ -15,7 +15,7 @@ from typing import Any
 
 from batchwell.errors import DataError
 from batchwell_server.sources.extents import File
-from batchwell_server.sources.limits import MAX_READ_BYTES, MAX_WINDOW_BYTES
+from batchwell_server.sources.limits import MAX_LOOKBACK_BYTES, MAX_READ_BYTES
 from batchwell_server.sources.places import fetch
 from batchwell_server.sources.urls import scheme_of
 
@@ -35,7 +35,7 @@ class Compression:
     magic: bytes
     open: Callable[[Any], Any]
     # About the most that an open reader remembers of what it has read.
-    window_bytes: int
+    lookback_bytes: int
 
 
 COMPRESSIONS = (
@@ -47,7 +47,8 @@ COMPRESSIONS = (
         (".zst", ".zstd"),
         rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18",
         partial(
-            zstd.open, options={zstd.DecompressionParameter.window_log_max: MAX_WINDOW_BYTES.bit_length() - 1}
+            zstd.open,
+            options={zstd.DecompressionParameter.window_log_max: MAX_LOOKBACK_BYTES.bit_length() - 1},
         ),
         8 << 20,
     ),
@@ -72,7 +73,7 @@ class Stored(io.RawIOBase):
     """The stored bytes of a file, in any order."""
 
     def __init__(self, file: File) -> None:
-        self._file, self._position = file, 0
+        self._file, self._offset = file, 0
 
     def readable(self) -> bool:
         return True
@@ -81,19 +82,19 @@ class Stored(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = max(offset + (0, self._position, self._file.size)[whence], 0)
-        return self._position
+        self._offset = max(offset + (0, self._offset, self._file.size)[whence], 0)
+        return self._offset
 
     def read(self, size: int = -1) -> bytes:
-        left = self._file.size - self._position
+        left = self._file.size - self._offset
         size = left if size < 0 else min(size, left)
         if size > MAX_READ_BYTES:
             raise DataError(
                 f"{self._file.name} has a part of {size:,} bytes that must be read at once, and the limit is "
                 f"{MAX_READ_BYTES:,}. Write it in smaller record batches."
             )
-        data = fetch(self._file, self._position, self._position + size)
-        self._position += len(data)
+        data = fetch(self._file, self._offset, self._offset + size)
+        self._offset += len(data)
         return data
 
 
@@ -152,7 +153,7 @@ def decompress(pieces: Iterator[bytes], compression: Compression, name: str) -> 
     except (OSError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
         if "too much memory" in str(error):
             raise DataError(
-                f"{name}: the archive needs a window above the limit of {MAX_WINDOW_BYTES >> 20} MiB. "
+                f"{name}: the archive needs a window above the limit of {MAX_LOOKBACK_BYTES >> 20} MiB. "
                 "Compress it again without --long."
             ) from None
         raise DataError(

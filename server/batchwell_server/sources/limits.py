@@ -7,7 +7,7 @@ MAX_RECORD_BYTES = 64 << 20
 MAX_SKIPPED_BYTES = 1 << 30
 MAX_NESTING = 100
 # What a zstd or xz archive may ask its reader to keep in memory.
-MAX_WINDOW_BYTES = 128 << 20
+MAX_LOOKBACK_BYTES = 128 << 20
 # An Arrow record batch or a Parquet page is read in one piece.
 MAX_READ_BYTES = 1 << 30
 # Content that can be read only from its start, but is needed in another order, is copied to a temporary file.

@@ -16,7 +16,7 @@ from batchwell_server.sources.extents import Extent, File
 from batchwell_server.sources.faults import Fault
 from batchwell_server.sources.form import Form
 from batchwell_server.sources.formats import FORMATS
-from batchwell_server.sources.formats.blocks import Records, Row, Scan
+from batchwell_server.sources.formats.blocks import Parsed, Record, Scan
 from batchwell_server.sources.limits import MAX_RECORD_BYTES
 from batchwell_server.sources.pool import Pool, Reader
 from batchwell_server.sources.shapes import Sample, detect, known_columns, possible_shapes
@@ -26,12 +26,12 @@ from batchwell_server.sources.split import in_validation
 # A file's shape is detected from this many records, or from those in so many bytes.
 _SAMPLE_RECORDS = 32
 _SAMPLE_BYTES = 1 << 20
-_SAMPLE_STEP_BYTES = 16 << 10
+_SAMPLE_BLOCK_BYTES = 16 << 10
 # How many unreadable records a file may begin with before it is taken to be in another format.
 _MAX_FIRST_FAULTS = 10_000
 
 _BUFFER_BYTES = 1 << 20
-_NO_RECORDS = Records([], np.zeros(0, np.int64), str)
+_NO_RECORDS = Parsed([], np.zeros(0, np.int64), str)
 
 _pool = Pool()
 
@@ -51,8 +51,8 @@ def read_chunk(extent: Extent, index: int, reading: Reading) -> Chunk:
         known=known,
         needed=frozenset(top for field in fields for top in field.tops),
     )
-    records, last = _read_records(scan, index)
-    return _assemble(records, last, fields, reading)
+    parsed, last = _read_records(scan, index)
+    return _assemble(parsed, last, fields, reading)
 
 
 def _check_division(file: File, form: Form) -> None:
@@ -73,12 +73,12 @@ def _detect(
     scan = Scan(
         extent=Extent(file, 0, file.size),
         form=form,
-        chunk_bytes=_SAMPLE_STEP_BYTES,
+        chunk_bytes=_SAMPLE_BLOCK_BYTES,
         known=known,
         needed=known,
     )
     sample = _sample(scan, on_error)
-    return known, detect(sample, shapes, dict(given)) if sample.rows else ()
+    return known, detect(sample, shapes, dict(given)) if sample.records else ()
 
 
 @lru_cache(maxsize=64)
@@ -87,32 +87,32 @@ def _known(given: tuple[tuple[str, Column], ...]) -> frozenset[Column]:
 
 
 def _sample(scan: Scan, on_error: str) -> Sample:
-    rows: list[Row] = []
-    faults: list[tuple[Records, int, Fault]] = []
+    records: list[Record] = []
+    faults: list[tuple[Parsed, int, Fault]] = []
     for number, block in enumerate(FORMATS[scan.form.format].read(scan), 1):
-        records = block.parse()
-        for at, row in zip(records.numbers.tolist(), records.rows, strict=True):
-            if isinstance(row, Fault):
-                faults.append((records, at, row))
+        parsed = block.parse()
+        for at, record in zip(parsed.numbers.tolist(), parsed.records, strict=True):
+            if isinstance(record, Fault):
+                faults.append((parsed, at, record))
             else:
-                rows.append(row)
+                records.append(record)
         read = number * scan.chunk_bytes
-        if block.last or len(rows) >= _SAMPLE_RECORDS or (rows and read >= _SAMPLE_BYTES):
+        if block.last or len(records) >= _SAMPLE_RECORDS or (records and read >= _SAMPLE_BYTES):
             break
-        if faults and not rows and (on_error == "raise" or len(faults) > _MAX_FIRST_FAULTS):
+        if faults and not records and (on_error == "raise" or len(faults) > _MAX_FIRST_FAULTS):
             break
         if read > MAX_RECORD_BYTES:
             raise DataError(f"{scan.name} has no record in its first {read >> 20} MiB. Check its format.")
-    if faults and not rows and (on_error == "raise" or not block.last):
-        records, at, fault = faults[0]
+    if faults and not records and (on_error == "raise" or not block.last):
+        parsed, at, fault = faults[0]
         if on_error == "raise":
-            raise record_error(records.locate(at), fault.cause)
-        raise DataError(f"{records.locate(at)}: {fault.cause}, and no record is readable. Check the format.")
-    rows = rows[:_SAMPLE_RECORDS]
-    return Sample(scan.name, rows, list(dict.fromkeys(chain(records.unread, *rows))))
+            raise record_error(parsed.locate(at), fault.cause)
+        raise DataError(f"{parsed.locate(at)}: {fault.cause}, and no record is readable. Check the format.")
+    records = records[:_SAMPLE_RECORDS]
+    return Sample(scan.name, records, list(dict.fromkeys(chain(parsed.unread, *records))))
 
 
-def _read_records(scan: Scan, index: int) -> tuple[Records, bool]:
+def _read_records(scan: Scan, index: int) -> tuple[Parsed, bool]:
     file = scan.extent.file
     reader = _pool.take(scan, index) or Reader(scan, FORMATS[scan.form.format].read(scan))
     for block in reader.blocks:
@@ -123,8 +123,8 @@ def _read_records(scan: Scan, index: int) -> tuple[Records, bool]:
             )
         if reader.index > index:
             if not block.last:
-                window = scan.form.compression.window_bytes if scan.form.compression else 0
-                reader.held_bytes = _BUFFER_BYTES + min(window, reader.index * scan.chunk_bytes)
+                lookback = scan.form.compression.lookback_bytes if scan.form.compression else 0
+                reader.held_bytes = _BUFFER_BYTES + min(lookback, reader.index * scan.chunk_bytes)
                 _pool.put(reader)
             return block.parse(), block.last
         if block.last:
@@ -132,34 +132,34 @@ def _read_records(scan: Scan, index: int) -> tuple[Records, bool]:
     return _NO_RECORDS, True
 
 
-def _assemble(records: Records, last: bool, fields: tuple[Field, ...], reading: Reading) -> Chunk:
-    rows, faults = cast(list[Row], records.rows), dict[int, Fault]()
-    if Fault in set(map(type, rows)):
-        faults = {index: row for index, row in enumerate(records.rows) if isinstance(row, Fault)}
-        rows = [{} if isinstance(row, Fault) else row for row in records.rows]
-    keys = set[Column]().union(*rows)
+def _assemble(parsed: Parsed, last: bool, fields: tuple[Field, ...], reading: Reading) -> Chunk:
+    records, faults = cast(list[Record], parsed.records), dict[int, Fault]()
+    if Fault in set(map(type, records)):
+        faults = {index: record for index, record in enumerate(parsed.records) if isinstance(record, Fault)}
+        records = [{} if isinstance(record, Fault) else record for record in parsed.records]
+    keys = set[Column]().union(*records)
     columns: dict[str, list[Any]] = {}
     for field in fields:
-        values, careful = read_field(field, rows, keys)
+        values, careful = read_field(field, records, keys)
         if careful:
-            values = _keep_fractions(values, field, rows, keys, records)
+            values = _keep_fractions(values, field, records, keys, parsed)
             faults = {index: value for index, value in enumerate(values) if isinstance(value, Fault)} | faults
-        faults = find_attachments(field, rows, keys) | faults
+        faults = find_attachments(field, records, keys) | faults
         if field.required or values.count(None) < len(values):
             columns[field.role] = values
 
     chunk = Chunk(
         columns=columns,
-        records=records.numbers,
+        records=parsed.numbers,
         last=last,
-        counts=Counter(read=len(rows)),
+        counts=Counter(read=len(records)),
         on_error=reading.on_error,
-        locate=records.locate,
+        locate=parsed.locate,
     )
     if not faults and not reading.split:
         return chunk
-    kept = [True] * len(rows)
-    for index in range(len(rows)):
+    kept = [True] * len(records)
+    for index in range(len(records)):
         if fault := faults.get(index):
             chunk.reject(index, fault.reason, fault.cause)
             kept[index] = False
@@ -169,17 +169,17 @@ def _assemble(records: Records, last: bool, fields: tuple[Field, ...], reading: 
             chunk.counts["skipped.other_split"] += 1
             kept[index] = False
     columns = {role: list(compress(values, kept)) for role, values in columns.items()}
-    return replace(chunk, columns=columns, records=records.numbers[np.array(kept, bool)])
+    return replace(chunk, columns=columns, records=parsed.numbers[np.array(kept, bool)])
 
 
 def _keep_fractions(
-    values: list[Any], field: Field, rows: list[Row], keys: set[Column], records: Records
+    values: list[Any], field: Field, records: list[Record], keys: set[Column], parsed: Parsed
 ) -> list[Any]:
     """An answer written as the number 2.50 stays "2.50"."""
-    if not records.verbatim:
+    if not parsed.verbatim:
         return values
     for column in (*field.columns, *field.context):
-        for index, value in enumerate(pick(rows, keys, [column])):
+        for index, value in enumerate(pick(records, keys, [column])):
             if type(value) is float and isinstance(values[index], str):
-                values[index] = read_field(field, [cast(Row, records.verbatim(index))], keys)[0][0]
+                values[index] = read_field(field, [cast(Record, parsed.verbatim(index))], keys)[0][0]
     return values

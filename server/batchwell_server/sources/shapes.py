@@ -9,7 +9,7 @@ from batchwell.errors import DataError, SpecError
 from batchwell_server.sources.chunk import Shape
 from batchwell_server.sources.columns import Column, Field, as_messages, pick, read_field, tops_of
 from batchwell_server.sources.faults import Fault, quoted
-from batchwell_server.sources.formats.blocks import Row, fold
+from batchwell_server.sources.formats.blocks import Record, fold
 from batchwell_server.sources.messages import MEDIA_KEYS
 from batchwell_server.sources.roles import ROLES
 
@@ -31,23 +31,23 @@ class Sample:
     """A file's first records, and the names of its columns."""
 
     name: str
-    rows: list[Row]
+    records: list[Record]
     keys: list[Column]
 
     def has(self, column: Column) -> bool:
         if isinstance(column, int) or fold(column) in map(fold, self.keys):
             return fold(column) in map(fold, self.keys)
-        return any(value is not None for value in pick(self.rows, self.keys, [column]))
+        return any(value is not None for value in pick(self.records, self.keys, [column]))
 
     def values(self, field: Field) -> list[Any]:
         """None where a record has no usable value."""
-        values, _ = read_field(field, self.rows, self.keys)
+        values, _ = read_field(field, self.records, self.keys)
         return [None if isinstance(value, Fault) else value for value in values]
 
     def refusal(self, problem: str, columns: Mapping[str, Column]) -> str:
         names: list[Column] = []
         for key in self.keys:
-            value = self.rows[0].get(key)
+            value = self.records[0].get(key)
             names += [f"{key}.{inner}" for inner in value] if isinstance(value, dict) and value else [key]
         return (
             f"{self.name} {problem}. Its columns: {quoted(names)}.\nSay which to read, as in "
@@ -111,7 +111,7 @@ def detect(sample: Sample, shapes: Sequence[Shape], columns: Mapping[str, Column
 
 def _check_not_by_column(sample: Sample) -> None:
     """pandas' `to_json` writes one object of columns unless it is told otherwise."""
-    values = sample.rows[0].values()
+    values = sample.records[0].values()
     if values and all(
         isinstance(one, dict) and one and all(map(str.isdecimal, map(str, one))) for one in values
     ):
@@ -178,7 +178,7 @@ def _candidates(
         return usable or found[:1]
     # One that is empty so far may fill up.
     return [
-        one for one in found if not _is_named(one) and not any(pick(sample.rows, sample.keys, one.columns))
+        one for one in found if not _is_named(one) and not any(pick(sample.records, sample.keys, one.columns))
     ]
 
 
@@ -194,8 +194,8 @@ def _agree(sample: Sample, first: Sequence[Field], second: Sequence[Field]) -> b
     """Whether the second reading only repeats words of the first, like a prompt beside its conversation."""
 
     def words(fields: Sequence[Field]) -> list[list[str]]:
-        rows = zip(*(sample.values(field) for field in fields if field.required), strict=True)
-        return [[text for value in row for text in _texts(value)] for row in rows]
+        records = zip(*(sample.values(field) for field in fields if field.required), strict=True)
+        return [[text for value in record for text in _texts(value)] for record in records]
 
     pairs = zip(words(first), words(second), strict=True)
     return all(

@@ -14,7 +14,7 @@ from batchwell_server.sources.form import Form
 Item = TypeVar("Item")
 
 # A record's values by column. Columns with no name have numbers.
-Row = dict[Any, Any]
+Record = dict[Any, Any]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,22 +35,22 @@ class Scan:
 
 
 @dataclass(frozen=True)
-class Records:
-    rows: list[Row | Fault]
+class Parsed:
+    records: list[Record | Fault]
     # As `Chunk.records` and `Chunk.locate`.
     numbers: Ints
     locate: Callable[[int], str]
-    # Columns that the file has and the rows lack, as they were not needed.
+    # Columns that the file has and the records lack, as they were not needed.
     unread: Sequence[str] = ()
-    # A row once more, with fractions as the text that they were written in.
-    verbatim: Callable[[int], Row | Fault] | None = None
+    # A record once more, with fractions as the text that they were written in.
+    verbatim: Callable[[int], Record | Fault] | None = None
 
 
 @dataclass(frozen=True)
 class Block:
     """A chunk's records, parsed on demand so that passing over them is cheap."""
 
-    parse: Callable[[], Records]
+    parse: Callable[[], Parsed]
     last: bool
 
 
@@ -64,7 +64,7 @@ def fold(name: str | int) -> str | int:
 
 
 def cut(
-    items: Iterable[tuple[int, Item]], chunk_bytes: int, parse: Callable[[list[Item], int], Records]
+    items: Iterable[tuple[int, Item]], chunk_bytes: int, parse: Callable[[list[Item], int], Parsed]
 ) -> Iterator[Block]:
     """Blocks of items that come with their sizes. `parse` gets a block's items, and how many came before."""
     held: list[Item] = []

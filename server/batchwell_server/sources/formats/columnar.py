@@ -1,4 +1,4 @@
-"""What Parquet and Arrow share: record batches to blocks of rows. pyarrow is imported only when needed."""
+"""What Parquet and Arrow share: record batches to blocks. pyarrow is imported only when needed."""
 
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
@@ -12,7 +12,7 @@ from batchwell.errors import DataError
 from batchwell_server.core.arrays import Ints, sum_each
 from batchwell_server.sources.content import Stored
 from batchwell_server.sources.faults import Fault, bad_encoding, too_large
-from batchwell_server.sources.formats.blocks import Block, Records, Row, Scan, fold
+from batchwell_server.sources.formats.blocks import Block, Parsed, Record, Scan, fold
 from batchwell_server.sources.limits import MAX_COPY_BYTES, MAX_RECORD_BYTES
 
 # What a number, or any other value that is not a string, counts for in a chunk's size.
@@ -42,37 +42,40 @@ def opened(scan: Scan, kind: str) -> Iterator[Any]:
 
 
 def needed_columns(scan: Scan, names: Sequence[str]) -> list[str]:
-    """Never none, since the rows must still be counted."""
+    """Never none, since the records must still be counted."""
     needed = [name for at, name in enumerate(names) if fold(name) in scan.needed or at in scan.needed]
     return needed or list(names[:1])
 
 
-def read_blocks(
-    scan: Scan, batches: Iterable[Any], names: Sequence[str], first_row: int = 0
-) -> Iterator[Block]:
+def read_blocks(scan: Scan, batches: Iterable[Any], names: Sequence[str], first: int = 0) -> Iterator[Block]:
     """Chunks end by the size of the values, so neither the batches' borders nor the encoding counts."""
 
-    def parse(parts: list[tuple[Any, Ints]], first: int) -> Records:
-        rows = [row for batch, sizes in parts for row in _rows(batch, sizes)]
+    def parse(parts: list[tuple[Any, Ints]], first: int) -> Parsed:
+        records = [record for batch, sizes in parts for record in _records(batch, sizes)]
         numbered = [(at, names[at]) for at in scan.known if isinstance(at, int) and at < len(names)]
         for at, name in numbered:
-            rows = [row if isinstance(row, Fault) else {**row, at: row.get(name)} for row in rows]
-        return Records(rows, first + np.arange(len(rows)), lambda row: f"{scan.name}, row {row + 1}", names)
+            records = [
+                record if isinstance(record, Fault) else {**record, at: record.get(name)}
+                for record in records
+            ]
+        return Parsed(
+            records, first + np.arange(len(records)), lambda at: f"{scan.name}, row {at + 1}", names
+        )
 
     held: list[tuple[Any, Ints]] = []
-    room, next_row = scan.chunk_bytes, first_row
+    room, upcoming = scan.chunk_bytes, first
     for batch in batches:
         sizes = sum(map(_sizes, batch.columns), np.ones(len(batch), np.int64))
         ends, start = np.cumsum(sizes), 0
         while start < len(batch):
             if room <= 0:
-                yield Block(partial(parse, held, first_row), last=False)
-                held, room, first_row = [], scan.chunk_bytes, next_row
+                yield Block(partial(parse, held, first), last=False)
+                held, room, first = [], scan.chunk_bytes, upcoming
             before = int(ends[start] - sizes[start])
             stop = min(int(np.searchsorted(ends, before + room)) + 1, len(batch))
             held.append((batch.slice(start, stop - start), sizes[start:stop]))
-            room, next_row, start = room - int(ends[stop - 1]) + before, next_row + stop - start, stop
-    yield Block(partial(parse, held, first_row), last=True)
+            room, upcoming, start = room - int(ends[stop - 1]) + before, upcoming + stop - start, stop
+    yield Block(partial(parse, held, first), last=True)
 
 
 def _sizes(array: Any) -> Ints:
@@ -99,7 +102,7 @@ def _sizes(array: Any) -> Ints:
     return np.full(len(array), _VALUE_BYTES, np.int64)
 
 
-def _rows(batch: Any, sizes: Ints) -> list[Row | Fault]:
+def _records(batch: Any, sizes: Ints) -> list[Record | Fault]:
     fault = too_large()
     try:
         if sizes.max() <= MAX_RECORD_BYTES:
@@ -110,7 +113,7 @@ def _rows(batch: Any, sizes: Ints) -> list[Row | Fault]:
         fault = bad_encoding()
     if len(batch) == 1:
         return [fault]
-    return [row for at in range(len(batch)) for row in _rows(batch.slice(at, 1), sizes[at : at + 1])]
+    return [record for at in range(len(batch)) for record in _records(batch.slice(at, 1), sizes[at : at + 1])]
 
 
 def _values(array: Any) -> list[Any]:

@@ -13,14 +13,14 @@ import numpy as np
 
 from batchwell.errors import DataError
 from batchwell_server.sources.faults import Fault, bad_encoding, oversized, quoted, too_large, unreadable
-from batchwell_server.sources.formats.blocks import Block, Records, Row, Scan, cut, fold
+from batchwell_server.sources.formats.blocks import Block, Parsed, Record, Scan, cut, fold
 from batchwell_server.sources.formats.lines import each_line
 from batchwell_server.sources.limits import MAX_RECORD_BYTES
 
 _SEPARATORS = ",\t;|"
 _HEAD_LINES = 200
 _HEAD_BYTES = 64 << 10
-_TITLE_ROWS = 20
+_TITLE_LINES = 20
 
 _DECLARED = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE)
 _UNDECODED = re.compile("[\udc80-\udcff]")
@@ -28,7 +28,9 @@ _UNDECODED = re.compile("[\udc80-\udcff]")
 csv.field_size_limit(MAX_RECORD_BYTES)
 
 
-class _Cells(NamedTuple):
+class _Entry(NamedTuple):
+    """A title, the header or a record. It may span lines."""
+
     line: int
     size: int
     values: list[str] | Fault
@@ -54,7 +56,7 @@ def read_tsv(scan: Scan) -> Iterator[Block]:
 
 
 def _read(scan: Scan, usual: str) -> Iterator[Block]:
-    # A carriage return alone ends a row too.
+    # A carriage return alone ends a line too.
     lines = (
         part.decode(errors="surrogateescape") for line in each_line(scan) for part in line.splitlines(True)
     )
@@ -62,26 +64,26 @@ def _read(scan: Scan, usual: str) -> Iterator[Block]:
     for line in lines:
         head.append(line)
         size += len(line)
-        if len(head) >= _HEAD_LINES or (size >= _HEAD_BYTES and len(head) >= _TITLE_ROWS):
+        if len(head) >= _HEAD_LINES or (size >= _HEAD_BYTES and len(head) >= _TITLE_LINES):
             break
     table = _find_table(head, usual, scan)
 
-    def parse(rows: list[_Cells], before: int) -> Records:
-        return Records(
-            [_row(cells.values, table) for cells in rows],
-            before + np.arange(len(rows)),
-            lambda index: f"{scan.name}, line {rows[index - before].line}",
+    def parse(entries: list[_Entry], before: int) -> Parsed:
+        return Parsed(
+            [_record(entry.values, table) for entry in entries],
+            before + np.arange(len(entries)),
+            lambda index: f"{scan.name}, line {entries[index - before].line}",
         )
 
-    rows = _split(chain(head, lines), table.separator, scan.name, table.spaced)
+    entries = _split(chain(head, lines), table.separator, scan.name, table.spaced)
     # Files that were joined repeat their header.
     header = table.names if len(table.names) > 1 else None
-    records = ((row.size, row) for row in rows if row.line > table.line and row.values != header)
+    records = ((entry.size, entry) for entry in entries if entry.line > table.line and entry.values != header)
     return cut(records, scan.chunk_bytes, parse)
 
 
-def _split(lines: Iterable[str], separator: str, name: str, spaced: bool = False) -> Iterator[_Cells]:
-    """The rows that are not blank. Broken quoting costs one line, and reading goes on with the next."""
+def _split(lines: Iterable[str], separator: str, name: str, spaced: bool = False) -> Iterator[_Entry]:
+    """The entries that are not blank. Broken quoting costs one line, and reading goes on with the next."""
     source, again, taken = iter(lines), deque[str](), list[str]()
     number, size = 1, 0
 
@@ -113,7 +115,7 @@ def _split(lines: Iterable[str], separator: str, name: str, spaced: bool = False
                     too_large() if "limit" in str(error) else unreadable(f"the quoting is broken ({error})")
                 )
         if isinstance(values, Fault) or any(map(str.strip, values)):
-            yield _Cells(number, size, values)
+            yield _Entry(number, size, values)
         number, size = number + len(taken), 0
         taken.clear()
 
@@ -125,20 +127,20 @@ def _find_table(head: list[str], usual: str, scan: Scan) -> _Table:
     table = _Table(usual, [], 0)
     for separator in declared[1] if declared else dict.fromkeys(usual + _SEPARATORS):
         split = islice(_split(head, separator, scan.name), bool(declared), None)
-        if not (rows := [(row.line, row.values) for row in split if isinstance(row.values, list)]):
+        if not (entries := [(entry.line, entry.values) for entry in split if isinstance(entry.values, list)]):
             continue
-        width = Counter(len(values) for _, values in rows).most_common(1)[0][0]
+        width = Counter(len(values) for _, values in entries).most_common(1)[0][0]
         if numbers:
-            # A first row with known names in the very columns to be read is a header after all.
-            line, first = rows[0]
+            # A first line with known names in the very columns to be read is a header after all.
+            line, first = entries[0]
             is_header = all(at < len(first) and fold(first[at]) in scan.known for at in numbers)
             found = _Table(separator, list(range(width)), line - (not is_header))
         else:
-            line, names = _find_header(rows[:_TITLE_ROWS], width, scan)
+            line, names = _find_header(entries[:_TITLE_LINES], width, scan)
             if spaced := len(names) > 1 and all(name[:1] == " " for name in names[1:]):
                 names = next(csv.reader([head[line - 1]], delimiter=separator, skipinitialspace=True))
             found = _Table(separator, names, line, spaced)
-        regular = sum(len(values) == len(found.names) > 1 for _, values in rows) / len(rows)
+        regular = sum(len(values) == len(found.names) > 1 for _, values in entries) / len(entries)
         fit = (
             0 if numbers else _count_known(found.names, scan),
             regular * (separator == usual or regular > 0.9),
@@ -151,19 +153,19 @@ def _find_table(head: list[str], usual: str, scan: Scan) -> _Table:
     return table
 
 
-def _find_header(rows: list[tuple[int, list[str]]], width: int, scan: Scan) -> tuple[int, list[str]]:
+def _find_header(entries: list[tuple[int, list[str]]], width: int, scan: Scan) -> tuple[int, list[str]]:
     """What stands above the header is a title. But one known word in a record doesn't make it the header."""
-    full = next((line for line, values in rows if sum(map(bool, values)) >= max(width, 2)), rows[-1][0])
-    named = [row for row in rows if _count_known(row[1], scan) >= (1 if row[0] <= full else 2)]
-    wide = [row for row in named if len(row[1]) >= width and sum(map(bool, row[1])) >= min(width, 2)]
-    return (wide or named or [row for row in rows if len(row[1]) >= width] or rows)[0]
+    full = next((line for line, values in entries if sum(map(bool, values)) >= max(width, 2)), entries[-1][0])
+    named = [entry for entry in entries if _count_known(entry[1], scan) >= (1 if entry[0] <= full else 2)]
+    wide = [entry for entry in named if len(entry[1]) >= width and sum(map(bool, entry[1])) >= min(width, 2)]
+    return (wide or named or [entry for entry in entries if len(entry[1]) >= width] or entries)[0]
 
 
 def _count_known(names: Iterable[str | int], scan: Scan) -> int:
     return len(scan.known.intersection(map(fold, names)))
 
 
-def _row(values: list[str] | Fault, table: _Table) -> Row | Fault:
+def _record(values: list[str] | Fault, table: _Table) -> Record | Fault:
     if isinstance(values, Fault):
         return values
     if any(not value.isascii() and _UNDECODED.search(value) for value in values):

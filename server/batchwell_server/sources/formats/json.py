@@ -1,4 +1,4 @@
-"""JSON documents, read as a stream: an array of records, one under a key like "data", or records in a row."""
+"""JSON documents, as a stream: an array of records, one under a key like "data", or one after another."""
 
 import io
 import json
@@ -11,7 +11,7 @@ import numpy as np
 
 from batchwell.errors import DataError
 from batchwell_server.sources.faults import oversized, too_deep
-from batchwell_server.sources.formats.blocks import Block, Records, Scan, cut, fold
+from batchwell_server.sources.formats.blocks import Block, Parsed, Scan, cut, fold
 from batchwell_server.sources.formats.jsonl import parse_records
 from batchwell_server.sources.limits import MAX_RECORD_BYTES
 from batchwell_server.sources.roles import ROLES
@@ -89,7 +89,7 @@ class _Cursor:
 
 
 def read(scan: Scan) -> Iterator[Block]:
-    def parse(texts: list[bytes], before: int) -> Records:
+    def parse(texts: list[bytes], before: int) -> Parsed:
         numbers = before + np.arange(len(texts))
         return parse_records(texts, numbers, lambda index: f"{scan.name}, record {index + 1}")
 

@@ -8,7 +8,7 @@ import msgspec
 
 from batchwell_server.core.arrays import Ints
 from batchwell_server.sources.faults import Fault, bad_encoding, kind_of, too_deep, too_large, unreadable
-from batchwell_server.sources.formats.blocks import Block, Records, Row, Scan
+from batchwell_server.sources.formats.blocks import Block, Parsed, Record, Scan
 from batchwell_server.sources.formats.lines import read_blocks
 from batchwell_server.sources.limits import MAX_RECORD_BYTES
 
@@ -20,22 +20,22 @@ def read(scan: Scan) -> Iterator[Block]:
     return read_blocks(scan, parse_records)
 
 
-def parse_records(texts: list[bytes], numbers: Ints, locate: Callable[[int], str]) -> Records:
-    rows: list[Row | Fault] | None = None
+def parse_records(texts: list[bytes], numbers: Ints, locate: Callable[[int], str]) -> Parsed:
+    records: list[Record | Fault] | None = None
     try:
         if max(map(len, texts), default=0) <= MAX_RECORD_BYTES:
-            rows = list(map(_decode, texts))
+            records = list(map(_decode, texts))
     except _ODD:
         pass
-    return Records(
-        rows or list(map(_parse, texts)),
+    return Parsed(
+        records or list(map(_parse, texts)),
         numbers,
         locate,
         verbatim=lambda index: _parse_leniently(texts[index], parse_float=str),
     )
 
 
-def _parse(text: bytes) -> Row | Fault:
+def _parse(text: bytes) -> Record | Fault:
     if len(text) > MAX_RECORD_BYTES:
         return too_large()
     try:
@@ -44,7 +44,7 @@ def _parse(text: bytes) -> Row | Fault:
         return _parse_leniently(text)
 
 
-def _parse_leniently(text: bytes, parse_float: Callable[[str], Any] = float) -> Row | Fault:
+def _parse_leniently(text: bytes, parse_float: Callable[[str], Any] = float) -> Record | Fault:
     """Also takes what Python itself writes or reads: NaN for a missing value, and a raw tab in a string."""
     try:
         line = text.decode("utf-8-sig").rstrip()

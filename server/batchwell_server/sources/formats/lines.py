@@ -10,7 +10,7 @@ import numpy as np
 from batchwell_server.core.arrays import Ints, starts_of
 from batchwell_server.sources.content import joined, stored_pieces
 from batchwell_server.sources.faults import oversized
-from batchwell_server.sources.formats.blocks import Block, Records, Scan
+from batchwell_server.sources.formats.blocks import Block, Parsed, Scan
 from batchwell_server.sources.limits import MAX_RECORD_BYTES, MAX_SKIPPED_BYTES
 from batchwell_server.sources.places import fetch
 
@@ -20,11 +20,11 @@ _SPARE_BYTES = 16 << 10
 _COUNTED_BYTES = 512 << 20
 
 # Gets lines that are not blank, and their offsets. One longer than MAX_RECORD_BYTES is incomplete.
-Parse = Callable[[list[bytes], Ints, Callable[[int], str]], Records]
+Parse = Callable[[list[bytes], Ints, Callable[[int], str]], Parsed]
 
 
 def read_blocks(scan: Scan, parse: Parse) -> Iterator[Block]:
-    def parse_lines(data: bytes, offset: int) -> Records:
+    def parse_lines(data: bytes, offset: int) -> Parsed:
         lines = io.BytesIO(data).readlines()
         offsets = offset + starts_of(np.fromiter(map(len, lines), np.int64, len(lines)))
         if lines and not offset:

@@ -29,7 +29,7 @@ def read(scan: Scan) -> Iterator[Block]:
         )
         names = table.schema_arrow.names
         columns = needed_columns(scan, names)
-        groups, first_row = _row_groups(scan, footer)
+        groups, first = _row_groups(scan, footer)
 
         def batches() -> Iterator[Any]:
             for index in groups:
@@ -39,7 +39,7 @@ def read(scan: Scan) -> Iterator[Block]:
                 rows = min(_BUFFER_BYTES // row_bytes + 1, _MAX_BATCH_ROWS)
                 yield from table.iter_batches(rows, [index], columns, use_threads=False)
 
-        yield from read_blocks(scan, batches(), names, first_row)
+        yield from read_blocks(scan, batches(), names, first)
 
 
 @lru_cache(maxsize=16)

@@ -8,22 +8,22 @@ import numpy as np
 
 from batchwell_server.core.arrays import Ints
 from batchwell_server.sources.faults import Fault, bad_encoding, oversized, too_large
-from batchwell_server.sources.formats.blocks import Block, Records, Row, Scan, cut
+from batchwell_server.sources.formats.blocks import Block, Parsed, Record, Scan, cut
 from batchwell_server.sources.formats.lines import each_line, read_blocks
 from batchwell_server.sources.limits import MAX_RECORD_BYTES
 
 
 def read_lines(scan: Scan) -> Iterator[Block]:
-    def parse(lines: list[bytes], offsets: Ints, locate: Callable[[int], str]) -> Records:
-        return Records([_row(line.rstrip(b"\r\n")) for line in lines], offsets, locate)
+    def parse(lines: list[bytes], offsets: Ints, locate: Callable[[int], str]) -> Parsed:
+        return Parsed([_record(line.rstrip(b"\r\n")) for line in lines], offsets, locate)
 
     return read_blocks(scan, parse)
 
 
 def read_paragraphs(scan: Scan) -> Iterator[Block]:
-    def parse(paragraphs: list[tuple[int, bytes]], before: int) -> Records:
-        return Records(
-            [_row(text.replace(b"\r\n", b"\n").rstrip(b"\r\n")) for _, text in paragraphs],
+    def parse(paragraphs: list[tuple[int, bytes]], before: int) -> Parsed:
+        return Parsed(
+            [_record(text.replace(b"\r\n", b"\n").rstrip(b"\r\n")) for _, text in paragraphs],
             before + np.arange(len(paragraphs)),
             lambda index: f"{scan.name}, line {paragraphs[index - before][0]}",
         )
@@ -35,8 +35,8 @@ def read_whole(scan: Scan) -> Iterator[Block]:
     text = scan.open().read(MAX_RECORD_BYTES + len(BOM_UTF8) + 1).removeprefix(BOM_UTF8)
     if len(text) <= MAX_RECORD_BYTES:
         text = text.replace(b"\r\n", b"\n")
-    rows = [_row(text)] if text.strip() else []
-    yield Block(partial(Records, rows, np.arange(len(rows)), lambda _: scan.name), last=True)
+    records = [_record(text)] if text.strip() else []
+    yield Block(partial(Parsed, records, np.arange(len(records)), lambda _: scan.name), last=True)
 
 
 def _paragraphs(scan: Scan) -> Iterator[tuple[int, bytes]]:
@@ -57,7 +57,7 @@ def _paragraphs(scan: Scan) -> Iterator[tuple[int, bytes]]:
         yield first, bytes(held)
 
 
-def _row(text: bytes) -> Row | Fault:
+def _record(text: bytes) -> Record | Fault:
     if len(text) > MAX_RECORD_BYTES:
         return too_large()
     try:
