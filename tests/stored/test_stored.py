@@ -7,23 +7,18 @@ failure here means that users' checkpoints would break.
 
 import hashlib
 import json
-import shutil
-import tempfile
-from contextlib import contextmanager
 from itertools import islice
-from pathlib import Path
 
 import pytest
 
 from batchwell import BatchDataset
 from batchwell_server.cli.spec_file import read_spec_file
+from batchwell_server.tasks import TASKS
 from tests.support.data import BERT, GPT2, SMOL, T5
-from tests.support.glm import save_glm_tokenizer
 from tests.support.jobs import LAYOUTS, content
-from tests.support.servers import Server
+from tests.support.stored import STORED, serving_a_copy
 
-HERE = Path(__file__).parent
-STATES = HERE / "states.json"
+STATES = STORED / "states.json"
 SAVED_STEPS, PINNED_STEPS = 3, 40
 
 SMALL = {"max_length": 64, "batch_size": 2, "shuffle_window": 2048}
@@ -41,23 +36,8 @@ SPECS = {
     "seq2seq": ANSWERS | {"tokenizer": T5, "task": "seq2seq"},
     "span_corruption": TEXT | {"tokenizer": T5, "task": "span_corruption"},
     "preference": SMALL | {"data": "pairs.jsonl", "tokenizer": SMOL, "task": "preference"},
-    "spec file": read_spec_file(HERE / "spec.yaml"),
+    "spec file": read_spec_file(STORED / "spec.yaml"),
 }
-
-
-@contextmanager
-def serving_a_copy():
-    with tempfile.TemporaryDirectory() as scratch:
-        root = shutil.copytree(HERE / "data", Path(scratch, "data"))
-        save_glm_tokenizer(root / "glm")
-        with Server(data_root=root) as server:
-            yield server
-
-
-@pytest.fixture(scope="module")
-def copy():
-    with serving_a_copy() as server:
-        yield server
 
 
 def dataset_of(server, name):
@@ -72,6 +52,10 @@ def second_epoch(server, name):
 
 def digest_of(batches):
     return hashlib.sha256(" ".join(map(content, batches)).encode()).hexdigest()[:16]
+
+
+def test_every_task_has_its_order_pinned():
+    assert [task for task in TASKS if all(spec["task"] != task for spec in SPECS.values())] == []
 
 
 @pytest.mark.parametrize("name", SPECS)

@@ -11,7 +11,8 @@ GPT2 = "openai-community/gpt2"
 BERT = "google-bert/bert-base-uncased"
 T5 = "google-t5/t5-small"
 
-SHARED = Path(__file__).parents[3] / "shared"
+ROOT = Path(__file__).parents[2]
+SHARED = ROOT.parent / "shared"
 
 
 def shared(name):
