@@ -9,7 +9,8 @@ from tests.support.redis import Redis
 from tests.support.servers import Server
 
 # Tests run side by side, and threads that spin make their tiny models many times slower.
-os.environ.setdefault("OMP_NUM_THREADS", "1")
+# torch reads this when it is first imported, which nothing above does.
+os.environ["OMP_NUM_THREADS"] = "1"
 
 
 @pytest.fixture(scope="session")

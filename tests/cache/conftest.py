@@ -4,7 +4,8 @@ from types import SimpleNamespace
 import pytest
 import trustme
 
-from tests.support.redis import Redis, free_port, redis_cluster
+from tests.support.ports import free_port
+from tests.support.redis import Redis, redis_cluster
 
 MEMORY = ["--maxmemory", "32mb"]
 

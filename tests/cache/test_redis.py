@@ -1,4 +1,5 @@
 import asyncio
+import gc
 import itertools
 import logging
 import os
@@ -17,8 +18,10 @@ KEYS = [f"key-{number}" for number in range(12)]
 
 
 @asynccontextmanager
-async def replica(url):
-    cache = open_cache(url, 0)
+async def replica(url, patient=True):
+    """Unless a test is about the timeout, a Redis that is slow on a busy machine must not count as away."""
+    timeouts = f"{'&' if '?' in url else '?'}socket_timeout=30&socket_connect_timeout=30"
+    cache = open_cache(url + timeouts * patient, 0)
     try:
         yield cache
     finally:
@@ -41,6 +44,14 @@ async def fill(cache):
 async def works(cache):
     await fill(cache)
     return all([await cache.get(key) == key.encode() for key in KEYS])
+
+
+@pytest.fixture(autouse=True)
+def no_collection():
+    """With the trainers imported, a collection on a busy machine can stop this process for a whole lease."""
+    gc.disable()
+    yield
+    gc.enable()
 
 
 @pytest.fixture
@@ -173,7 +184,7 @@ async def test_a_full_redis_is_still_read_and_is_written_again_when_it_has_room(
 @asynchronous
 async def test_an_absent_redis_is_left_alone_and_used_again_when_it_is_back(redis, fault, levels):
     node = redis.nodes[-1]
-    async with replica(redis.url) as cache:
+    async with replica(redis.url, patient=False) as cache:
         assert await works(cache)
         node.stop() if fault == "killed" else node.process.send_signal(signal.SIGSTOP)
         try:
@@ -183,13 +194,14 @@ async def test_an_absent_redis_is_left_alone_and_used_again_when_it_is_back(redi
         finally:
             node.start() if fault == "killed" else node.process.send_signal(signal.SIGCONT)
         await eventually(lambda: works(cache))
+        await eventually(lambda: "INFO" in levels())  # Another thread logs it.
         assert levels() == ["WARNING", "INFO"]
 
 
 @asynchronous
 async def test_a_busy_event_loop_and_512_callers_are_no_outage(redis, levels):
     value = os.urandom(64 << 10)
-    async with replica(redis.url) as cache:
+    async with replica(redis.url, patient=False) as cache:
         await cache.put("key", value)
         reads = asyncio.gather(*(cache.get("key") for _ in range(512)))
         await asyncio.sleep(0)
@@ -209,6 +221,7 @@ async def test_redis_may_start_after_the_cache(levels):
             assert await cache.capacity() == 0
             late.start()
             await eventually(lambda: works(cache))
+            await eventually(lambda: "INFO" in levels())
             assert levels() == ["WARNING", "INFO"]
 
 

@@ -5,8 +5,7 @@ import shutil
 from pathlib import Path
 
 from tests.support.cli import output
-
-ROOT = Path(__file__).parents[2]
+from tests.support.data import ROOT
 
 
 def words(text):

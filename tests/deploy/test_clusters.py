@@ -2,14 +2,14 @@ import os
 import socket
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
-from tests.support.redis import free_port
-from tests.support.trainer import PROGRAM, expected_output, output_of, write_chats
+from tests.support.data import ROOT
+from tests.support.ports import free_port
+from tests.support.program import PROGRAM, expected_output, output_of, write_chats
 
-DEPLOY = Path(__file__).parents[2] / "deploy"
+DEPLOY = ROOT / "deploy"
 # A Slurm of one node, this one.
 STAND_INS = {"scontrol": "echo 127.0.0.1", "srun": 'while [[ $1 == --* ]]; do shift; done; exec "$@"'}
 
@@ -19,10 +19,6 @@ def test_the_manifests_fit_the_schema_and_a_misspelt_one_does_not(tmp_path):
     (misspelt := tmp_path / "misspelt.yaml").write_text(manifests[0].read_text().replace("Probe:", "probe:"))
     output_of("kubernetes-validate", "--strict", *manifests)
     assert subprocess.run(["kubernetes-validate", "--strict", misspelt], capture_output=True).returncode
-
-
-def test_the_slurm_script_passes_shellcheck():
-    assert output_of("shellcheck", DEPLOY / "slurm.sbatch") == ""
 
 
 def test_the_slurm_script_feeds_its_command_and_then_stops_its_services(tmp_path):

@@ -6,15 +6,13 @@ import re
 import subprocess
 import sys
 import urllib.request
-from pathlib import Path
 
 import pytest
 import redis
 
-from tests.support.redis import free_port
-from tests.support.trainer import PROGRAM, expected_output, output_of, running, write_chats
-
-ROOT = Path(__file__).parents[2]
+from tests.support.data import ROOT
+from tests.support.ports import free_port
+from tests.support.program import PROGRAM, expected_output, output_of, running, write_chats
 
 
 @pytest.fixture

@@ -12,10 +12,9 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 
-from tests.support.redis import free_port
-from tests.support.trainer import PROGRAM, expected_output, output_of, running, write_chats
-
-ROOT = Path(__file__).parents[2]
+from tests.support.data import ROOT
+from tests.support.ports import free_port
+from tests.support.program import PROGRAM, expected_output, output_of, running, write_chats
 
 
 @pytest.fixture(scope="module")
@@ -25,7 +24,11 @@ def wheel(tmp_path_factory):
     for line in (ROOT / ".dockerignore").read_text().splitlines():
         if line.startswith("!"):
             path = ROOT / line[1:]
-            (shutil.copytree if path.is_dir() else shutil.copy)(path, source / path.name)
+            if path.is_dir():
+                # Other tests' imports write and rename files there while it is copied.
+                shutil.copytree(path, source / path.name, ignore=shutil.ignore_patterns("__pycache__"))
+            else:
+                shutil.copy(path, source)
     output_of(sys.executable, "-m", "build", "--no-isolation", source)
     [built] = source.glob("dist/*.whl")
     return built

@@ -22,9 +22,9 @@ from tests.support.sources import (
 )
 
 ANSWERS = ("007", "1.50", "NA", "null", "2024-01-02", " oui, très; bien ", 'a "b"\nc') * 3
-ROWS = [{"id": str(at), "question": f"Café {at}?", "answer": answer} for at, answer in enumerate(ANSWERS)]
-PAIRS = [{"prompt": row["question"], "response": row["answer"]} for row in ROWS]
-CSV, JSONL = as_csv(ROWS, lineterminator="\n"), as_jsonl(ROWS)
+RECORDS = [{"id": str(at), "question": f"Café {at}?", "answer": answer} for at, answer in enumerate(ANSWERS)]
+PAIRS = [{"prompt": record["question"], "response": record["answer"]} for record in RECORDS]
+CSV, JSONL = as_csv(RECORDS, lineterminator="\n"), as_jsonl(RECORDS)
 BODY = CSV.partition("\n")[2]
 
 SAVED = {
@@ -32,33 +32,33 @@ SAVED = {
     "cr.jsonl": JSONL.replace("\n", "\r"),
     "blank lines.jsonl": "\n" + JSONL.replace("\n", "\n \t\n"),
     "no final newline.jsonl": JSONL.rstrip(),
-    "joined with marks.jsonl": "\ufeff" + as_jsonl(ROWS[:5]) + "\ufeff" + as_jsonl(ROWS[5:]),
-    "other case.JSONL": as_jsonl(ROWS[:9]).replace('"question"', '"Question"') + as_jsonl(ROWS[9:]),
+    "joined with marks.jsonl": "\ufeff" + as_jsonl(RECORDS[:5]) + "\ufeff" + as_jsonl(RECORDS[5:]),
+    "other case.JSONL": as_jsonl(RECORDS[:9]).replace('"question"', '"Question"') + as_jsonl(RECORDS[9:]),
     "from pandas.jsonl": JSONL.replace('"id"', '"score": NaN, "id"'),
     "lines.json": JSONL,
-    "array.jsonl": json.dumps(ROWS, indent=2),
-    "one line.jsonl": json.dumps(ROWS),
-    "a record a line.json": "[\n" + ",\n".join(map(json.dumps, ROWS)) + "\n]",
-    "pretty records.jsonl": "\n".join(json.dumps(row, indent=2) for row in ROWS),
-    "wrapped.json": json.dumps({"version": 1, "data": ROWS, "more": [1]}),
-    "wrapped and pretty.json": json.dumps({"data": ROWS}, indent=1),
+    "array.jsonl": json.dumps(RECORDS, indent=2),
+    "one line.jsonl": json.dumps(RECORDS),
+    "a record a line.json": "[\n" + ",\n".join(map(json.dumps, RECORDS)) + "\n]",
+    "pretty records.jsonl": "\n".join(json.dumps(record, indent=2) for record in RECORDS),
+    "wrapped.json": json.dumps({"version": 1, "data": RECORDS, "more": [1]}),
+    "wrapped and pretty.json": json.dumps({"data": RECORDS}, indent=1),
     "no suffix": JSONL,
     "compressed in secret.jsonl": gzip.compress(JSONL.encode()),
     "not compressed.jsonl.gz": JSONL,
     "odd [1] *?#%20 'é'::x.jsonl": JSONL,
-    "crlf.csv": as_csv(ROWS),
-    "cr.csv": as_csv(ROWS, lineterminator="\r", quoting=csv.QUOTE_ALL),
-    "semicolons.csv": as_csv(ROWS, delimiter=";"),
-    "pipes.csv": as_csv(ROWS, delimiter="|"),
-    "tabs.csv": as_csv(ROWS, delimiter="\t"),
+    "crlf.csv": as_csv(RECORDS),
+    "cr.csv": as_csv(RECORDS, lineterminator="\r", quoting=csv.QUOTE_ALL),
+    "semicolons.csv": as_csv(RECORDS, delimiter=";"),
+    "pipes.csv": as_csv(RECORDS, delimiter="|"),
+    "tabs.csv": as_csv(RECORDS, delimiter="\t"),
     "commas.tsv": CSV,
-    "declared.csv": "sep=;\n" + as_csv(ROWS, delimiter=";"),
-    "spaces.csv": as_csv(ROWS, quoting=csv.QUOTE_ALL).replace('","', '", "'),
+    "declared.csv": "sep=;\n" + as_csv(RECORDS, delimiter=";"),
+    "spaces.csv": as_csv(RECORDS, quoting=csv.QUOTE_ALL).replace('","', '", "'),
     "other case.csv": "ID,Question , ANSWER\n" + BODY,
     "title.csv": "Questions of March\n\n" + CSV,
     "padded title.csv": "Question,,\nExported, by me,\n,,\n" + CSV,
     "blank rows.csv": CSV.replace("007\n", "007\n\n,,\n"),
-    "joined.csv": as_csv(ROWS[:5]) + as_csv(ROWS[5:]),
+    "joined.csv": as_csv(RECORDS[:5]) + as_csv(RECORDS[5:]),
     "no final newline.csv": CSV.rstrip(),
 }
 
@@ -125,9 +125,9 @@ def test_numbers_name_the_columns_of_a_file_with_or_without_a_header(tmp_path):
     paths = [
         save(tmp_path / "bare.csv", BODY),
         save(tmp_path / "a.csv", CSV),
-        save(tmp_path / "a.parquet", ROWS),
+        save(tmp_path / "a.parquet", RECORDS),
     ]
-    paths.append(save(tmp_path / "lists.jsonl", [list(row.values()) for row in ROWS]))
+    paths.append(save(tmp_path / "lists.jsonl", [list(record.values()) for record in RECORDS]))
     for path in paths:
         assert read(path, CHAT, columns={"prompt": 1, "response": 2}) == PAIRS
 

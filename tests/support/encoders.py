@@ -3,8 +3,6 @@
 import torch
 from transformers import AutoConfig, AutoModelForMaskedLM, T5Config, T5ForConditionalGeneration
 
-torch.set_num_threads(1)  # Models this small only lose time to more.
-
 
 def tiny_encoder(kind, vocab_size, attention="sdpa"):
     """Its weights are large enough for every visible token to move the logits."""

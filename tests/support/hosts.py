@@ -16,7 +16,8 @@ import pytest
 import requests
 from botocore.config import Config
 
-from tests.support.redis import free_port
+from tests.support.data import ROOT
+from tests.support.ports import free_port
 from tests.support.waiting import wait_until
 
 
@@ -89,7 +90,7 @@ class WebHost(ThreadingHTTPServer):
 @contextmanager
 def minio(folder):
     """Gives a client with a bucket "corpus", and the variables with which batchwell reaches it."""
-    program = shutil.which("minio", path=f"{os.environ['PATH']}:{Path(__file__).parents[2]}/.tools/bin")
+    program = shutil.which("minio", path=f"{os.environ['PATH']}:{ROOT}/.tools/bin")
     if not program:
         pytest.skip("minio is not installed; `make test` installs it")
     address, user, secret = f"127.0.0.1:{free_port()}", "tester", "dummy-secret"

@@ -14,7 +14,8 @@ from concurrent.futures import ProcessPoolExecutor
 from multiprocessing.connection import wait
 from pathlib import Path
 
-from tests.support.redis import free_port
+from tests.support.ports import free_port
+from tests.support.waiting import wait_until
 
 SLOW_IMPORTS = "lightning trl.trainer.sft_trainer trl.trainer.dpo_trainer tests.support.training"
 ENVIRONMENT = {
@@ -99,4 +100,8 @@ def _rank(rank, world_size, port, call, file):
         result = error
     file.write_bytes(pickle.dumps(result))
     file.with_suffix(".modules").write_text(" ".join(sys.modules))
+    if not isinstance(result, Exception):
+        # Leaving closes connections that a slower rank may still be reading its last collective from.
+        with contextlib.suppress(AssertionError):
+            wait_until(lambda: len(list(file.parent.glob("*.modules"))) == world_size, SECONDS)
     os._exit(0)

@@ -1,6 +1,5 @@
 """Real Redis servers on loopback."""
 
-import socket
 import subprocess
 import tempfile
 import time
@@ -11,10 +10,8 @@ import redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+from tests.support.ports import free_port
+from tests.support.waiting import wait_until
 
 
 class Redis:
@@ -75,8 +72,5 @@ def redis_cluster(*args):
             first, stop = 16384 * index // 3, 16384 * (index + 1) // 3
             node.client.execute_command("CLUSTER", "ADDSLOTS", *range(first, stop))
             node.client.execute_command("CLUSTER", "MEET", "127.0.0.1", nodes[0].port, buses[0])
-        deadline = time.monotonic() + 60
-        while any(node.client.cluster("INFO")["cluster_state"] != "ok" for node in nodes):
-            assert time.monotonic() < deadline, "the cluster did not form"
-            time.sleep(0.05)
+        wait_until(lambda: all(node.client.cluster("INFO")["cluster_state"] == "ok" for node in nodes), 60)
         yield nodes

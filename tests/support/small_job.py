@@ -4,6 +4,8 @@ import json
 
 import torch
 
+from tests.support.data import GPT2
+
 
 def write_job(folder, records=40, extra_lines=()):
     """Record i has i + 2 tokens, its eos included."""
@@ -11,7 +13,7 @@ def write_job(folder, records=40, extra_lines=()):
     (folder / "text.jsonl").write_text("\n".join([*lines, *extra_lines]) + "\n")
     return {
         "data": folder / "text.jsonl",
-        "tokenizer": "openai-community/gpt2",
+        "tokenizer": GPT2,
         "task": "causal",
         "max_length": 64,
         "batch_size": 6,

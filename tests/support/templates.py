@@ -8,13 +8,10 @@ from importlib.util import find_spec
 from itertools import product
 from pathlib import Path
 
-from tokenizers import Tokenizer as Backend
-from tokenizers import decoders, models, pre_tokenizers
-from transformers import PreTrainedTokenizerFast
-
 from batchwell_server.chat.chat import Chat
 from batchwell_server.tokenizer.loading import load_tokenizer
 from batchwell_server.tokenizer.tokenizer import Tokenizer
+from tests.support.tokenizers import token_a_byte
 
 _FOLDER = Path(find_spec("trl").origin).parent / "chat_templates"
 TEMPLATES = {path.stem: path.read_text() for path in sorted(_FOLDER.glob("*.jinja"))}
@@ -40,12 +37,8 @@ def untagged(source):
 @cache
 def tokenizers():
     """A token a byte, and the control tokens of every template: in `transformers`, and in batchwell."""
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    backend = Backend(models.BPE({letter: index for index, letter in enumerate(alphabet)}, []))
-    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    backend.decoder = decoders.ByteLevel()
-    backend.add_special_tokens(sorted(set(_CONTROL_TOKEN.findall("".join(TEMPLATES.values())))))
-    reference = PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", eos_token="</s>")
+    control_tokens = sorted(set(_CONTROL_TOKEN.findall("".join(TEMPLATES.values()))))
+    reference = token_a_byte(control_tokens, bos_token="<s>", eos_token="</s>")
     with tempfile.TemporaryDirectory() as folder:
         reference.save_pretrained(folder)
         return reference, Tokenizer(load_tokenizer("bytes", Path(folder), (), False))

@@ -5,7 +5,7 @@ import random
 import sys
 from functools import cache
 
-from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers, trainers
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 
 from batchwell_server.tokenizer.loading import load_tokenizer
@@ -49,6 +49,16 @@ def load(name, folder=None):
 def byte_level(split=None, **options):
     last = pre_tokenizers.ByteLevel(**{"add_prefix_space": False, "use_regex": split is None} | options)
     return pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(split), "isolated"), last]) if split else last
+
+
+def token_a_byte(special_tokens, **roles):
+    """A `transformers` tokenizer whose special tokens follow the 256 bytes."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    backend = Tokenizer(models.BPE({letter: index for index, letter in enumerate(alphabet)}, []))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    backend.add_special_tokens(special_tokens)
+    return PreTrainedTokenizerFast(tokenizer_object=backend, **roles)
 
 
 def save_bpe(folder, pre_tokenizer=None, normalizer=None, added=(), byte_fallback=False):

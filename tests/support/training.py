@@ -7,12 +7,13 @@ import re
 import runpy
 import sys
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
+from tests.support.data import ROOT
+
+EXAMPLES = ROOT / "examples"
 VOCAB_SIZE = 400
 SCRIPTS = ["torch", "accelerate", "trainer", "trl_sft", "trl_dpo", "lightning"]
 

@@ -2,8 +2,7 @@ import pytest
 
 from batchwell import BatchDataset, DataError, SpecError
 from tests.support.data import BERT, GPT2, T5, reference, write_jsonl
-
-ROBERTA = "FacebookAI/roberta-base"
+from tests.support.tokenizers import ROBERTA
 
 
 def dataset_of(server, folder, records, **spec):

@@ -9,9 +9,6 @@ from tests.support.glm import save_glm_tokenizer
 from tests.support.glm_model import TinyGlm
 from tests.support.tasks import dataset_of, tiny_llama
 
-# On a busy machine, threads that wait for each other make small models many times slower.
-torch.set_num_threads(1)
-
 VOCABULARY = 262
 PAD, MASK, GMASK, SMASK, SOP, EOP = range(256, VOCABULARY)
 TEMPLATE = (

@@ -2,7 +2,6 @@
 
 import json
 import re
-from pathlib import Path
 
 import msgspec
 import pytest
@@ -13,11 +12,11 @@ from batchwell_server.core.spec import Spec
 from batchwell_server.layouts import layouts_for
 from batchwell_server.tasks import TASKS, make_task
 from batchwell_server.tokenizer.vocabulary import Vocabulary
-from tests.support.data import reference
+from tests.support.data import ROOT, reference
 from tests.support.glm import GLM_TOKENS
 from tests.support.tasks import batch_of
 
-PAGE = (Path(__file__).parents[2] / "docs/tasks.md").read_text()
+PAGE = (ROOT / "docs/tasks.md").read_text()
 # An example with no records of its own has those of the one before.
 EXAMPLE = re.compile(r"(?:```jsonl\n([^`]*)```\n)?```yaml\n([^`]*)```\n```text\n([^`]*)```")
 WIDTH = 110

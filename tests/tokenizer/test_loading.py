@@ -13,7 +13,7 @@ from batchwell.errors import SpecError
 from batchwell_server.tokenizer.loading import load_tokenizer
 from batchwell_server.tokenizer.tokenizer import Tokenizer
 from tests.support.data import BERT, GPT2, SMOL, T5, reference
-from tests.support.redis import free_port
+from tests.support.ports import free_port
 from tests.support.tokenizers import ROBERTA, byte_level, load, save_bpe
 
 

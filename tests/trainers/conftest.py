@@ -1,21 +1,11 @@
 import itertools
 
 import pytest
-import torch
 
 from tests.support.ranks import Launcher
 from tests.support.servers import Server
 from tests.support.tiny_models import Tiny
 from tests.support.training import EXAMPLES, run_script
-
-
-@pytest.fixture(autouse=True)
-def one_thread():
-    """Threads only wait for each other on tensors this small."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
 
 
 @pytest.fixture(scope="session")
