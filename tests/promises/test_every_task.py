@@ -9,22 +9,21 @@ from batchwell import BatchDataset, SpecError
 from batchwell_server import layouts, tasks
 from tests.support.data import BERT, GPT2, SMOL, T5, read_jsonl, write_jsonl
 from tests.support.glm import save_glm_tokenizer
-from tests.support.jobs import LAYOUTS, content, ranks, sentences
+from tests.support.jobs import LAYOUTS, PADDED, WHOLE, content, ranks, sentences
 
-PADDED, WHOLE = ("pad", "bucket"), ("pad", "bucket", "pack")
-# The tokenizer, the roles that it reads, and the layouts that it accepts.
+# The tokenizer, the roles that it reads, the layouts that it accepts, and whether its model shifts labels.
 TASKS = {
-    "causal": (GPT2, ("text",), LAYOUTS),
-    "sft": (SMOL, ("prompt", "response"), LAYOUTS),
-    "glm": ("glm", ("prompt", "response"), WHOLE),
-    "glm_infill": ("glm", ("text",), WHOLE),
-    "prefix_lm": (GPT2, ("prompt", "response"), WHOLE),
-    "mlm": (BERT, ("text",), WHOLE),
-    "seq2seq": (T5, ("prompt", "response"), PADDED),
-    "span_corruption": (T5, ("text",), PADDED),
-    "preference": (SMOL, ("prompt", "chosen", "rejected"), PADDED),
+    "causal": (GPT2, ("text",), LAYOUTS, True),
+    "sft": (SMOL, ("prompt", "response"), LAYOUTS, True),
+    "glm": ("glm", ("prompt", "response"), WHOLE, True),
+    "glm_infill": ("glm", ("text",), WHOLE, False),
+    "prefix_lm": (GPT2, ("prompt", "response"), WHOLE, True),
+    "mlm": (BERT, ("text",), WHOLE, False),
+    "seq2seq": (T5, ("prompt", "response"), PADDED, False),
+    "span_corruption": (T5, ("text",), PADDED, False),
+    "preference": (SMOL, ("prompt", "chosen", "rejected"), PADDED, True),
 }
-ACCEPTED = [(task, layout) for task, (*_, accepted) in TASKS.items() for layout in accepted]
+ACCEPTED = [(task, layout) for task, (_, _, accepted, _) in TASKS.items() for layout in accepted]
 REFUSED = [(task, layout) for task in TASKS for layout in LAYOUTS if (task, layout) not in ACCEPTED]
 WINDOW = 1024
 
@@ -35,7 +34,7 @@ def spec_of(server):
     save_glm_tokenizer(root / "glm")
 
     def spec_of(task, layout, count=None):
-        tokenizer, roles, _ = TASKS[task]
+        tokenizer, roles, *_ = TASKS[task]
         count = count or 90 // len(roles)
         path = root / f"{task}-{count}.jsonl"
         if not path.exists():
@@ -47,7 +46,7 @@ def spec_of(server):
             "task": task,
             "layout": layout,
             "max_length": 320 if tokenizer == "glm" else 96,
-            "batch_size": 2 if layout in ("pack", "concat") else 4,
+            "batch_size": 4 if layout in PADDED else 2,
             "shuffle_window": WINDOW,
         }
 
@@ -66,7 +65,7 @@ def assert_once(address, spec, world_size):
     arrivals = Counter(origin.record for step in steps for batch in step for origin in batch.info.origins)
     assert set(arrivals) == set(records)
     # `concat` cuts an example in two at the end of a row. test_once.py follows its tokens.
-    assert max(arrivals.values()) <= (2 if spec["layout"] == "concat" else 1)
+    assert max(arrivals.values()) <= (1 if spec["layout"] in WHOLE else 2)
     for step in steps:
         assert len({len(batch["input_ids"]) for batch in step}) == 1
         assert len({json.dumps(batch.info.state) for batch in step}) == 1
@@ -94,7 +93,7 @@ def test_fewer_examples_than_ranks_arrive_once_and_filler_has_no_loss(server, sp
 
 @pytest.mark.parametrize(("task", "layout"), ACCEPTED)
 def test_loss_tokens_are_the_labels_that_a_model_scores_on_all_ranks(server, spec_of, task, layout):
-    shifted = task in ("causal", "sft", "glm", "prefix_lm", "preference")
+    *_, shifted = TASKS[task]
     for step in zip(*ranks(server.address, 3, **spec_of(task, layout)), strict=True):
         scored = [
             batch["labels"] != -100 if "labels" in batch else batch["completion_mask"] for batch in step

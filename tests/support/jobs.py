@@ -7,7 +7,10 @@ import torch
 
 from batchwell import BatchDataset
 
-LAYOUTS = ("pad", "bucket", "pack", "concat")
+# The layouts with one example a row, those that cut none, and all.
+PADDED = ("pad", "bucket")
+WHOLE = (*PADDED, "pack")
+LAYOUTS = (*WHOLE, "concat")
 _WORDS = ["the", "a", "river", "stone", "light", "quickly", "under", "seven", "walks", "green", "of", "music"]
 
 

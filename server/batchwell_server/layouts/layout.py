@@ -35,7 +35,7 @@ def one_a_row(examples: Examples, max_length: int) -> Rows:
 class Layout:
     # From the shuffled examples and `max_length`.
     rows: Callable[[Examples, int], Rows] = one_a_row
-    # Whether a row holds several examples and is always `max_length` wide.
+    # Whether a row may hold several examples, which are then kept apart. It is always `max_length` wide.
     packed: bool = False
     # Whether an example runs on from one row into the next.
     cuts: bool = False
