@@ -8,6 +8,7 @@ import pytest
 
 from tests.support.cli import output, run
 from tests.support.data import GPT2, SMOL, reference, write_jsonl
+from tests.support.jobs import LAYOUTS
 
 WORDS = ["whale", "sea", "harpoon", "the", "of", "Ishmael", "鲸鱼", "1851"]
 
@@ -66,7 +67,7 @@ def test_each_layouts_figures_are_those_of_its_real_batches(server, folder):
     data = write_jsonl(folder / "a.jsonl", [{"text": sentence(rng, 20)} for _ in range(60)])
     flags = {"data": data, "tokenizer": GPT2, "task": "causal", "max_length": 64, "batch_size": 4}
     report = stats(server, **flags)
-    assert set(report["layouts"]) == {"pad", "bucket", "pack", "concat"}
+    assert set(report["layouts"]) == set(LAYOUTS)
     for layout, totals in report["layouts"].items():
         out = output("preview", server=server.address, layout=layout, batches=99, **flags)
         shapes = re.findall(r"input_ids=int64\[(\d+),(\d+)\]", out)
@@ -82,6 +83,17 @@ def test_it_explains_an_epoch_with_no_example(server, folder):
     text = output("stats", server=server.address, **flags)
     assert "Dropped: 1 of 1 record (longer than max_length). Raise max_length" in text
     assert r"\x1b[red].jsonl" in text
+
+
+def test_replies_with_no_stop_token_get_the_advice_that_the_trainers_log_promises(server, folder):
+    data = write_jsonl(folder / "a.jsonl", [{"prompt": "Sky?", "response": "Blue"}])
+    template = "{% for m in messages %}{{ m.role }}:\n{{ m.content }}\n{% endfor %}"
+    template += "{% if add_generation_prompt %}assistant:\n{% endif %}"
+    flags = {"data": data, "tokenizer": GPT2, "task": "sft", "max_length": 64}
+    report = stats(server, option=f"chat_template={template}", **flags)
+    assert report["noted"] == {"no_stop_token": 1}
+    [advice] = report["advice"]
+    assert "no stop token" in advice and "chat_template" in advice
 
 
 @pytest.mark.parametrize(

@@ -30,6 +30,13 @@ REASONS = {
     "wrong_shape": Reason("columns missing or of another type"),
     "not_text": Reason("an image or the like, where text is read"),
     "too_large": Reason("above a limit"),
+    "bad_ids": Reason("ids outside the vocabulary, or labels that don't line up"),
+    "sentinel": Reason("a sentinel token stands in the text"),
+    "template_error": Reason("the chat template raises an error"),
+    "vanished": Reason("the chat template leaves out a message"),
+    "untraceable": Reason("the replies can't be told apart"),
+    "needs_template": Reason("messages, with chat_template=False"),
+    "no_messages": Reason("nothing before the reply"),
     "split": Reason("cut into several examples"),
     "quoted_special": Reason(
         "a special token stands in the text",
@@ -38,6 +45,10 @@ REASONS = {
     "reply_shortened": Reason(
         "the chat template left out part of a reply",
         "Check them with batchwell preview: templates drop earlier reasoning, or words beside a tool call.",
+    ),
+    "no_stop_token": Reason(
+        "the last reply has no stop token",
+        "The model won't learn to stop: pass a chat_template that prints one inside its generation tags.",
     ),
 }
 
@@ -66,6 +77,6 @@ def advise(report: Mapping[str, Any]) -> Iterator[str]:
         choices = ", ".join(f"{name} {padding[name]:.1%}{_DRAWBACKS.get(name, '')}" for name in better)
         yield f"{own:.0%} of the slots are padding. Another layout leaves less: {choices}."
 
-    for name in ("quoted_special", "reply_shortened"):
+    for name in ("quoted_special", "reply_shortened", "no_stop_token"):
         if number := report["noted"].get(name):
             yield f"In {count(number, 'record')} {REASONS[name].meaning}. {REASONS[name].remedy}"
