@@ -35,7 +35,7 @@ class Credentials:
         if self._files is None:
             return grpc.insecure_channel(target, options)
         # Read for each connection, as certificates are renewed while a job runs.
-        pem = {role: path.read_bytes() for role, path in self._files.items()}
+        pem = {kind: path.read_bytes() for kind, path in self._files.items()}
         credentials = grpc.ssl_channel_credentials(pem.get("ca"), pem.get("key"), pem.get("cert"))
         return grpc.secure_channel(target, credentials, options)
 
@@ -85,17 +85,17 @@ def _read_tls(tls: Tls) -> dict[str, Path] | None:
     if tls is None or isinstance(tls, bool):
         return {} if tls else None
     given = dict(tls) if isinstance(tls, Mapping) else {"ca": tls}
-    named = {role: path for role, path in given.items() if path is not None}
+    named = {kind: path for kind, path in given.items() if path is not None}
     if not set(named) <= {"ca", "cert", "key"} or ("cert" in named) != ("key" in named):
         raise SpecError(
             'tls takes True, a CA file, or {"ca": ..., "cert": ..., "key": ...} with cert and key together.'
         )
-    for role, path in named.items():
+    for kind, path in named.items():
         if not isinstance(path, str | os.PathLike) or "-----" in str(path):
-            raise SpecError(f"The {role} of tls is not a path. Pass the path of a PEM file.")
+            raise SpecError(f"The {kind} of tls is not a path. Pass the path of a PEM file.")
         if not (os.path.isfile(path) and os.access(path, os.R_OK)):
-            raise SpecError(f'The {role} of tls, "{path}", is not a readable file. Pass a PEM file.')
-    files = {role: Path(path).absolute() for role, path in named.items()}
+            raise SpecError(f'The {kind} of tls, "{path}", is not a readable file. Pass a PEM file.')
+    files = {kind: Path(path).absolute() for kind, path in named.items()}
     try:
         _context(files)  # gRPC would only fail to connect, without a reason.
     except ssl.SSLError as error:

@@ -7,8 +7,8 @@ import torch
 from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
 
 from batchwell._dataset import BatchDataset
+from batchwell._loss import own_count, total_count
 from batchwell._progress import Progress, refuse_endless
-from batchwell._shares import own_count, total_count
 from batchwell.errors import SpecError
 
 __all__ = ["DataModule"]
@@ -58,6 +58,7 @@ class DataModule(LightningDataModule):
         return self._test or []
 
     def state_dict(self) -> dict[str, Any]:
+        """The dataset's state after the last optimizer step. Lightning keeps it under this class's name."""
         return self._progress.place.to_dict() if self._progress else {}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:

@@ -10,13 +10,16 @@ import transformers
 
 from batchwell._batch import Batch
 from batchwell._dataset import BatchDataset
-from batchwell._shares import own_count, total_count, weigh
+from batchwell._loss import own_count, total_count, weigh
 from batchwell._trainer import refusals
 from batchwell._trainer.evaluation import Evaluation
 from batchwell._trainer.filler import gather_real_rows, without_filler_pairs
 from batchwell._trainer.training import STATE_KEY, Training
 
 __all__ = ["Trainer", "TrainerMixin"]
+
+# The one column of the dataset that a constructor sees in place of a BatchDataset.
+_STAND_IN = "batchwell"
 
 
 class TrainerMixin:
@@ -83,10 +86,10 @@ class TrainerMixin:
     def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
         if not (training := self._batchwell_training):
             return self._base.set_initial_training_values(args, dataloader)
-        steps, rows = training.count_updates(), self._base.get_total_train_batch_size(args)
-        # An epoch is given room for all the steps, since `Training` ends it.
-        batches = steps * args.gradient_accumulation_steps
-        return training.epochs, steps, steps * rows, steps * rows, rows, batches, steps
+        updates, rows = training.count_updates(), self._base.get_total_train_batch_size(args)
+        # An epoch is given room for all the updates, since `Training` ends it.
+        batches = updates * args.gradient_accumulation_steps
+        return training.epochs, updates, updates * rows, updates * rows, rows, batches, updates
 
     def _init_training_state(self, *positional: Any, **keywords: Any) -> Any:
         skip = self._base._init_training_state(*positional, **keywords)
@@ -177,18 +180,18 @@ class TrainerMixin:
 
     def _prepare_dataset(self, dataset: Any, *positional: Any, **keywords: Any) -> Any:
         """TRL tokenizes here."""
-        if isinstance(dataset, BatchDataset) or getattr(dataset, "column_names", None) == [STATE_KEY]:
+        if isinstance(dataset, BatchDataset) or getattr(dataset, "column_names", None) == [_STAND_IN]:
             return dataset
         return self._base._prepare_dataset(dataset, *positional, **keywords)
 
     def _stand_in(self) -> Any:
-        """A row for the constructor to look at: it wants a length, and TRL's a `datasets.Dataset`."""
-        rows = [{STATE_KEY: 0}]
+        """A record for the constructor to look at: it wants a length, and TRL's a `datasets.Dataset`."""
+        records = [{_STAND_IN: 0}]
         if not hasattr(super(), "_prepare_dataset"):
-            return rows
+            return records
         import datasets
 
-        return datasets.Dataset.from_list(rows)
+        return datasets.Dataset.from_list(records)
 
     @property
     def _base(self) -> Any:

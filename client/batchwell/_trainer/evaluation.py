@@ -9,8 +9,8 @@ from accelerate.data_loader import DataLoaderStateMixin
 
 from batchwell._batch import Batch
 from batchwell._dataset import BatchDataset
+from batchwell._loss import real_rows, weigh
 from batchwell._progress import refuse_endless
-from batchwell._shares import real_rows, weigh
 from batchwell._trainer.filler import gather_real_rows
 
 

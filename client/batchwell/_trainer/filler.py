@@ -6,7 +6,7 @@ import torch
 from accelerate.utils import gather, pad_across_processes, recursively_apply
 
 from batchwell._batch import Batch
-from batchwell._shares import holds_pairs, real_rows
+from batchwell._loss import holds_pairs, real_rows
 
 
 def without_filler_pairs(batch: Batch) -> Batch:

@@ -15,6 +15,7 @@ from batchwell._progress import Progress
 from batchwell.errors import SpecError
 
 # In trainer_state.json, under "stateful_callbacks": {"state": the dataset's, "rows": done in its epoch}.
+# Users keep those files, so neither may be spelled differently.
 STATE_KEY = "batchwell"
 
 

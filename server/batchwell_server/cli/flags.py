@@ -30,7 +30,7 @@ _HELP = {
     "option": "An option of the task, such as train_on=last. Repeatable.",
     "max_length": "The longest row, in tokens.",
     "overlong": "truncate, truncate_left, split or drop.",
-    "layout": "pad (default), bucket, pack or concat.",
+    "layout": "Such as pad (default), bucket, pack or concat.",
     "isolate": "Keep the examples of a row apart (default).",
     "dense_mask": "The float type of an additive 4D mask.",
     "position_offset": "The first position.",

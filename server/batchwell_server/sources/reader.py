@@ -140,8 +140,8 @@ def _assemble(parsed: Parsed, last: bool, fields: tuple[Field, ...], reading: Re
     keys = set[Column]().union(*records)
     columns: dict[str, list[Any]] = {}
     for field in fields:
-        values, careful = read_field(field, records, keys)
-        if careful:
+        values, may_be_faulty = read_field(field, records, keys)
+        if may_be_faulty:
             values = _keep_fractions(values, field, records, keys, parsed)
             faults = {index: value for index, value in enumerate(values) if isinstance(value, Fault)} | faults
         faults = find_attachments(field, records, keys) | faults

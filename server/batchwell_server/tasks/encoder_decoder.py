@@ -7,7 +7,7 @@ from batchwell.v1.run_pb2 import Tensor
 from batchwell_server.core.arrays import Bools, Ints
 from batchwell_server.core.examples import Examples
 from batchwell_server.core.tokens import Tokens
-from batchwell_server.tasks.framing import enclose
+from batchwell_server.tasks.bare_texts import enclose
 from batchwell_server.tasks.task import OptionsT, Task
 from batchwell_server.tensors.frame import Frame
 

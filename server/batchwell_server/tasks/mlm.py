@@ -16,7 +16,7 @@ from batchwell_server.core.spec import check_choice, check_range
 from batchwell_server.core.tokens import Tokens, id_type
 from batchwell_server.sources.chunk import Chunk
 from batchwell_server.tasks import overlong
-from batchwell_server.tasks.framing import TEXT_OR_IDS, enclose, encode_bare, room_inside
+from batchwell_server.tasks.bare_texts import TEXT_OR_IDS, enclose, encode_bare, room_inside
 from batchwell_server.tasks.mlm_patterns import AUTO, PATTERNS
 from batchwell_server.tasks.sampling import below, weighted
 from batchwell_server.tasks.task import Options, Task

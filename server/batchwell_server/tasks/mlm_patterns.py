@@ -13,7 +13,7 @@ import numpy as np
 
 from batchwell_server.core.arrays import Bools, Ints, indices_of, starts_of, weave
 from batchwell_server.core.randomness import derive
-from batchwell_server.tasks.sampling import below, choose, place_runs, round_fairly, weighted
+from batchwell_server.tasks.sampling import below, choose, place_spans, round_fairly, weighted
 
 # From a key, the number of units (tokens or words) of each example, and `mask_prob`: the chosen units.
 Choice = Callable[[int, Ints, float], Bools]
@@ -39,7 +39,7 @@ def _spans(key: int, sizes: Ints, share: float) -> Bools:
     drawn[lasts] = budgets - spent[lasts]
     # Start anywhere in the list, so that the short span isn't always the last.
     turned = indices_of(below(derive(key, "turn"), counts), counts) % np.repeat(counts, counts)
-    return place_runs(derive(key, "places"), gaps, counts, drawn[np.repeat(firsts, counts) + turned])
+    return place_spans(derive(key, "places"), gaps, counts, drawn[np.repeat(firsts, counts) + turned])
 
 
 def _upper(key: int, sizes: Ints, share: float) -> Bools:

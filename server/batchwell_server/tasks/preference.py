@@ -12,7 +12,7 @@ from batchwell_server.core.arrays import Bools, Ints, restart_positions, starts_
 from batchwell_server.core.examples import Examples
 from batchwell_server.core.tokens import Tokens, concatenate
 from batchwell_server.sources.chunk import Chunk, Shape
-from batchwell_server.tasks.framing import enclose
+from batchwell_server.tasks.bare_texts import enclose
 from batchwell_server.tasks.task import Options, Task
 from batchwell_server.tensors.frame import Frame
 from batchwell_server.tokenizer.tokenizer import Tokenizer

@@ -59,12 +59,12 @@ def divide(key: int, totals: Ints, parts: Ints) -> Ints:
     return np.diff(np.flatnonzero(ends), prepend=-1)
 
 
-def place_runs(key: int, gaps: Ints, counts: Ints, lengths: Ints) -> Bools:
-    """Sequences of `gaps` False values each, with `counts` runs of True put in at random, no two adjacent.
+def place_spans(key: int, gaps: Ints, counts: Ints, lengths: Ints) -> Bools:
+    """Sequences of `gaps` False values each, with `counts` spans of True put in at random, no two adjacent.
 
-    `lengths` are those of all runs, in order. A sequence has room for one run more than it has False values.
+    `lengths` are those of all spans, in order. There is room for one span more than there are False values.
 
-    >>> place_runs(7, np.array([1]), np.array([2]), np.array([2, 1]))
+    >>> place_spans(7, np.array([1]), np.array([2]), np.array([2, 1]))
     array([ True,  True, False,  True])
     """
     slots = np.flatnonzero(choose(key, gaps + 1, counts))

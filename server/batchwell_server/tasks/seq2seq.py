@@ -6,8 +6,8 @@ from dataclasses import replace
 from batchwell.errors import SpecError
 from batchwell_server.core.examples import Examples
 from batchwell_server.sources.chunk import Chunk
+from batchwell_server.tasks.bare_texts import room_inside
 from batchwell_server.tasks.encoder_decoder import EncoderDecoder
-from batchwell_server.tasks.framing import room_inside
 from batchwell_server.tasks.overlong import count_cuts, truncate
 from batchwell_server.tasks.prompts import encode_prompts, prompt_shapes
 from batchwell_server.tasks.task import Options

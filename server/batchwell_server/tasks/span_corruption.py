@@ -16,9 +16,9 @@ from batchwell_server.core.randomness import derive
 from batchwell_server.core.tokens import Tokens, id_type
 from batchwell_server.sources.chunk import Chunk
 from batchwell_server.tasks import overlong
+from batchwell_server.tasks.bare_texts import TEXT_OR_IDS, encode_bare, room_inside
 from batchwell_server.tasks.encoder_decoder import EncoderDecoder
-from batchwell_server.tasks.framing import TEXT_OR_IDS, encode_bare, room_inside
-from batchwell_server.tasks.sampling import divide, place_runs, round_fairly
+from batchwell_server.tasks.sampling import divide, place_spans, round_fairly
 from batchwell_server.tasks.task import Options
 from batchwell_server.tokenizer.tokenizer import Tokenizer
 
@@ -82,7 +82,7 @@ class SpanCorruption(EncoderDecoder[SpanCorruptionOptions]):
         spans = round_fairly(derive(key, "spans"), hidden / self.options.mean_span)
         spans = np.minimum(spans, sizes - hidden + 1)
         lengths = divide(derive(key, "lengths"), hidden, spans)
-        moved = place_runs(derive(key, "places"), sizes - hidden, spans, lengths)
+        moved = place_spans(derive(key, "places"), sizes - hidden, spans, lengths)
 
         sentinels, span_starts = self.sentinels[restart_positions(spans)], starts_of(lengths)
         kept_before = np.flatnonzero(moved)[span_starts] - span_starts

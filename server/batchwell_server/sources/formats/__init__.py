@@ -11,7 +11,7 @@ from batchwell_server.sources.formats.blocks import Block, Scan
 class Format:
     read: Callable[[Scan], Iterator[Block]]
     suffixes: tuple[str, ...] = ()
-    # How every file of a binary format begins.
+    # A pattern for how every file of a binary format begins. A format with none is read as text.
     magic: bytes = b""
     # Names the format that a file's first bytes show, among formats that are often named for each other.
     refine: Callable[[bytes], str] | None = None

@@ -19,6 +19,8 @@ Record = dict[Any, Any]
 
 @dataclass(frozen=True, kw_only=True)
 class Scan:
+    """One extent, and how to read it."""
+
     extent: Extent
     form: Form
     chunk_bytes: int
@@ -36,8 +38,10 @@ class Scan:
 
 @dataclass(frozen=True)
 class Parsed:
+    """A block's records, with a Fault for each that can't be read."""
+
     records: list[Record | Fault]
-    # As `Chunk.records` and `Chunk.locate`.
+    # What become `Chunk.records` and `Chunk.locate`.
     numbers: Ints
     locate: Callable[[int], str]
     # Columns that the file has and the records lack, as they were not needed.
