@@ -2,9 +2,7 @@
 
 from typing import Annotated
 
-import grpc
 import typer
-from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from batchwell.errors import UnavailableError
 from batchwell_server.service.settings import DEFAULT_LISTEN
@@ -16,6 +14,10 @@ def health(
     server: Annotated[str, typer.Option(envvar="BATCHWELL_ADDRESS", metavar="ADDRESS")] = DEFAULT_LISTEN,
 ) -> None:
     """Exit with 0 if a server is serving. For one with TLS, ask /healthz on its metrics port."""
+    # Here, so that the other commands don't wait for them.
+    import grpc
+    from grpc_health.v1 import health_pb2, health_pb2_grpc
+
     with grpc.insecure_channel(server) as channel:
         try:
             answer = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest(), _SECONDS)
