@@ -10,7 +10,8 @@ import pytest
 from transformers import AutoTokenizer
 
 from batchwell.errors import SpecError
-from batchwell_server.tokenizer.loading import load_tokenizer
+from batchwell_server.tokenizer.bundle import Origin
+from batchwell_server.tokenizer.loading import load_candidates, load_tokenizer
 from batchwell_server.tokenizer.tokenizer import Tokenizer
 from tests.support.data import BERT, GPT2, SMOL, T5, reference
 from tests.support.ports import free_port
@@ -164,8 +165,7 @@ def test_without_a_hub_its_cache_serves_and_torch_is_never_imported():
     reference(BERT)
     code = f"""
 import sys
-from batchwell_server.tokenizer.loading import load_tokenizer, preload
-preload()
+from batchwell_server.tokenizer.loading import load_tokenizer
 print(load_tokenizer({BERT!r}, None, (), False).vocabulary.size, "torch" in sys.modules)
 try:
     load_tokenizer("openai-community/not-cached", None, (), False)
@@ -179,12 +179,13 @@ except Exception as error:
 
 
 def test_a_worker_loads_only_its_engine_and_starts_no_thread(original, tmp_path):
-    (tmp_path / "bundle").write_bytes(pickle.dumps(load_tokenizer("original", original, (), False)))
+    origin = Origin(name="original", folder=original, added_tokens=(), trust_remote_code=False)
+    (tmp_path / "candidates").write_bytes(pickle.dumps(load_candidates(origin)))
     code = f"""
 import pickle, sys, psutil
-from batchwell_server.tokenizer.tokenizer import Tokenizer
+candidates = pickle.load(open({str(tmp_path / "candidates")!r}, "rb"))
 threads = psutil.Process().num_threads()
-tokenizer = Tokenizer(pickle.load(open({str(tmp_path / "bundle")!r}, "rb")))
+_, tokenizer = candidates.choose()
 tokenizer.encode_spans(["the whale " * 1000] * 100, [[(3, 9)]] * 100)
 print(psutil.Process().num_threads() - threads, *{{"tokenizers", "transformers", "torch"}} & set(sys.modules))
 """

@@ -14,7 +14,7 @@ from tests.support import chores
 from tests.support.waiting import asynchronous, eventually, wait_until
 
 
-def workers(size=1, preload=None, timeout=60):
+def workers(size=1, preload="os", timeout=60):
     return WorkerPool(size, name="test", preload=preload, timeout=timeout, memory_bytes=200 << 20)
 
 
@@ -28,7 +28,7 @@ def is_gone(pid):
 @asynchronous
 async def test_each_call_gets_its_own_result_whatever_its_size():
     values = [os.urandom(size) for size in [0, 1, 130_000, 9_000_000] * 4]
-    async with workers(2, preload=chores.mark) as pool:
+    async with workers(2, preload="tests.support.chores:mark") as pool:
         assert await asyncio.gather(*(pool.run(bytes, value, job="a") for value in values)) == values
         assert await pool.run(os.getenv, "PRELOADED", job="a") == "yes"
         pids = pool.pids
@@ -44,6 +44,14 @@ async def test_calls_of_one_affinity_share_a_worker():
         ]
         assert all(len(home) == 1 for home in homes)
         assert set.union(*homes) == set(pool.pids)
+
+
+@asynchronous
+async def test_a_broadcast_reaches_every_worker():
+    async with workers(2) as pool:
+        pool.broadcast(chores.mark, job="a")
+        marks = (pool.run(os.getenv, "PRELOADED", job="a", affinity=name) for name in "abcdefgh")
+        assert await asyncio.gather(*marks) == ["yes"] * 8
 
 
 @asynchronous
@@ -94,7 +102,7 @@ async def test_a_bad_call_fails_alone_and_says_why(call, timeout, cause):
 
 @asynchronous
 async def test_calls_fail_when_no_worker_can_start():
-    async with workers(preload=chores.crash) as pool:
+    async with workers(preload="tests.support.chores:crash") as pool:
         with pytest.raises(WorkerError, match="died"):
             await pool.run(abs, -1, job="a")
 

@@ -5,11 +5,13 @@ import contextlib
 import logging
 import os
 import sys
+from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from batchwell_server.service.pools import loader_pool
 from batchwell_server.service.settings import (
     DEFAULT_LISTEN,
     DEFAULT_MAX_STREAMS,
@@ -67,7 +69,7 @@ def serve(
         max_streams=max_streams,
         memory_mib=memory,
     )
-    asyncio.run(_serve(settings, private=False))
+    asyncio.run(_serve_until_signal(settings))
 
 
 def private(socket: Path) -> None:
@@ -82,24 +84,34 @@ def private(socket: Path) -> None:
         trust_remote_code=os.environ.get("BATCHWELL_TRUST_REMOTE_CODE", "").lower() in ("1", "true", "yes"),
     )
     owner = os.getppid()
-    asyncio.run(_serve(settings, private=True))
+    asyncio.run(_serve_until_stdin_closes(settings))
     if os.getppid() != owner:  # It was killed, and can't clean up.
         with contextlib.suppress(OSError):
             socket.parent.rmdir()
 
 
-async def _serve(settings: Settings, private: bool) -> None:
-    # Here, so that the other commands don't wait for it.
-    from batchwell_server.service.replica import replica
-
+@contextlib.asynccontextmanager
+async def _started(settings: Settings) -> AsyncIterator[asyncio.Event]:
     tune_process()
-    async with replica(settings) as stop:
-        if private:
-            asyncio.get_running_loop().add_reader(sys.stdin, stop.set)
-            print("ready", flush=True)
+    # The first batch waits longest for the loader, so it starts before this process imports the rest.
+    async with loader_pool() as loader:
+        from batchwell_server.service.replica import replica
+
+        async with replica(settings, loader) as stop:
+            yield stop
+
+
+async def _serve_until_signal(settings: Settings) -> None:
+    async with _started(settings) as stop:
         await stop.wait()
-        if private:
-            asyncio.get_running_loop().remove_reader(sys.stdin)
+
+
+async def _serve_until_stdin_closes(settings: Settings) -> None:
+    async with _started(settings) as stop:
+        asyncio.get_running_loop().add_reader(sys.stdin, stop.set)
+        print("ready", flush=True)
+        await stop.wait()
+        asyncio.get_running_loop().remove_reader(sys.stdin)
 
 
 def _start_logging(level: int) -> None:

@@ -43,11 +43,11 @@ class _Progress:
 
 
 class Chunks:
-    def __init__(self, cache: Cache, workers: WorkerPool, worker_count: int) -> None:
+    def __init__(self, cache: Cache, workers: WorkerPool) -> None:
         self._cache = cache
         self._workers = workers
         # Enough to keep the workers busy. More would take leases on chunks that other replicas could do.
-        self._at_once = 2 * worker_count + 2
+        self._at_once = 2 * workers.size + 2
         # Of long extents: an index from which there is no chunk. A worker would read them whole to tell.
         self._ends: Lru[int] = Lru(_KEPT_ENDS)
 

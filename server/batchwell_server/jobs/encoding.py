@@ -13,6 +13,7 @@ from batchwell_server.sources.extents import Extent
 from batchwell_server.sources.reader import read_chunk
 from batchwell_server.tasks import make_task
 from batchwell_server.tasks.task import Task
+from batchwell_server.tokenizer.probe import Candidates
 from batchwell_server.tokenizer.tokenizer import Tokenizer
 from batchwell_server.windows.tokenized import NO_EXAMPLES, TokenizedChunk, dump_chunk
 
@@ -23,7 +24,7 @@ class Recipe:
 
     name: str
     spec: Spec = field(compare=False)
-    # The pickled `TokenizerBundle`, which is too large to travel with every call.
+    # The pickled `Candidates`, which are too large to travel with every call.
     bundle_path: Path
 
 
@@ -35,8 +36,8 @@ class Encoded:
     encode_seconds: float
 
 
-def preload() -> None:
-    """Nothing but the import of this module, which a new worker does before its first call."""
+def prepare_tokenizer(bundle_path: Path) -> None:
+    _tokenizer(bundle_path)
 
 
 def check_recipe(recipe: Recipe) -> None:
@@ -59,4 +60,5 @@ def _task(recipe: Recipe) -> Task[Any]:
 
 @lru_cache(maxsize=4)
 def _tokenizer(bundle_path: Path) -> Tokenizer:
-    return Tokenizer(pickle.loads(bundle_path.read_bytes()))
+    candidates: Candidates = pickle.loads(bundle_path.read_bytes())
+    return candidates.choose()[1]

@@ -46,6 +46,8 @@ class Job:
     task: Task[Any]
     layout: Layout
     recipe: Recipe
+    # Held so that the recipe's file stays.
+    tokenizer: LoadedTokenizer
     sources: Sequence[JobSource]
     resolution: Resolution
     # With a position, a world size and a rank, this names a run.
@@ -75,6 +77,7 @@ def make_job(spec: Spec, tokenizer: LoadedTokenizer, listings: Sequence[Listing]
         task=task,
         layout=layout,
         recipe=Recipe(digest(tokens_key, spec.options), replace(spec, sources=()), tokenizer.bundle_path),
+        tokenizer=tokenizer,
         sources=sources,
         resolution=Resolution(
             fingerprint=fingerprint,

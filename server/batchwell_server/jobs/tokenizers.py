@@ -1,16 +1,19 @@
 """The tokenizers that this replica has loaded."""
 
 import asyncio
-import os
 import pickle
+import secrets
+import weakref
 from dataclasses import dataclass
 from pathlib import Path
 
 from batchwell_server.cache.memo import Memo
 from batchwell_server.core.digests import digest
 from batchwell_server.core.spec import Spec
+from batchwell_server.jobs.encoding import prepare_tokenizer
 from batchwell_server.sources.roots import DataRoots
-from batchwell_server.tokenizer.loading import load_tokenizer
+from batchwell_server.tokenizer.bundle import Origin
+from batchwell_server.tokenizer.loading import load_candidates
 from batchwell_server.tokenizer.vocabulary import Vocabulary
 from batchwell_server.workers.pool import WorkerPool
 
@@ -20,14 +23,23 @@ _KEPT_TOKENIZERS = 16
 @dataclass(frozen=True)
 class LoadedTokenizer:
     vocabulary: Vocabulary
+    # Its pickled `Candidates`, for the workers. The file lasts as long as this object.
     bundle_path: Path
 
 
 class Tokenizers:
     """A folder is loaded again when a file in it changes. A hub name is looked up once."""
 
-    def __init__(self, loader: WorkerPool, roots: DataRoots, scratch: Path, trust_remote_code: bool) -> None:
+    def __init__(
+        self,
+        loader: WorkerPool,
+        workers: WorkerPool,
+        roots: DataRoots,
+        scratch: Path,
+        trust_remote_code: bool,
+    ) -> None:
         self._loader = loader
+        self._workers = workers
         self._roots = roots
         self._scratch = scratch
         self._trust_remote_code = trust_remote_code
@@ -36,9 +48,24 @@ class Tokenizers:
     async def get(self, spec: Spec) -> LoadedTokenizer:
         folder = await asyncio.to_thread(self._roots.local_folder, spec.tokenizer)
         versions = await asyncio.to_thread(_versions, folder) if folder else []
+        origin = Origin(
+            name=spec.tokenizer,
+            folder=folder,
+            added_tokens=spec.added_tokens,
+            trust_remote_code=self._trust_remote_code,
+        )
         key = digest(spec.tokenizer, str(folder), versions, spec.added_tokens)
-        arguments = (self._scratch / key, spec.tokenizer, folder, spec.added_tokens, self._trust_remote_code)
-        return await self._loaded.get(key, lambda: self._loader.run(_load, *arguments, job=key))
+        return await self._loaded.get(key, lambda: self._load(key, origin))
+
+    async def _load(self, key: str, origin: Origin) -> LoadedTokenizer:
+        vocabulary, pickled = await self._loader.run(_load_and_pickle, origin, job=key)
+        # A new name each time, so that a worker never holds a stale one.
+        path = self._scratch / secrets.token_hex(16)
+        loaded = LoadedTokenizer(vocabulary, path)
+        weakref.finalize(loaded, path.unlink, missing_ok=True)
+        await asyncio.to_thread(path.write_bytes, pickled)
+        self._workers.broadcast(prepare_tokenizer, path, job=key)
+        return loaded
 
 
 def _versions(folder: Path) -> list[tuple[str, int, int, int]]:
@@ -47,13 +74,7 @@ def _versions(folder: Path) -> list[tuple[str, int, int, int]]:
     return [(str(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns) for path, status in statuses]
 
 
-def _load(
-    draft: Path, name: str, folder: Path | None, added_tokens: tuple[str, ...], trust_remote_code: bool
-) -> LoadedTokenizer:
-    """In the loader process. The file is named for its content, so a worker never holds a stale one."""
-    bundle = load_tokenizer(name, folder, added_tokens, trust_remote_code)
-    vocabulary = bundle.vocabulary
-    path = draft.with_name(digest(name, vocabulary.content_digest, vocabulary.chat_templates))
-    draft.write_bytes(pickle.dumps(bundle, pickle.HIGHEST_PROTOCOL))
-    os.replace(draft, path)
-    return LoadedTokenizer(vocabulary, path)
+def _load_and_pickle(origin: Origin) -> tuple[Vocabulary, bytes]:
+    """In the loader process."""
+    candidates = load_candidates(origin)
+    return candidates.fallback.vocabulary, pickle.dumps(candidates, pickle.HIGHEST_PROTOCOL)

@@ -13,7 +13,6 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from batchwell_server.cache.cache import open_cache
-from batchwell_server.jobs import encoding
 from batchwell_server.jobs.chunks import Chunks
 from batchwell_server.jobs.resolver import Resolver
 from batchwell_server.jobs.runs import Runs
@@ -23,17 +22,13 @@ from batchwell_server.jobs.windows import Windows
 from batchwell_server.service.access import bind
 from batchwell_server.service.calls import Calls
 from batchwell_server.service.monitoring import monitoring
+from batchwell_server.service.pools import chunk_pool
 from batchwell_server.service.servicer import SERVICE_NAME, Servicer
 from batchwell_server.service.settings import Settings
-from batchwell_server.tokenizer import loading
 from batchwell_server.workers.pool import WorkerPool
 
 log = logging.getLogger(__name__)
 
-# What one call may take before its worker is killed. It is far more than any chunk needs, but a resume
-# deep in a file that can't be split reads all that comes before.
-_CALL_SECONDS = 900
-_WORKER_BYTES = 4 << 30
 _GRACE_SECONDS = 2
 
 _GRPC_OPTIONS = (
@@ -51,7 +46,7 @@ _GRPC_OPTIONS = (
 
 
 @asynccontextmanager
-async def replica(settings: Settings) -> AsyncIterator[asyncio.Event]:
+async def replica(settings: Settings, loader: WorkerPool) -> AsyncIterator[asyncio.Event]:
     """A replica that serves inside the block. The event is set by SIGTERM and SIGINT."""
     stop = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
@@ -63,7 +58,7 @@ async def replica(settings: Settings) -> AsyncIterator[asyncio.Event]:
         if settings.metrics:
             where = stack.enter_context(monitoring(settings.metrics, lambda: not calls.draining))
             log.info("Metrics at http://%s/metrics", where)
-        servicer = await _assemble(settings, calls, stack)
+        servicer = await _assemble(settings, loader, calls, stack)
         server.add_generic_rpc_handlers([servicer.handler()])
         checks = health.aio.HealthServicer()
         await checks.set(SERVICE_NAME, health_pb2.HealthCheckResponse.SERVING)
@@ -84,29 +79,20 @@ async def replica(settings: Settings) -> AsyncIterator[asyncio.Event]:
     log.info("Stopped")
 
 
-async def _assemble(settings: Settings, calls: Calls, stack: AsyncExitStack) -> Servicer:
+async def _assemble(settings: Settings, loader: WorkerPool, calls: Calls, stack: AsyncExitStack) -> Servicer:
     memory = settings.memory_mib << 20
     cached = 0 if settings.redis else memory // 2
     cache = open_cache(settings.redis, cached)
     stack.push_async_callback(cache.close)
     scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="batchwell-")))
-    # `transformers` is slow to import and large, so one process of its own loads the tokenizers.
-    loader, workers = [
-        await stack.enter_async_context(
-            WorkerPool(size, name=name, preload=preload, timeout=_CALL_SECONDS, memory_bytes=_WORKER_BYTES)
-        )
-        for name, size, preload in (
-            ("loader", 1, loading.preload),
-            ("chunk", settings.workers, encoding.preload),
-        )
-    ]
-    chunks = Chunks(cache, workers, settings.workers)
+    workers = await stack.enter_async_context(chunk_pool(settings.workers))
+    chunks = Chunks(cache, workers)
     # Plans keep their windows alive, but mostly the same ones that are kept anyway.
     windows = Windows(chunks, (memory - cached) // 2)
     runs = Runs(cache, windows, (memory - cached) // 2)
     surveys = Surveys(chunks)
     for part in (windows, runs, surveys):
         stack.callback(part.close)
-    tokenizers = Tokenizers(loader, settings.roots, scratch, settings.trust_remote_code)
+    tokenizers = Tokenizers(loader, workers, settings.roots, scratch, settings.trust_remote_code)
     resolver = Resolver(settings.roots, tokenizers, workers)
     return Servicer(calls=calls, resolver=resolver, surveys=surveys, runs=runs, cache=cache)

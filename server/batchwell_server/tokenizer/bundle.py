@@ -1,4 +1,4 @@
-"""A loaded tokenizer in the form that travels from the loader process to the workers."""
+"""All that a worker needs to run a tokenizer with one engine."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -21,7 +21,7 @@ class Origin:
 class TokenizerBundle:
     vocabulary: Vocabulary
     origin: Origin
-    # The fastest of `tokenizer.ENGINES` that agrees with the reference on the probe.
+    # One of `tokenizer.ENGINES`.
     engine: str
     # The reference's `tokenizer.json`, with no padding, truncation or post-processor. The engine "python"
     # loads the tokenizer again from `origin` instead, and this is the digest of what it must find there.

@@ -1,6 +1,5 @@
-"""Loads a tokenizer with `transformers`, and finds the fastest engine that gives the same ids."""
+"""Loads a tokenizer with `transformers`, and describes it to processes that don't import that library."""
 
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +11,9 @@ from batchwell_server.tokenizer import probe
 from batchwell_server.tokenizer.bundle import Origin, TokenizerBundle
 from batchwell_server.tokenizer.digits_engine import DigitsEngine
 from batchwell_server.tokenizer.fast_engine import FastEngine
-from batchwell_server.tokenizer.reference import Reference, open_reference, preload
+from batchwell_server.tokenizer.reference import Reference, open_reference
 from batchwell_server.tokenizer.spelling import byte_level_name
-from batchwell_server.tokenizer.tokenizer import Tokenizer
 from batchwell_server.tokenizer.vocabulary import Vocabulary
-
-__all__ = ["TokenizerBundle", "load_tokenizer", "preload"]
 
 # Models that count positions from their pad id + 1, by `model_type` or tokenizer class, in letters only.
 _ROBERTA_FAMILY = (
@@ -29,23 +25,29 @@ _ROBERTA_FAMILY = (
 def load_tokenizer(
     name: str, folder: Path | None, added_tokens: tuple[str, ...], trust_remote_code: bool
 ) -> TokenizerBundle:
-    """The tokenizer in `folder`, or with None the one that the hub knows as `name` or `name@revision`."""
-    if not all(added_tokens):
-        raise SpecError("added_tokens holds an empty string. Leave it out.")
+    """Load and probe in one process."""
     origin = Origin(name=name, folder=folder, added_tokens=added_tokens, trust_remote_code=trust_remote_code)
+    return load_candidates(origin).choose()[0]
+
+
+def load_candidates(origin: Origin) -> probe.Candidates:
+    if not all(origin.added_tokens):
+        raise SpecError("added_tokens holds an empty string. Leave it out.")
     reference = open_reference(origin)
-    if definition := _definition(reference.tokenizer, name):
-        vocabulary = _describe(reference, name, definition)
-        parsed = msgspec.json.decode(definition)
-        texts = probe.texts(parsed)
-        expected = list(map(reference.encode, texts))
-        for engine in _candidates(parsed):
-            bundle = TokenizerBundle(vocabulary=vocabulary, origin=origin, engine=engine, content=definition)
-            if _agrees(bundle, texts, expected):
-                return bundle
-    vocabulary = _describe(reference, name, reference.files_digest)
-    return TokenizerBundle(
-        vocabulary=vocabulary, origin=origin, engine="python", content=reference.files_digest
+    definition = _definition(reference.tokenizer, origin.name)
+    vocabulary = _describe(reference, origin.name, definition)
+
+    def bundle(engine: str, content: str) -> TokenizerBundle:
+        return TokenizerBundle(vocabulary=vocabulary, origin=origin, engine=engine, content=content)
+
+    fallback = bundle("python", reference.files_digest)
+    if not definition:
+        return probe.Candidates(fallback=fallback)
+    parsed = msgspec.json.decode(definition)
+    return probe.Candidates(
+        bundles=[bundle(engine, definition) for engine in _suitable_engines(parsed)],
+        expected={text: reference.encode(text) for text in probe.texts(parsed)},
+        fallback=fallback,
     )
 
 
@@ -67,19 +69,12 @@ def _definition(tokenizer: Any, name: str) -> str | None:
     return msgspec.json.encode(parts | dict.fromkeys(("padding", "truncation", "post_processor"))).decode()
 
 
-def _candidates(definition: dict[str, Any]) -> list[str]:
+def _suitable_engines(definition: dict[str, Any]) -> list[str]:
     fast = {"digits": DigitsEngine, "fast": FastEngine}
     return [*(name for name, engine in fast.items() if engine.suits(definition)), "tokenizers"]
 
 
-def _agrees(bundle: TokenizerBundle, texts: Sequence[str], expected: list[list[int]]) -> bool:
-    try:
-        return Tokenizer(bundle).encode(texts).tolist() == expected
-    except Exception:  # How an engine refuses a tokenizer is its own affair.
-        return False
-
-
-def _describe(reference: Reference, name: str, content: str) -> Vocabulary:
+def _describe(reference: Reference, name: str, definition: str | None) -> Vocabulary:
     tokenizer = reference.tokenizer
     # Tokenizers that are built on tiktoken name their tokens by bytes.
     ids = {
@@ -94,22 +89,24 @@ def _describe(reference: Reference, name: str, content: str) -> Vocabulary:
             f'The tokenizer "{name}" has no vocabulary, only special tokens. '
             "Save the tokenizer's files there too, with tokenizer.save_pretrained()."
         )
-    special_ids = {*tokenizer.all_special_ids, *(index for index, token in added.items() if token.special)}
+    marked = (index for index, token in added.items() if token.special)
+    special_ids = frozenset({*tokenizer.all_special_ids, *marked} - {None})
     special_tokens = {
         role: str(token) for role, token in tokenizer.special_tokens_map.items() if role.endswith("_token")
     }
     prefix, suffix = _affixes(reference, name)
+    behaviour = digest(ids, prefix, suffix, list(map(reference.encode, probe.FIXED_TEXTS)))
     templates = tokenizer.chat_template or {}
     family = reference.model_type or type(tokenizer).__name__.removesuffix("Fast").removesuffix("Tokenizer")
     counts_from_pad = family.lower().replace("-", "") in _ROBERTA_FAMILY
     return Vocabulary(
         name=name,
-        content_digest=digest(ids, sorted(special_ids - {None}), special_tokens, prefix, suffix, content),
-        behaviour_digest=digest(ids, prefix, suffix, list(map(reference.encode, probe.FIXED_TEXTS))),
+        content_digest=digest(behaviour, special_ids, special_tokens, definition, reference.files_digest),
+        behaviour_digest=behaviour,
         size=max(len(tokenizer), max(ids.values()) + 1),
         ids=ids,
         added_ids={str(token): index for index, token in added.items()},
-        special_ids=frozenset(special_ids - {None}),
+        special_ids=special_ids,
         special_tokens=special_tokens,
         prefix=prefix,
         suffix=suffix,

@@ -1,10 +1,15 @@
-"""Texts on which an engine must agree with the reference before it is used."""
+"""The probe: texts on which an engine must agree with the reference before it is used."""
 
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from batchwell_server.core.randomness import bits
+from batchwell_server.tokenizer.bundle import TokenizerBundle
+from batchwell_server.tokenizer.tokenizer import Tokenizer
 
 # Their ids are part of every saved state's fingerprint, so they never change.
 FIXED_TEXTS = (
@@ -23,6 +28,27 @@ _EDGES = (
 _PIECES = (*"  \n\n\r\t.,'-_/aAé1²中あ🙂\u0301\xa0", "  ", "\n\n", "the", "The", "THE", "'s", "2024")
 _MIXTURES = 300
 _SAMPLED = 50
+
+
+@dataclass(frozen=True, kw_only=True)
+class Candidates:
+    """The ways to run one tokenizer. Each worker probes them itself, so no engine is built twice."""
+
+    # The fastest first.
+    bundles: Sequence[TokenizerBundle] = ()
+    # The reference's ids for each text of the probe.
+    expected: Mapping[str, list[int]] = field(default_factory=dict, repr=False)
+    # The reference itself, which needs no probe.
+    fallback: TokenizerBundle
+
+    def choose(self) -> tuple[TokenizerBundle, Tokenizer]:
+        """The first that passes the probe, and the tokenizer that passed it."""
+        for bundle in self.bundles:
+            tokenizer = Tokenizer(bundle)
+            with suppress(Exception):  # How an engine refuses a tokenizer is its own affair.
+                if tokenizer.encode(list(self.expected)).tolist() == list(self.expected.values()):
+                    return bundle, tokenizer
+        return self.fallback, Tokenizer(self.fallback)
 
 
 def texts(definition: dict[str, Any]) -> list[str]:

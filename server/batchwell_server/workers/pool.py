@@ -2,13 +2,13 @@
 
 import asyncio
 import logging
-import os
 import pickle
 import zlib
 from collections.abc import Callable
 from typing import Any, Self, TypeVar
 
 from batchwell.errors import BatchwellError
+from batchwell_server.workers import process
 from batchwell_server.workers.queue import Call, FairQueue
 from batchwell_server.workers.worker import Worker
 
@@ -30,21 +30,16 @@ class WorkerError(BatchwellError):
 class WorkerPool:
     """An async context manager. Calls wait while a worker starts and runs `preload`.
 
+    That is a module to import or a "module:function" to call, so that this process need not import it.
     A call may run twice, so its result must not depend on that.
     """
 
     def __init__(
-        self,
-        size: int,
-        *,
-        name: str,
-        preload: Callable[[], object] | None = None,
-        timeout: float,
-        memory_bytes: int,
+        self, size: int, *, name: str, preload: str = "os", timeout: float, memory_bytes: int
     ) -> None:
-        self._size = size
+        self.size = size
         self._name = name
-        self._preload = pickle.dumps((preload or os.getpid, ()))
+        self._preload = pickle.dumps((process.preload, (preload,)))
         self._timeout = timeout
         self._memory_bytes = memory_bytes
         self._too_large = f"outgrew its {memory_bytes >> 20} MiB of memory"
@@ -53,9 +48,9 @@ class WorkerPool:
         self._tasks: list[asyncio.Task[None]] = []
 
     async def __aenter__(self) -> Self:
-        for slot in range(self._size):
+        for slot in range(self.size):
             await self._start(slot)
-        self._tasks = [asyncio.create_task(self._staff(slot)) for slot in range(self._size)]
+        self._tasks = [asyncio.create_task(self._staff(slot)) for slot in range(self.size)]
         self._tasks.append(asyncio.create_task(self._watch()))
         return self
 
@@ -70,7 +65,7 @@ class WorkerPool:
             for call in worker.calls:
                 call.answer.cancel()
         self._workers.clear()
-        for slot in range(self._size):
+        for slot in range(self.size):
             while waiting := self._queue.take(slot):
                 waiting.answer.cancel()
 
@@ -82,18 +77,28 @@ class WorkerPool:
         self, function: Callable[..., Result], *args: Any, job: str, affinity: str | None = None
     ) -> Result:
         """`function(*args)` in a worker. Jobs take turns, and calls of one `affinity` share a worker."""
-        if not self._tasks:
-            raise RuntimeError(f"The {self._name} pool isn't running.")
-        message = pickle.dumps((function, args), pickle.HIGHEST_PROTOCOL)
-        slot = None if affinity is None else zlib.crc32(affinity.encode()) % self._size
-        call = Call(message, job, slot, asyncio.get_running_loop().create_future())
-        self._queue.add(call)
-        self._dispatch()
+        slot = None if affinity is None else zlib.crc32(affinity.encode()) % self.size
         result: Result
-        result, error = pickle.loads(await call.answer)
+        result, error = pickle.loads(await self._submit(function, args, job, slot))
         if error:
             raise error
         return result
+
+    def broadcast(self, function: Callable[..., None], *args: Any, job: str) -> None:
+        """Have every worker prepare for calls to come. An error is left for those calls to meet."""
+        for slot in range(self.size):
+            answer = self._submit(function, args, job, slot)
+            answer.add_done_callback(lambda done: done.cancelled() or done.exception())
+
+    def _submit(
+        self, function: Callable[..., object], args: tuple[Any, ...], job: str, slot: int | None
+    ) -> asyncio.Future[bytes]:
+        if not self._tasks:
+            raise RuntimeError(f"The {self._name} pool isn't running.")
+        call = Call(pickle.dumps((function, args), pickle.HIGHEST_PROTOCOL), job, slot)
+        self._queue.add(call)
+        self._dispatch()
+        return call.answer
 
     def _dispatch(self) -> None:
         for load in (0, 1):
@@ -105,7 +110,7 @@ class WorkerPool:
 
     async def _start(self, slot: int) -> None:
         worker = self._workers[slot] = await Worker.start(self._name)
-        worker.send(Call(self._preload, "", slot, asyncio.get_running_loop().create_future()))
+        worker.send(Call(self._preload, "", slot))
 
     async def _staff(self, slot: int) -> None:
         """Keep a worker in this slot, and hand out its answers."""
@@ -137,10 +142,8 @@ class WorkerPool:
         if calls and not calls[0].answer.done():
             calls[0].crashes += 1
             # Memory may have been filled by earlier calls, which earns this one a second try.
-            attempts = {None: _ATTEMPTS, self._too_large: 2 if worker.answers > 1 else 1}.get(
-                worker.verdict, 1
-            )
-            if calls[0].crashes >= attempts:
+            attempts = {None: _ATTEMPTS, self._too_large: 2 if worker.answers > 1 else 1}
+            if calls[0].crashes >= attempts.get(worker.verdict, 1):
                 calls[0].answer.set_exception(
                     WorkerError(f"The {self._name} worker {ending} on this request.")
                 )
@@ -163,7 +166,7 @@ class WorkerPool:
                     worker.kill(self._too_large)
                 elif worker.seconds > limit + _WATCH_SECONDS:
                     worker.kill(f"hung for more than {limit:g} s")
-                elif worker.seconds >= _SLOW_SECONDS and len(worker.calls) > 1 and self._size > 1:
+                elif worker.seconds >= _SLOW_SECONDS and len(worker.calls) > 1 and self.size > 1:
                     self._offer_elsewhere(worker)
             self._dispatch()
 

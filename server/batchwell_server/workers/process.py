@@ -5,6 +5,7 @@ Messages are pickles, each after its length. They pass only between a server and
 
 import ctypes
 import pickle
+import pkgutil
 import signal
 import socket
 import struct
@@ -30,6 +31,12 @@ def serve(channel: socket.socket) -> None:
         while header := calls.read(LENGTH.size):
             answer = _answer(calls.read(*LENGTH.unpack(header)))
             channel.sendall(LENGTH.pack(len(answer)) + answer)
+
+
+def preload(name: str) -> None:
+    """Import a module, or call a "module:function"."""
+    if callable(found := pkgutil.resolve_name(name)):
+        found()
 
 
 def _answer(call: bytes) -> bytes:

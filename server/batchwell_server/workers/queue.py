@@ -4,7 +4,6 @@ import asyncio
 import itertools
 from collections import OrderedDict, deque
 from dataclasses import dataclass, field
-from typing import Any
 
 
 @dataclass(eq=False)
@@ -13,7 +12,7 @@ class Call:
     job: str
     # The only worker that may run it. None: any.
     slot: int | None
-    answer: asyncio.Future[Any]
+    answer: asyncio.Future[bytes] = field(default_factory=asyncio.Future)
     crashes: int = 0
     offered_again: bool = False
     number: int = field(default_factory=itertools.count().__next__)

@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import os
 import platform
 
 # glibc's `mallopt` parameters. Left alone, it hands every large array back to the kernel when it is freed,
@@ -14,6 +15,9 @@ _ALLOCATOR = {
 
 
 def tune_process() -> None:
+    """Call it before numpy is imported."""
+    # No stage multiplies matrices, and these threads would spin on every core while the server starts.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     if platform.libc_ver()[0] == "glibc":
         for parameter, value in _ALLOCATOR.items():
             ctypes.CDLL(None).mallopt(parameter, value)

@@ -1,0 +1,63 @@
+"""Tokenizers on the Hugging Face hub: which commit a name stands for, and why the hub didn't give it."""
+
+import os
+from collections.abc import Iterator
+from typing import Any
+
+from batchwell.errors import BatchwellError, SpecError, UnavailableError
+
+_HUB_SECONDS = 10
+# The answers of a hub that works, but has no such model for this server.
+_REFUSALS = (400, 401, 403, 404)
+
+
+def pin_commit(name: str) -> tuple[str, dict[str, Any]]:
+    """The repository, and the options that pin it to one commit: from the local cache if the hub is down."""
+    from huggingface_hub import HfApi, constants
+    from huggingface_hub.utils import validate_repo_id
+
+    repository, _, revision = name.partition("@")
+    validate_repo_id(repository)
+    if ".." in revision or revision.startswith("/"):
+        raise SpecError(f'The tokenizer "{name}" has no valid revision. Pass a branch, tag or commit.')
+    options: dict[str, Any] = {"cache_dir": os.path.abspath(constants.HF_HUB_CACHE)}
+    try:
+        # Left to itself, `transformers` would try a dead hub for minutes.
+        HfApi().model_info(repository, revision=revision or None, timeout=_HUB_SECONDS)
+    except Exception as error:
+        if _status(error) in _REFUSALS:
+            raise
+        options["local_files_only"] = True
+    commit = HfApi().resolve_revision(repository, revision=revision or None, **options)
+    return repository, options | {"revision": commit}
+
+
+def hub_error(name: str, error: Exception) -> BatchwellError | None:
+    """What to tell the user, if `error` comes from the hub."""
+    from huggingface_hub import errors
+
+    for cause in _causes(error):
+        status = _status(cause)
+        if isinstance(cause, errors.HFValidationError) or status in _REFUSALS:
+            return SpecError(
+                f'Unknown tokenizer "{name}": it is no folder under a data root, and the hub has no such '
+                "model or revision for this server. Check the name. For a private or gated model, "
+                "set HF_TOKEN where the server runs."
+            )
+        unreachable = (errors.RevisionResolutionError, errors.LocalEntryNotFoundError, ConnectionError)
+        if status or isinstance(cause, unreachable) or type(cause).__module__.startswith("http"):
+            return UnavailableError(
+                f'The server can\'t reach the hub for the tokenizer "{name}", and has no copy in its hub '
+                "cache. Try again, or save the tokenizer in a folder under a data root and pass that."
+            )
+    return None
+
+
+def _status(error: BaseException) -> int | None:
+    return getattr(getattr(error, "response", None), "status_code", None)
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error:
+        yield error
+        error = error.__cause__
