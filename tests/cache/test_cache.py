@@ -1,5 +1,6 @@
 import asyncio
 import traceback
+from functools import partial
 
 import pytest
 
@@ -54,8 +55,17 @@ async def test_callers_share_a_computation_even_if_its_value_is_not_stored():
 
     async def compute():
         computed.append(await asyncio.sleep(0.01))
-        return b"value"
+        return [b"value"]
 
-    callers = [cache.get_or_compute("key", compute, wait=wait) for wait in (False, True, False)]
-    assert await asyncio.gather(*callers) == [b"value", b"value", None]
+    callers = [cache.get_or_compute(["key"], compute, wait=wait) for wait in (False, True, False)]
+    assert await asyncio.gather(*callers) == [[b"value"], [b"value"], None]
     assert len(computed) == 1
+
+
+@asynchronous
+async def test_values_that_are_computed_together_are_computed_again_if_any_is_missing():
+    cache = open_cache(None, 1_000_000)
+    await cache.put("a", b"old")
+    for values in ([b"1", b"2"], [b"3", b"4"]):
+        assert await cache.get_or_compute(["a", "b"], partial(asyncio.sleep, 0, values)) == [b"1", b"2"]
+    assert await cache.get_each(["b", "c", "a"]) == [b"2", None, b"1"]

@@ -29,7 +29,7 @@ async def replica(url, patient=True):
 
 
 def giving(value, seconds=0):
-    return lambda: asyncio.sleep(seconds, value)
+    return lambda: asyncio.sleep(seconds, [value])
 
 
 def stored(redis):
@@ -38,7 +38,7 @@ def stored(redis):
 
 async def fill(cache):
     for key in KEYS:
-        assert await cache.get_or_compute(key, giving(key.encode())) == key.encode()
+        assert await cache.get_or_compute([key], giving(key.encode())) == [key.encode()]
 
 
 async def works(cache):
@@ -116,7 +116,7 @@ async def test_a_value_under_another_key_is_a_miss(redis):
 @asynchronous
 async def test_a_value_that_would_evict_much_is_computed_and_not_stored(redis):
     async with replica(redis.url) as cache:
-        assert len(await cache.get_or_compute("large", giving(bytes(9 << 20)))) == 9 << 20
+        assert await cache.get_or_compute(["large"], giving(bytes(9 << 20))) == [bytes(9 << 20)]
         assert stored(redis) == []
 
 
@@ -126,23 +126,23 @@ async def test_replicas_compute_a_value_once_even_when_that_outlasts_a_lease(red
 
     async def compute():
         computed.append(await asyncio.sleep(LEASE_SECONDS * 1.2))
-        return b"value"
+        return [b"value"]
 
     async with replica(redis.url) as one, replica(redis.url) as two:
-        values = await asyncio.gather(*(cache.get_or_compute("key", compute) for cache in [one, two] * 3))
-    assert values == [b"value"] * 6
+        values = await asyncio.gather(*(cache.get_or_compute(["key"], compute) for cache in [one, two] * 3))
+    assert values == [[b"value"]] * 6
     assert len(computed) == 1
 
 
 @asynchronous
 async def test_a_caller_need_not_wait_for_a_holder_and_takes_over_from_a_cancelled_one(redis):
     async with replica(redis.url) as one, replica(redis.url) as two:
-        holder = asyncio.create_task(one.get_or_compute("key", giving(b"never", 999)))
+        holder = asyncio.create_task(one.get_or_compute(["key"], giving(b"never", 999)))
         await eventually(lambda: stored(redis))
-        assert await one.get_or_compute("key", giving(b"mine"), wait=False) is None
-        assert await two.get_or_compute("key", giving(b"mine"), wait=False) is None
+        assert await one.get_or_compute(["key"], giving(b"mine"), wait=False) is None
+        assert await two.get_or_compute(["key"], giving(b"mine"), wait=False) is None
         holder.cancel()
-        assert await two.get_or_compute("key", giving(b"mine")) == b"mine"
+        assert await two.get_or_compute(["key"], giving(b"mine")) == [b"mine"]
 
 
 @pytest.mark.parametrize("milliseconds", [300, None])
@@ -150,7 +150,7 @@ async def test_a_caller_need_not_wait_for_a_holder_and_takes_over_from_a_cancell
 async def test_a_lease_that_nobody_renews_is_taken_over(redis, milliseconds):
     async with replica(redis.url) as cache:
         await cache.put("lease:key", b"", milliseconds and milliseconds / 1000)
-        assert await cache.get_or_compute("key", giving(b"value")) == b"value"
+        assert await cache.get_or_compute(["key"], giving(b"value")) == [b"value"]
 
 
 @asynchronous
@@ -160,7 +160,7 @@ async def test_a_failed_computation_raises_and_frees_its_lease(redis):
 
     async with replica(redis.url) as cache:
         with pytest.raises(KeyError):
-            await cache.get_or_compute("key", fail)
+            await cache.get_or_compute(["key"], fail)
         assert stored(redis) == []
 
 

@@ -1,13 +1,14 @@
 """Compute a value once, for all the streams of this replica and all the replicas of its Redis."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 
 from batchwell_server.cache.memo import Memo
 from batchwell_server.cache.memory import MemoryStore
 from batchwell_server.cache.redis import LEASE_SECONDS, RedisStore
 
-Compute = Callable[[], Awaitable[bytes]]
+Values = Sequence[bytes | memoryview]
+Compute = Callable[[], Awaitable[list[bytes]]]
 
 # Seconds between two looks at a value that another replica is computing. They grow from one to the other.
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.004, 0.1
@@ -18,7 +19,7 @@ class Cache:
 
     def __init__(self, store: MemoryStore | RedisStore) -> None:
         self._store = store
-        self._attempts: Memo[bytes | memoryview | None] = Memo(0)
+        self._attempts: Memo[Values | None] = Memo(0)
 
     def __str__(self) -> str:
         """Where values are kept, with no secret."""
@@ -27,24 +28,25 @@ class Cache:
     async def get(self, key: str) -> memoryview | None:
         return await self._store.get(key)
 
+    async def get_each(self, keys: Sequence[str]) -> list[memoryview | None]:
+        return await asyncio.gather(*map(self._store.get, keys))
+
     async def put(self, key: str, value: bytes, ttl: float | None = None) -> None:
         """Keep a value for `ttl` seconds, or until it is evicted. One that is too large is left out."""
         await self._store.put(key, value, ttl)
 
-    async def get_or_compute(
-        self, key: str, compute: Compute, wait: bool = True
-    ) -> bytes | memoryview | None:
-        """The value, computed here unless someone else is at it. Without `wait`, that case gives None.
+    async def get_or_compute(self, keys: Sequence[str], compute: Compute, wait: bool = True) -> Values | None:
+        """Values that are computed together, here or by whoever is at it. Without `wait`, the latter is None.
 
-        It takes the lease before it looks, so try `get` first for values that are likely to be there.
+        It takes the first key's lease as it looks, so try `get` first for values that are likely to be there.
         """
-        pause = _FIRST_PAUSE
+        pause, attempt = _FIRST_PAUSE, tuple(keys)
         while True:
-            if key in self._attempts and not wait:
+            if attempt in self._attempts and not wait:
                 return None
-            value = await self._attempts.get(key, lambda: self._attempt(key, compute))
-            if value is not None or not wait:
-                return value
+            values = await self._attempts.get(attempt, lambda: self._attempt(keys, compute))
+            if values is not None or not wait:
+                return values
             await asyncio.sleep(pause)
             pause = min(pause * 1.5, _LONGEST_PAUSE)
 
@@ -55,25 +57,32 @@ class Cache:
     async def close(self) -> None:
         await self._store.close()
 
-    async def _attempt(self, key: str, compute: Compute) -> bytes | memoryview | None:
+    async def _attempt(self, keys: Sequence[str], compute: Compute) -> Values | None:
         store = self._store
         if isinstance(store, MemoryStore):
-            return await self._fill(key, compute)
-        if not await store.lease(key):
-            return await self.get(key)
-        renewal = asyncio.create_task(_keep_renewing(store, key))
+            if found := await self._find(keys):
+                return found
+            values = await compute()
+            await asyncio.gather(*map(self.put, keys, values))
+            return values
+        # Commands that are gathered travel to Redis together, and in order.
+        leased, found = await asyncio.gather(store.lease(keys[0]), self._find(keys))
+        if not leased:
+            return found
+        renewal = asyncio.create_task(_keep_renewing(store, keys[0]))
+        values = []
         try:
-            return await self._fill(key, compute)
+            return found or (values := await compute())
         finally:
             renewal.cancel()
-            await store.release(key)
+            await asyncio.gather(*map(self.put, keys, values), store.release(keys[0]))
 
-    async def _fill(self, key: str, compute: Compute) -> bytes | memoryview:
-        if (found := await self.get(key)) is not None:
-            return found
-        value = await compute()
-        await self.put(key, value)
-        return value
+    async def _find(self, keys: Sequence[str]) -> Values | None:
+        """All of the values or none. Mostly they are missing, which one look tells."""
+        if (first := await self.get(keys[0])) is None:
+            return None
+        found = [value for value in (first, *await self.get_each(keys[1:])) if value is not None]
+        return found if len(found) == len(keys) else None
 
 
 async def _keep_renewing(store: RedisStore, key: str) -> None:

@@ -1,7 +1,8 @@
-"""What runs in a worker process: read a chunk, and have the task encode it."""
+"""What runs in a worker process: read chunks, and have the task encode them."""
 
 import pickle
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
@@ -30,7 +31,7 @@ class Recipe:
 
 @dataclass(frozen=True)
 class Encoded:
-    stored: bytes
+    stored: list[bytes]
     tokens: int
     read_seconds: float
     encode_seconds: float
@@ -44,13 +45,22 @@ def check_recipe(recipe: Recipe) -> None:
     _task(recipe).check(_tokenizer(recipe.bundle_path))
 
 
-def encode_chunk(recipe: Recipe, reading: Reading, extent: Extent, index: int) -> Encoded:
+def encode_chunks(recipe: Recipe, reading: Reading, wanted: Sequence[tuple[Extent, int]]) -> Encoded:
+    """The chunk of each extent that has the given index."""
+    task, tokenizer = _task(recipe), _tokenizer(recipe.bundle_path)
     started = time.perf_counter()
-    chunk = read_chunk(extent, index, reading)
+    chunks = [read_chunk(extent, index, reading) for extent, index in wanted]
     read = time.perf_counter()
-    examples = _task(recipe).encode(chunk, _tokenizer(recipe.bundle_path)) if len(chunk) else NO_EXAMPLES
-    tokenized = TokenizedChunk(examples, chunk.counts, chunk.last)
-    return Encoded(dump_chunk(tokenized), tokenized.tokens, read - started, time.perf_counter() - read)
+    tokenized = [
+        TokenizedChunk(task.encode(chunk, tokenizer) if len(chunk) else NO_EXAMPLES, chunk.counts, chunk.last)
+        for chunk in chunks
+    ]
+    return Encoded(
+        stored=list(map(dump_chunk, tokenized)),
+        tokens=sum(chunk.tokens for chunk in tokenized),
+        read_seconds=read - started,
+        encode_seconds=time.perf_counter() - read,
+    )
 
 
 @lru_cache(maxsize=32)

@@ -1,8 +1,9 @@
 """A source's files, and their division into extents that open independently."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 
+import msgspec
 import numpy as np
 
 from batchwell_server.core.arrays import Ints
@@ -10,12 +11,13 @@ from batchwell_server.core.arrays import Ints
 CHUNK_BYTES = 256 << 10
 
 
-@dataclass(frozen=True, kw_only=True)
-class File:
+class File(msgspec.Struct, frozen=True, kw_only=True, cache_hash=True, gc=False, array_like=True):
+    """Not a dataclass, which is many times slower to make, compare and hash: a source may have a million."""
+
     # Relative to its data root. With `size`, all that the order and the fingerprint know of the file.
     name: str
     # What opens it. It may differ between replicas, and never reaches a client.
-    url: str = field(repr=False)
+    url: str
     size: int
     # Changes whenever the content may have: times and inode, or an ETag.
     version: str
@@ -26,7 +28,11 @@ class File:
     # A guess from name and size at how many bytes of records a stored byte holds.
     expansion: int = 1
     # The URLs under which an HTTP redirect must stay. None allows any.
-    redirects: tuple[str, ...] | None = field(default=(), repr=False)
+    redirects: tuple[str, ...] | None = ()
+
+    def __repr__(self) -> str:
+        """Without the URLs, which may hold secrets."""
+        return f"File({self.name!r}, {self.size} bytes)"
 
     @property
     def extents(self) -> int:
@@ -40,6 +46,10 @@ class Extent:
     file: File
     start: int
     stop: int
+
+    @property
+    def size(self) -> int:
+        return self.stop - self.start
 
 
 @dataclass(frozen=True)

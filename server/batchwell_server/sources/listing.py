@@ -5,8 +5,9 @@ import posixpath
 import re
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from itertools import islice
+
+from msgspec.structs import replace
 
 from batchwell.errors import DataError, SpecError
 from batchwell_server.core.spec import Source, check_choice
@@ -42,10 +43,10 @@ def list_source(source: Source, roots: DataRoots, chunk_bytes: int) -> Listing:
     _check(source)
     found: dict[tuple[str, str], File] = {}
     for name in source.data:
-        found.update(((file.name, file.url), file) for file in _find(name, source.format, roots))
+        found |= {(file.name, file.url): file for file in _find(name, source.format, roots)}
         _check_count(len(found))
     files = [found[key] for key in sorted(found)]
-    divisible = _divisible_lines(files, source, chunk_bytes)
+    divisible = _divisible_lines([file for file in files if file.size > chunk_bytes], source)
     return Listing(
         tuple(_divide(file, source, chunk_bytes, file in divisible) for file in files), chunk_bytes
     )
@@ -96,12 +97,10 @@ def _check_one_split(files: list[File], folder: str) -> None:
     names = sorted(file.name for file in files)
     shared = len(posixpath.dirname(posixpath.commonprefix(names)))
     training = [name for name in names if _TRAINING.search(name[shared:])]
-    held_out = [
-        name for name in names if _HELD_OUT.search(name[shared:]) and not _TRAINING.search(name[shared:])
-    ]
-    if training and held_out:
+    others = (name for name in names if not _TRAINING.search(name[shared:]))
+    if training and (held_out := next((name for name in others if _HELD_OUT.search(name[shared:])), None)):
         raise DataError(
-            f'"{folder}" holds a training set ({training[0]}) beside a held-out one ({held_out[0]}). Name '
+            f'"{folder}" holds a training set ({training[0]}) beside a held-out one ({held_out}). Name '
             f'the files of one with a subfolder or a glob, or pass "{folder}/**" to read them all.'
         )
 
@@ -119,8 +118,8 @@ def _data_among(files: list[File], format: str) -> list[File]:
     return named or files
 
 
-def _divisible_lines(files: list[File], source: Source, chunk_bytes: int) -> set[File]:
-    """The large files that hold a record a line in plain UTF-8. Of very many, the first speak for all."""
+def _divisible_lines(files: list[File], source: Source) -> set[File]:
+    """The files that hold a record a line in plain UTF-8. Of very many, the first speak for all."""
 
     def is_divisible(file: File) -> bool:
         form = sniff(file, source.format, source.encoding)
@@ -130,7 +129,7 @@ def _divisible_lines(files: list[File], source: Source, chunk_bytes: int) -> set
     for file in files:
         named, compressed = guess(file.name)
         format = FORMATS[source.format or named or "json"]
-        if file.size > chunk_bytes and not compressed and (format.lines or format.refine):
+        if not compressed and (format.lines or format.refine):
             by_suffix[named].append(file)
     divisible: set[File] = set()
     with ThreadPoolExecutor(_SNIFFING_THREADS) as threads:

@@ -18,7 +18,8 @@ class DataRoots:
         self.roots = tuple(map(_read_root, roots or ["."]))
         self.unrestricted = unrestricted
         self._folders = [root for root in self.roots if not urls.scheme_of(root)]
-        self._real_folders = list(map(os.path.realpath, self._folders))
+        self._real_prefixes = [os.path.realpath(folder).rstrip("/") + "/" for folder in self._folders]
+        self._prefixes = [folder.rstrip("/") + "/" for folder in self._folders] + self._real_prefixes
 
     def __repr__(self) -> str:
         return ", ".join(map(urls.public, self.roots))
@@ -55,14 +56,14 @@ class DataRoots:
     def follow(self, path: str, name: str) -> str:
         """Where a local path really leads, which must be inside the roots."""
         real = os.path.realpath(path)
-        if not self.unrestricted and _below(real, self._real_folders) is None:
+        if not self.unrestricted and _below(real, self._real_prefixes) is None:
             raise self._refusal(name)
         return real
 
     def name_of(self, place: str) -> str:
         """A resolved path or URL, relative to its root."""
         if not urls.scheme_of(place):
-            return _below(place, self._folders + self._real_folders) or place
+            return _below(place, self._prefixes) or place
         _, name = urls.under_roots(place, self.roots) or ("", "")
         return name or urls.public(place)
 
@@ -143,8 +144,9 @@ def _path_of(url: str) -> str:
     return unquote(url[len("file://") :].removeprefix("localhost"))
 
 
-def _below(path: str, folders: Sequence[str]) -> str | None:
-    for folder in folders:
-        if (path + "/").startswith(prefix := folder.rstrip("/") + "/"):
+def _below(path: str, prefixes: Sequence[str]) -> str | None:
+    """The rest of `path` after the first folder that holds it. Each ends in a slash."""
+    for prefix in prefixes:
+        if (path + "/").startswith(prefix):
             return path[len(prefix) :]
     return None

@@ -12,19 +12,22 @@ import numpy as np
 from batchwell_server.core.arrays import Ints, indices_of
 from batchwell_server.core.randomness import derive, permute
 from batchwell_server.core.spec import Spec
-from batchwell_server.sources.extents import CHUNK_BYTES, Extent, File, Listing
+from batchwell_server.sources.extents import CHUNK_BYTES, Extent, Listing
 
 # A large source starts with a window this small, for a quick first batch, and doubles from there.
 _FIRST_WINDOW_BYTES = 8 << 20
 # About this many long extents are read side by side, each of which keeps a reader open.
 _OPEN_EXTENTS = 128
-# Opening a file costs about as much as reading this share of a chunk.
-_OPENINGS_A_CHUNK = 16
 
 
 def chunk_bytes_for(shuffle_window: int) -> int:
     """A very small window gets smaller chunks, so that it still draws on several places."""
     return min(CHUNK_BYTES, shuffle_window // 8)
+
+
+def least_bytes(chunk_bytes: int) -> int:
+    """What a file counts for however small it is: opening it costs about as much as reading this."""
+    return chunk_bytes // 16
 
 
 @dataclass(frozen=True, order=True)
@@ -50,9 +53,10 @@ class Order:
         self._key = derive(spec.seed)
         self._window_bytes = spec.shuffle_window
         self._extents = int(listing.first_extents[-1])
-        least = listing.chunk_bytes // _OPENINGS_A_CHUNK
-        self._fits = sum(max(_guess(file), least) for file in listing.files) <= self._window_bytes
-        self._group_starts = self._find_group_starts(least)
+        guesses = np.array([file.size * file.expansion for file in listing.files], np.int64)
+        file_bytes = np.maximum(guesses, least_bytes(listing.chunk_bytes))
+        self._fits = int(file_bytes.sum()) <= self._window_bytes
+        self._group_starts = self._find_group_starts(file_bytes)
 
     @property
     def groups(self) -> int:
@@ -71,20 +75,18 @@ class Order:
     def picks(self, at: WindowId) -> list[Pick]:
         """In file order. Long extents give chunks in proportion to their size, so that they end together."""
         extents = self._group(at)
-        long_bytes = sum(_guess(extent.file, extent) for _, extent in extents if not extent.file.single_chunk)
+        long_bytes = sum(_guess(extent) for _, extent in extents if not extent.file.single_chunk)
         picks = []
         for file_index, extent in extents:
             if not extent.file.single_chunk:
-                picks.append(
-                    Pick(file_index, extent, self._chunks(at, _guess(extent.file, extent), long_bytes))
-                )
+                picks.append(Pick(file_index, extent, self._chunks(at, _guess(extent), long_bytes)))
             elif at.window == 0:
                 picks.append(Pick(file_index, extent, range(1)))
         return picks
 
     def progress(self, at: WindowId) -> float:
         """Roughly how much of the epoch lies before this window, below 1."""
-        guess = sum(_guess(extent.file, extent) for _, extent in self._group(at))
+        guess = sum(_guess(extent) for _, extent in self._group(at))
         within = min(at.window * self._window_bytes / max(guess, 1), 0.99)
         start, stop = self._group_starts[at.group : at.group + 2].tolist()
         return float(start + within * (stop - start)) / self._extents
@@ -112,13 +114,13 @@ class Order:
         """The bytes of the window that comes about `number`th in the epoch."""
         return _FIRST_WINDOW_BYTES << number if number < self._doublings else self._window_bytes
 
-    def _find_group_starts(self, least: int) -> Ints:
+    def _find_group_starts(self, file_bytes: Ints) -> Ints:
         """Places in the shuffled extents, and at the end their number."""
         files, firsts = self.listing.files, self.listing.first_extents
         starts = np.array([0])
         if not self._fits:
             most = max(self.listing.chunk_bytes, self._window_bytes // _OPEN_EXTENTS)
-            weight = sum(min(max(_guess(file), least), most * file.extents) for file in files)
+            weight = int(np.minimum(file_bytes, most * np.diff(firsts)).sum())
             sizes = [max(self._budget(n) * self._extents // weight, 1) for n in range(self._doublings + 1)]
             starts = np.cumsum([0, *sizes[:-1]])
             starts = np.append(starts, np.arange(starts[-1], self._extents, sizes[-1]))
@@ -130,6 +132,6 @@ class Order:
         return np.union1d(starts[starts < self._extents], [self._extents])
 
 
-def _guess(file: File, extent: Extent | None = None) -> int:
-    """The bytes of records in a file, or in one of its extents."""
-    return (extent.stop - extent.start if extent else file.size) * file.expansion
+def _guess(extent: Extent) -> int:
+    """The bytes of records in it."""
+    return extent.size * extent.file.expansion

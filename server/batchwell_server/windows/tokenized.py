@@ -12,6 +12,8 @@ from batchwell_server.core.tokens import Tokens
 
 NO_EXAMPLES = Examples((), np.zeros(0, np.int64))
 
+_BOOL = np.dtype(bool).str
+
 
 @dataclass(frozen=True)
 class TokenizedChunk:
@@ -71,6 +73,6 @@ def _dump(values: Array) -> _StoredArray:
 
 
 def _load(stored: _StoredArray) -> Array:
-    if np.dtype(stored.dtype) == bool:
+    if stored.dtype == _BOOL:
         return np.unpackbits(np.frombuffer(stored.data, np.uint8), count=stored.size).view(bool)
     return np.frombuffer(stored.data, stored.dtype)

@@ -2,6 +2,7 @@
 
 import importlib
 from collections.abc import Iterator
+from functools import cache
 from typing import Protocol, cast
 
 from batchwell_server.sources import urls
@@ -21,8 +22,12 @@ class Place(Protocol):
 
 
 def place_of(url: str) -> Place:
-    # Imported on demand: a server that reads local files needs no network library.
-    module = "web" if urls.is_web(url) else "stores" if urls.scheme_of(url) else "local"
+    return _import("local" if not urls.scheme_of(url) else "web" if urls.is_web(url) else "stores")
+
+
+@cache
+def _import(module: str) -> Place:
+    """On demand: a server that reads local files needs no network library."""
     return cast(Place, importlib.import_module(f"{__name__}.{module}"))
 
 

@@ -3,7 +3,6 @@
 import os
 import stat
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from typing import NamedTuple
 
 from batchwell.errors import DataError
@@ -15,6 +14,7 @@ from batchwell_server.sources.roots import DataRoots
 
 class _Node(NamedTuple):
     path: str
+    name: str
     real: str
     # The real folders on the way here, to notice a link that leads in a circle.
     above: tuple[str, ...] = ()
@@ -27,15 +27,19 @@ def find_file(url: str, roots: DataRoots) -> File | None:
 
 def find_files(url: str, roots: DataRoots) -> Iterator[File]:
     def children(folder: _Node, wanted: Callable[[str], bool]) -> Iterator[tuple[str, _Node, bool]]:
-        with _readable(roots.name_of(folder.path)), os.scandir(folder.real) as scan:
-            entries = [entry for entry in scan if wanted(entry.name)]
+        try:
+            with os.scandir(folder.real) as scan:
+                entries = [entry for entry in scan if wanted(entry.name)]
+        except OSError as error:
+            raise _unreadable(folder.name, error) from None
         above = (*folder.above, folder.real)
+        prefix = os.path.join(folder.path, "")
         for entry in entries:
-            path = os.path.join(folder.path, entry.name)
-            real = roots.follow(entry.path, roots.name_of(path)) if entry.is_symlink() else entry.path
+            name = roots.name_of(path := prefix + entry.name)
+            real = roots.follow(entry.path, name) if entry.is_symlink() else entry.path
             if real not in above:
                 is_folder = os.path.isdir(real) if entry.is_symlink() else entry.is_dir()
-                yield entry.name, _Node(path, real, above), is_folder
+                yield entry.name, _Node(path, name, real, above), is_folder
 
     # A folder that exists is taken by its name, even if that looks like a glob.
     start, pattern = url, list[str]()
@@ -43,30 +47,35 @@ def find_files(url: str, roots: DataRoots) -> Iterator[File]:
         start, last = os.path.split(start)
         pattern.insert(0, last)
     if os.path.isdir(start):
-        for node in walk(_Node(start, roots.follow(start, roots.name_of(url))), pattern, children):
-            if file := _describe(roots.name_of(node.path), node.real):
+        top = _Node(start, roots.name_of(start), roots.follow(start, roots.name_of(url)))
+        for node in walk(top, pattern, children):
+            if file := _describe(node.name, node.real):
                 yield file
 
 
 def fetch(file: File, start: int, stop: int) -> bytes:
-    with _readable(file.name):
-        try:
-            descriptor = os.open(file.url, os.O_RDONLY | os.O_NONBLOCK)
-        except FileNotFoundError:
-            raise changed(file.name) from None
+    try:
+        descriptor = os.open(file.url, os.O_RDONLY | os.O_NONBLOCK)
         try:
             data = os.pread(descriptor, stop - start, start)
-            # Checked after the read, and on what was opened: a link put in its place has another inode.
-            if _version(os.fstat(descriptor)) != file.version or len(data) != stop - start:
-                raise changed(file.name)
+            # Taken after the read, and of what was opened: a link put in its place has another inode.
+            version = _version(os.fstat(descriptor))
         finally:
             os.close(descriptor)
+    except FileNotFoundError:
+        raise changed(file.name) from None
+    except OSError as error:
+        raise _unreadable(file.name, error) from None
+    if version != file.version or len(data) != stop - start:
+        raise changed(file.name)
     return data
 
 
 def _describe(name: str, real: str) -> File | None:
-    with _readable(name):
+    try:
         status = os.stat(real)
+    except OSError as error:
+        raise _unreadable(name, error) from None
     return listed(name, real, status.st_size, _version(status)) if stat.S_ISREG(status.st_mode) else None
 
 
@@ -74,11 +83,7 @@ def _version(status: os.stat_result) -> str:
     return f"{status.st_size}-{status.st_mtime_ns}-{status.st_ctime_ns}-{status.st_ino}"
 
 
-@contextmanager
-def _readable(name: str) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise DataError(
-            f"{name} can't be read: {error.strerror}. Check that it is there, and open to the server's user."
-        ) from None
+def _unreadable(name: str, error: OSError) -> DataError:
+    return DataError(
+        f"{name} can't be read: {error.strerror}. Check that it is there, and open to the server's user."
+    )

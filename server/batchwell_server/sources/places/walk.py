@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
+from functools import cache, partial
 from typing import TypeVar
 
 from batchwell_server.sources.extents import File
@@ -48,10 +49,11 @@ def walk(
     """
 
     def visit(node: Node, rests: set[tuple[str, ...]]) -> Iterator[Node]:
-        for name, child, is_folder in children(node, lambda name: bool(_advance(rests, name))):
+        below = cache(partial(_advance, rests))
+        for name, child, is_folder in children(node, lambda name: bool(below(name))):
             if is_folder:
-                yield from visit(child, _advance(rests, name))
-            elif () in _advance(rests, name):
+                yield from visit(child, below(name))
+            elif () in below(name):
                 yield child
 
     return visit(folder, {tuple(pattern)})
