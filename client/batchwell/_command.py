@@ -6,7 +6,7 @@ from importlib import import_module
 
 def main() -> None:
     try:
-        import_module("batchwell_server.cli.app").main()
+        import_module("batchwell_server.__main__").main()
     except ModuleNotFoundError as error:
         sys.exit(
             f"batchwell: the command needs {error.name}. Install the server extra: "

@@ -9,13 +9,14 @@ import psutil
 import pytest
 
 from batchwell.errors import DataError
+from batchwell_server.workers.child import Program
 from batchwell_server.workers.pool import WorkerError, WorkerPool
 from tests.support import chores
 from tests.support.waiting import asynchronous, eventually, wait_until
 
 
 def workers(size=1, preload="os", timeout=60):
-    return WorkerPool(size, name="test", preload=preload, timeout=timeout, memory_bytes=200 << 20)
+    return WorkerPool(size, Program("test", preload), timeout=timeout, memory_bytes=200 << 20)
 
 
 def is_gone(pid):
@@ -150,11 +151,12 @@ async def test_a_busy_server_blames_no_worker():
 
 PARENT = """
 import asyncio, sys
+from batchwell_server.workers.child import Program
 from batchwell_server.workers.pool import WorkerPool
 from tests.support import chores
 
 async def main():
-    async with WorkerPool(1, name="test", timeout=60, memory_bytes=1 << 30) as pool:
+    async with WorkerPool(1, Program("test", "os"), timeout=60, memory_bytes=1 << 30) as pool:
         await pool.run(chores.hold, sys.argv[1], job="a")
 
 asyncio.run(main())

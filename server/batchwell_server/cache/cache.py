@@ -2,10 +2,13 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
+from typing import TYPE_CHECKING
 
 from batchwell_server.cache.memo import Memo
 from batchwell_server.cache.memory import MemoryStore
-from batchwell_server.cache.redis import LEASE_SECONDS, RedisStore
+
+if TYPE_CHECKING:
+    from batchwell_server.cache.redis import RedisStore
 
 Values = Sequence[bytes | memoryview]
 Compute = Callable[[], Awaitable[list[bytes]]]
@@ -17,7 +20,7 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.004, 0.1
 class Cache:
     """Whatever goes wrong with the store is a miss, so nothing here raises but `compute`."""
 
-    def __init__(self, store: MemoryStore | RedisStore) -> None:
+    def __init__(self, store: "MemoryStore | RedisStore") -> None:
         self._store = store
         self._attempts: Memo[Values | None] = Memo(0)
 
@@ -69,7 +72,7 @@ class Cache:
         leased, found = await asyncio.gather(store.lease(keys[0]), self._find(keys))
         if not leased:
             return found
-        renewal = asyncio.create_task(_keep_renewing(store, keys[0]))
+        renewal = asyncio.create_task(store.keep_renewing(keys[0]))
         values = []
         try:
             return found or (values := await compute())
@@ -85,12 +88,10 @@ class Cache:
         return found if len(found) == len(keys) else None
 
 
-async def _keep_renewing(store: RedisStore, key: str) -> None:
-    while True:
-        await asyncio.sleep(LEASE_SECONDS / 4)
-        await store.renew(key)
-
-
 def open_cache(url: str | None, memory_bytes: int) -> Cache:
     """A cache in the Redis at `url`, which need not be up yet, or else in `memory_bytes` of this process."""
-    return Cache(RedisStore(url) if url else MemoryStore(memory_bytes))
+    if not url:
+        return Cache(MemoryStore(memory_bytes))
+    from batchwell_server.cache.redis import RedisStore  # Its client is slow to import.
+
+    return Cache(RedisStore(url))

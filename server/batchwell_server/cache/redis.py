@@ -4,6 +4,7 @@ A value is 8 bytes of format, 8 of checksum over key and content, and the conten
 expires. It only saves work, so it has no owner: renewing or deleting another replica's does no harm.
 """
 
+import asyncio
 import logging
 import math
 
@@ -70,10 +71,13 @@ class RedisStore:
 
         return not await self._connection.call(is_held, _lease_name(key))
 
-    async def renew(self, key: str) -> None:
-        await self._connection.call(
-            lambda client, name: client.pexpire(name, _LEASE_MILLISECONDS), _lease_name(key)
-        )
+    async def keep_renewing(self, key: str) -> None:
+        """Until it is cancelled."""
+        while True:
+            await asyncio.sleep(LEASE_SECONDS / 4)
+            await self._connection.call(
+                lambda client, name: client.pexpire(name, _LEASE_MILLISECONDS), _lease_name(key)
+            )
 
     async def release(self, key: str) -> None:
         await self._connection.call(lambda client, name: client.delete(name), _lease_name(key))

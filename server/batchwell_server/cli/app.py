@@ -8,6 +8,7 @@ from batchwell.errors import BatchwellError
 from batchwell_server.cli.health import health
 from batchwell_server.cli.inspecting import preview, stats, warm
 from batchwell_server.cli.serve import private, serve
+from batchwell_server.workers.child import Child
 
 app = typer.Typer(
     help="Raw text in, ready training batches out, once for a whole cluster.",
@@ -24,9 +25,10 @@ app.command()(health)
 app.command(hidden=True)(private)
 
 
-def main() -> None:
+def main(loader: Child | None = None) -> None:
+    """The commands that serve find `loader` in their context."""
     try:
-        app(prog_name="batchwell")
+        app(prog_name="batchwell", obj=loader)
     except BatchwellError as error:
         from batchwell_server.cli.terminal import printable
 

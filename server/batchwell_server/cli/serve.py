@@ -5,13 +5,11 @@ import contextlib
 import logging
 import os
 import sys
-from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from batchwell_server.service.pools import loader_pool
 from batchwell_server.service.settings import (
     DEFAULT_LISTEN,
     DEFAULT_MAX_STREAMS,
@@ -20,7 +18,7 @@ from batchwell_server.service.settings import (
     usable_cores,
 )
 from batchwell_server.sources.roots import DataRoots
-from batchwell_server.workers.tuning import tune_process
+from batchwell_server.workers.child import Child
 
 
 def _flag(name: str, text: str, **more: Any) -> Any:
@@ -29,6 +27,7 @@ def _flag(name: str, text: str, **more: Any) -> Any:
 
 
 def serve(
+    context: typer.Context,
     listen: Annotated[str, _flag("listen", "Where to listen.", metavar="HOST:PORT")] = DEFAULT_LISTEN,
     redis: Annotated[str | None, _flag("redis", "The cache. Default: this process.", metavar="URL")] = None,
     data_root: Annotated[
@@ -69,10 +68,10 @@ def serve(
         max_streams=max_streams,
         memory_mib=memory,
     )
-    asyncio.run(_serve_until_signal(settings))
+    asyncio.run(_serve(settings, context.obj, private=False))
 
 
-def private(socket: Path) -> None:
+def private(context: typer.Context, socket: Path) -> None:
     """Serve the process that started this one, until it closes our stdin."""
     _start_logging(logging.WARNING)
     settings = Settings(
@@ -84,34 +83,23 @@ def private(socket: Path) -> None:
         trust_remote_code=os.environ.get("BATCHWELL_TRUST_REMOTE_CODE", "").lower() in ("1", "true", "yes"),
     )
     owner = os.getppid()
-    asyncio.run(_serve_until_stdin_closes(settings))
+    asyncio.run(_serve(settings, context.obj, private=True))
     if os.getppid() != owner:  # It was killed, and can't clean up.
         with contextlib.suppress(OSError):
             socket.parent.rmdir()
 
 
-@contextlib.asynccontextmanager
-async def _started(settings: Settings) -> AsyncIterator[asyncio.Event]:
-    tune_process()
-    # The first batch waits longest for the loader, so it starts before this process imports the rest.
-    async with loader_pool() as loader:
-        from batchwell_server.service.replica import replica
+async def _serve(settings: Settings, loader: Child | None, private: bool) -> None:
+    # Here, so that the other commands don't wait for it.
+    from batchwell_server.service.replica import replica
 
-        async with replica(settings, loader) as stop:
-            yield stop
-
-
-async def _serve_until_signal(settings: Settings) -> None:
-    async with _started(settings) as stop:
+    async with replica(settings, loader) as stop:
+        if private:
+            asyncio.get_running_loop().add_reader(sys.stdin, stop.set)
+            print("ready", flush=True)
         await stop.wait()
-
-
-async def _serve_until_stdin_closes(settings: Settings) -> None:
-    async with _started(settings) as stop:
-        asyncio.get_running_loop().add_reader(sys.stdin, stop.set)
-        print("ready", flush=True)
-        await stop.wait()
-        asyncio.get_running_loop().remove_reader(sys.stdin)
+        if private:
+            asyncio.get_running_loop().remove_reader(sys.stdin)
 
 
 def _start_logging(level: int) -> None:

@@ -28,7 +28,7 @@ def _digest_code() -> str:
 
 
 # It is in every cache key, so that what another release stored is a miss, whatever changed between them.
-CODE_DIGEST = _digest_code()
+_CODE_DIGEST = _digest_code()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,7 +63,7 @@ def make_job(spec: Spec, tokenizer: LoadedTokenizer, listings: Sequence[Listing]
     task = make_task(spec, vocabulary)
     layout = choose_layout(task)
     tokens_key = digest(
-        CODE_DIGEST, vocabulary.content_digest, spec.task, task.token_settings(), task.fingerprint()
+        _CODE_DIGEST, vocabulary.content_digest, spec.task, task.token_settings(), task.fingerprint()
     )
     fingerprint = take_fingerprint(task, listings)
     # Unlike the fingerprint, the keys hold every value whole, and the versions of the files.

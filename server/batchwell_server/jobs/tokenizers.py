@@ -1,7 +1,6 @@
 """The tokenizers that this replica has loaded."""
 
 import asyncio
-import pickle
 import secrets
 import weakref
 from dataclasses import dataclass
@@ -13,7 +12,7 @@ from batchwell_server.core.spec import Spec
 from batchwell_server.jobs.encoding import prepare_tokenizer
 from batchwell_server.sources.roots import DataRoots
 from batchwell_server.tokenizer.bundle import Origin
-from batchwell_server.tokenizer.loading import load_candidates
+from batchwell_server.tokenizer.loading import load_pickled
 from batchwell_server.tokenizer.vocabulary import Vocabulary
 from batchwell_server.workers.pool import WorkerPool
 
@@ -58,7 +57,7 @@ class Tokenizers:
         return await self._loaded.get(key, lambda: self._load(key, origin))
 
     async def _load(self, key: str, origin: Origin) -> LoadedTokenizer:
-        vocabulary, pickled = await self._loader.run(_load_and_pickle, origin, job=key)
+        vocabulary, pickled = await self._loader.run(load_pickled, origin, job=key)
         # A new name each time, so that a worker never holds a stale one.
         path = self._scratch / secrets.token_hex(16)
         loaded = LoadedTokenizer(vocabulary, path)
@@ -72,9 +71,3 @@ def _versions(folder: Path) -> list[tuple[str, int, int, int]]:
     files = [path for pattern in ("*", "additional_chat_templates/*") for path in folder.glob(pattern)]
     statuses = ((path, path.stat()) for path in sorted(files) if path.is_file())
     return [(str(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns) for path, status in statuses]
-
-
-def _load_and_pickle(origin: Origin) -> tuple[Vocabulary, bytes]:
-    """In the loader process."""
-    candidates = load_candidates(origin)
-    return candidates.fallback.vocabulary, pickle.dumps(candidates, pickle.HIGHEST_PROTOCOL)

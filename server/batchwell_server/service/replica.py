@@ -6,6 +6,7 @@ import signal
 import tempfile
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
 from pathlib import Path
 
 import grpc
@@ -22,13 +23,18 @@ from batchwell_server.jobs.windows import Windows
 from batchwell_server.service.access import bind
 from batchwell_server.service.calls import Calls
 from batchwell_server.service.monitoring import monitoring
-from batchwell_server.service.pools import chunk_pool
+from batchwell_server.service.programs import CHUNK_WORKER, LOADER
 from batchwell_server.service.servicer import SERVICE_NAME, Servicer
 from batchwell_server.service.settings import Settings
+from batchwell_server.workers.child import Child
 from batchwell_server.workers.pool import WorkerPool
 
 log = logging.getLogger(__name__)
 
+# What one call may take before its worker is killed. It is far more than any chunk needs, but a resume
+# deep in a file that can't be split reads all that comes before.
+_CALL_SECONDS = 900
+_WORKER_BYTES = 4 << 30
 _GRACE_SECONDS = 2
 
 _GRPC_OPTIONS = (
@@ -46,7 +52,7 @@ _GRPC_OPTIONS = (
 
 
 @asynccontextmanager
-async def replica(settings: Settings, loader: WorkerPool) -> AsyncIterator[asyncio.Event]:
+async def replica(settings: Settings, loader: Child | None) -> AsyncIterator[asyncio.Event]:
     """A replica that serves inside the block. The event is set by SIGTERM and SIGINT."""
     stop = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
@@ -79,13 +85,17 @@ async def replica(settings: Settings, loader: WorkerPool) -> AsyncIterator[async
     log.info("Stopped")
 
 
-async def _assemble(settings: Settings, loader: WorkerPool, calls: Calls, stack: AsyncExitStack) -> Servicer:
+async def _assemble(
+    settings: Settings, started: Child | None, calls: Calls, stack: AsyncExitStack
+) -> Servicer:
     memory = settings.memory_mib << 20
     cached = 0 if settings.redis else memory // 2
     cache = open_cache(settings.redis, cached)
     stack.push_async_callback(cache.close)
     scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="batchwell-")))
-    workers = await stack.enter_async_context(chunk_pool(settings.workers))
+    pool = partial(WorkerPool, timeout=_CALL_SECONDS, memory_bytes=_WORKER_BYTES)
+    loader = await stack.enter_async_context(pool(1, LOADER, started=started))
+    workers = await stack.enter_async_context(pool(settings.workers, CHUNK_WORKER))
     chunks = Chunks(cache, workers)
     # Plans keep their windows alive, but mostly the same ones that are kept anyway.
     windows = Windows(chunks, (memory - cached) // 2)

@@ -21,9 +21,9 @@ class Settings:
     """The flags of `batchwell serve`."""
 
     roots: DataRoots
-    listen: str = DEFAULT_LISTEN
+    listen: str
+    workers: int
     redis: str | None = field(default=None, repr=False)
-    workers: int = field(default_factory=usable_cores)
     metrics: str | None = None
     auth_token: str | None = field(default=None, repr=False)
     tls_cert: Path | None = None

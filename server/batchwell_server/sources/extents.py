@@ -30,6 +30,21 @@ class File(msgspec.Struct, frozen=True, kw_only=True, cache_hash=True, gc=False,
     # The URLs under which an HTTP redirect must stay. None allows any.
     redirects: tuple[str, ...] | None = ()
 
+    @classmethod
+    def undivided(
+        cls, name: str, url: str, size: int, version: str, redirects: tuple[str, ...] | None = ()
+    ) -> "File":
+        """As a place finds it."""
+        return cls(
+            name=name.encode(errors="backslashreplace").decode(),
+            url=url,
+            size=size,
+            version=version,
+            extent_bytes=max(size, 1),
+            single_chunk=False,
+            redirects=redirects,
+        )
+
     def __repr__(self) -> str:
         """Without the URLs, which may hold secrets."""
         return f"File({self.name!r}, {self.size} bytes)"
@@ -68,11 +83,10 @@ class Listing:
     def extents(self, numbers: Ints) -> list[tuple[int, Extent]]:
         """These extents, each with the index of its file."""
         indices = np.searchsorted(self.first_extents, numbers, side="right") - 1
+        in_file = numbers - self.first_extents[indices]
         found = []
-        for index, place in zip(
-            indices.tolist(), (numbers - self.first_extents[indices]).tolist(), strict=True
-        ):
+        for index, number in zip(indices.tolist(), in_file.tolist(), strict=True):
             file = self.files[index]
-            start = place * file.extent_bytes
+            start = number * file.extent_bytes
             found.append((index, Extent(file, start, min(start + file.extent_bytes, file.size))))
         return found

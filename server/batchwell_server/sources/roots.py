@@ -8,7 +8,7 @@ from urllib.parse import quote, unquote, urlsplit
 from batchwell.errors import AccessError, SpecError
 from batchwell_server.sources import urls
 
-SCHEMES = ("s3", "gs", "hf", "http", "https")
+_SCHEMES = ("s3", "gs", "hf", "http", "https")
 
 
 class DataRoots:
@@ -60,12 +60,12 @@ class DataRoots:
             raise self._refusal(name)
         return real
 
-    def name_of(self, place: str) -> str:
+    def name_of(self, url: str) -> str:
         """A resolved path or URL, relative to its root."""
-        if not urls.scheme_of(place):
-            return _below(place, self._prefixes) or place
-        _, name = urls.under_roots(place, self.roots) or ("", "")
-        return name or urls.public(place)
+        if not urls.scheme_of(url):
+            return _below(url, self._prefixes) or url
+        _, name = urls.under_roots(url, self.roots) or ("", "")
+        return name or urls.public(url)
 
     def local_folder(self, name: str) -> Path | None:
         """The folder that a tokenizer's name stands for, or None for a name on the hub."""
@@ -123,8 +123,8 @@ def _read_root(root: str) -> str:
     scheme = urls.scheme_of(root)
     if scheme in ("", "file"):
         return os.path.abspath(os.path.expanduser(_path_of(root) if scheme else root))
-    if scheme not in SCHEMES:
-        raise SpecError(f"{scheme}:// is not supported. Use a path, or one of: {'://, '.join(SCHEMES)}://.")
+    if scheme not in _SCHEMES:
+        raise SpecError(f"{scheme}:// is not supported. Use a path, or one of: {'://, '.join(_SCHEMES)}://.")
     if urls.has_login(root) and not urls.is_web(root):
         raise SpecError(f"{urls.public(root)} can't take a login in its URL. Put it in the environment.")
     if urls.is_web(root) and not _has_host(root):

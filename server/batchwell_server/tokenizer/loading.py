@@ -1,5 +1,6 @@
 """Loads a tokenizer with `transformers`, and describes it to processes that don't import that library."""
 
+import pickle
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +29,12 @@ def load_tokenizer(
     """Load and probe in one process."""
     origin = Origin(name=name, folder=folder, added_tokens=added_tokens, trust_remote_code=trust_remote_code)
     return load_candidates(origin).choose()[0]
+
+
+def load_pickled(origin: Origin) -> tuple[Vocabulary, bytes]:
+    """The vocabulary, and the pickled `Candidates` for a process that only passes them on."""
+    candidates = load_candidates(origin)
+    return candidates.fallback.vocabulary, pickle.dumps(candidates, pickle.HIGHEST_PROTOCOL)
 
 
 def load_candidates(origin: Origin) -> probe.Candidates:

@@ -59,12 +59,12 @@ def open_reference(origin: Origin) -> Reference:
     from transformers.utils import cached_file
 
     try:
-        place, options = (str(origin.folder.absolute()), {}) if origin.folder else pin_commit(origin.name)
-        find = partial(cached_file, place, _raise_exceptions_for_missing_entries=False, **options)
+        location, options = (str(origin.folder.absolute()), {}) if origin.folder else pin_commit(origin.name)
+        find = partial(cached_file, location, _raise_exceptions_for_missing_entries=False, **options)
         # `transformers` prefers a local path to a hub name. In an empty folder there is none.
         with tempfile.TemporaryDirectory() as empty, contextlib.chdir(empty):
             tokenizer = AutoTokenizer.from_pretrained(
-                place, trust_remote_code=origin.trust_remote_code, **options, **confine(origin.name, find)
+                location, trust_remote_code=origin.trust_remote_code, **options, **confine(origin.name, find)
             )
             # Whatever it has read is on this machine by now.
             find = partial(find, local_files_only=True)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any, Self, TypeVar
 
 from batchwell.errors import BatchwellError
-from batchwell_server.workers import process
+from batchwell_server.workers.child import Child, Program, start_child
 from batchwell_server.workers.queue import Call, FairQueue
 from batchwell_server.workers.worker import Worker
 
@@ -28,18 +28,18 @@ class WorkerError(BatchwellError):
 
 
 class WorkerPool:
-    """An async context manager. Calls wait while a worker starts and runs `preload`.
+    """An async context manager. Calls wait while a worker starts.
 
-    That is a module to import or a "module:function" to call, so that this process need not import it.
     A call may run twice, so its result must not depend on that.
     """
 
     def __init__(
-        self, size: int, *, name: str, preload: str = "os", timeout: float, memory_bytes: int
+        self, size: int, program: Program, *, timeout: float, memory_bytes: int, started: Child | None = None
     ) -> None:
+        """`started` is a child that already runs the program, to be the first worker."""
         self.size = size
-        self._name = name
-        self._preload = pickle.dumps((process.preload, (preload,)))
+        self._program = program
+        self._started = started
         self._timeout = timeout
         self._memory_bytes = memory_bytes
         self._too_large = f"outgrew its {memory_bytes >> 20} MiB of memory"
@@ -60,8 +60,7 @@ class WorkerPool:
             task.cancel()
         await asyncio.wait(tasks)
         for worker in list(self._workers.values()):
-            worker.kill()
-            await worker.child.wait()
+            await worker.end()
             for call in worker.calls:
                 call.answer.cancel()
         self._workers.clear()
@@ -71,7 +70,7 @@ class WorkerPool:
 
     @property
     def pids(self) -> list[int]:
-        return [worker.child.pid for worker in self._workers.values()]
+        return [worker.process.pid for worker in self._workers.values()]
 
     async def run(
         self, function: Callable[..., Result], *args: Any, job: str, affinity: str | None = None
@@ -94,7 +93,7 @@ class WorkerPool:
         self, function: Callable[..., object], args: tuple[Any, ...], job: str, slot: int | None
     ) -> asyncio.Future[bytes]:
         if not self._tasks:
-            raise RuntimeError(f"The {self._name} pool isn't running.")
+            raise RuntimeError(f"The {self._program.name} pool isn't running.")
         call = Call(pickle.dumps((function, args), pickle.HIGHEST_PROTOCOL), job, slot)
         self._queue.add(call)
         self._dispatch()
@@ -109,8 +108,8 @@ class WorkerPool:
                     worker.send(call)
 
     async def _start(self, slot: int) -> None:
-        worker = self._workers[slot] = await Worker.start(self._name)
-        worker.send(Call(self._preload, "", slot))
+        child, self._started = self._started or start_child(self._program), None
+        self._workers[slot] = await Worker.attach(child)
 
     async def _staff(self, slot: int) -> None:
         """Keep a worker in this slot, and hand out its answers."""
@@ -119,7 +118,7 @@ class WorkerPool:
             while answered := await worker.receive():
                 call, answer = answered
                 if worker.answers == 1 and (error := pickle.loads(answer)[1]):
-                    log.error("A %s worker could not preload", self._name, exc_info=error)
+                    log.error("A %s worker could not preload", self._program.name, exc_info=error)
                 if not call.answer.done():
                     call.answer.set_result(answer)
                 self._dispatch()
@@ -128,15 +127,14 @@ class WorkerPool:
                 try:
                     await self._start(slot)
                 except OSError as error:
-                    log.error("No %s worker can be started: %s", self._name, error)
+                    log.error("No %s worker can be started: %s", self._program.name, error)
                     await asyncio.sleep(1)
 
     async def _bury(self, slot: int, worker: Worker) -> None:
-        worker.kill()
-        status = await worker.child.wait()
+        status = await worker.end()
         del self._workers[slot]
         ending = worker.verdict or f"died ({f'signal {-status}' if status < 0 else f'exit status {status}'})"
-        log.warning("The %s worker %d %s, and is replaced", self._name, worker.child.pid, ending)
+        log.warning("The %s worker %d %s, and is replaced", self._program.name, worker.process.pid, ending)
         # If no worker ever starts, calls must fail and not wait for ever.
         calls = list(worker.calls) if worker.answers else list(filter(None, [self._queue.take(slot)]))
         if calls and not calls[0].answer.done():
@@ -145,7 +143,7 @@ class WorkerPool:
             attempts = {None: _ATTEMPTS, self._too_large: 2 if worker.answers > 1 else 1}
             if calls[0].crashes >= attempts.get(worker.verdict, 1):
                 calls[0].answer.set_exception(
-                    WorkerError(f"The {self._name} worker {ending} on this request.")
+                    WorkerError(f"The {self._program.name} worker {ending} on this request.")
                 )
         for call in reversed(calls):
             self._queue.put_back(call)

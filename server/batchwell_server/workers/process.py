@@ -11,6 +11,7 @@ import socket
 import struct
 import sys
 import traceback
+from collections.abc import Callable
 from contextlib import suppress
 
 from batchwell.errors import BatchwellError
@@ -21,31 +22,35 @@ LENGTH = struct.Struct("<Q")
 _PR_SET_PDEATHSIG = 1
 
 
-def serve(channel: socket.socket) -> None:
+def serve(channel: socket.socket, preload: str) -> None:
     tune_process()
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     if sys.platform == "linux":
         # Even in the middle of a call. Elsewhere a worker ends when it next finds the socket closed.
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     with suppress(ConnectionError), channel.makefile("rb") as calls:
+        _answer(channel, _preload, preload)
         while header := calls.read(LENGTH.size):
-            answer = _answer(calls.read(*LENGTH.unpack(header)))
-            channel.sendall(LENGTH.pack(len(answer)) + answer)
+            _answer(channel, _run, calls.read(*LENGTH.unpack(header)))
 
 
-def preload(name: str) -> None:
-    """Import a module, or call a "module:function"."""
+def _preload(name: str) -> None:
     if callable(found := pkgutil.resolve_name(name)):
         found()
 
 
-def _answer(call: bytes) -> bytes:
-    """The pickle of a result and an error, one of which is None."""
+def _run(call: bytes) -> object:
+    function, args = pickle.loads(call)
+    return function(*args)
+
+
+def _answer(channel: socket.socket, function: Callable[..., object], *args: object) -> None:
+    """Send a result and an error, one of which is None."""
     try:
-        function, args = pickle.loads(call)
-        return pickle.dumps((function(*args), None), pickle.HIGHEST_PROTOCOL)
+        answer = pickle.dumps((function(*args), None), pickle.HIGHEST_PROTOCOL)
     except Exception as error:
-        return pickle.dumps((None, _portable(error)))
+        answer = pickle.dumps((None, _portable(error)))
+    channel.sendall(LENGTH.pack(len(answer)) + answer)
 
 
 def _portable(error: Exception) -> Exception:
@@ -60,4 +65,4 @@ def _portable(error: Exception) -> Exception:
 
 
 if __name__ == "__main__":
-    serve(socket.socket(fileno=int(sys.argv[1])))
+    serve(socket.socket(fileno=int(sys.argv[1])), sys.argv[2])

@@ -30,10 +30,11 @@ class FairQueue:
 
     def take(self, slot: int) -> Call | None:
         """The oldest call that this worker may run, of the job whose turn it is. Cancelled ones vanish."""
-        while job := next(
-            ((name, lines) for name, lines in self._jobs.items() if slot in lines or None in lines), None
-        ):
-            name, lines = job
+        while True:
+            name = next((name for name, lines in self._jobs.items() if slot in lines or None in lines), None)
+            if name is None:
+                return None
+            lines = self._jobs[name]
             line = min((lines[key] for key in (slot, None) if key in lines), key=lambda line: line[0].number)
             call = line.popleft()
             if not line:
@@ -44,7 +45,6 @@ class FairQueue:
                 if lines:
                     self._jobs.move_to_end(name)
                 return call
-        return None
 
     def _line(self, call: Call) -> deque[Call]:
         return self._jobs.setdefault(call.job, {}).setdefault(call.slot, deque())

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from batchwell.errors import DataError
 from batchwell_server.sources.extents import File
 from batchwell_server.sources.faults import changed
-from batchwell_server.sources.places.walk import listed, walk
+from batchwell_server.sources.places.walk import walk
 from batchwell_server.sources.roots import DataRoots
 
 
@@ -76,7 +76,9 @@ def _describe(name: str, real: str) -> File | None:
         status = os.stat(real)
     except OSError as error:
         raise _unreadable(name, error) from None
-    return listed(name, real, status.st_size, _version(status)) if stat.S_ISREG(status.st_mode) else None
+    if not stat.S_ISREG(status.st_mode):
+        return None
+    return File.undivided(name, real, status.st_size, _version(status))
 
 
 def _version(status: os.stat_result) -> str:

@@ -11,7 +11,7 @@ from batchwell_server.sources import urls
 from batchwell_server.sources.extents import File
 from batchwell_server.sources.faults import changed
 from batchwell_server.sources.places.retries import Transient, refusal, with_retries
-from batchwell_server.sources.places.walk import listed, split_glob, walk
+from batchwell_server.sources.places.walk import split_glob, walk
 from batchwell_server.sources.roots import DataRoots
 
 Result = TypeVar("Result")
@@ -86,14 +86,7 @@ def _call(url: str, name: str, action: Callable[[Any], Result]) -> Result | None
             return None
         except Exception as error:  # Each library has a family of its own.
             kind = type(error).__name__
-            status = getattr(error, "code", None) or getattr(
-                getattr(error, "response", None), "status_code", None
-            )
-            if (
-                isinstance(error, PermissionError)
-                or status in (401, 403)
-                or _REFUSED.search(f"{kind} {error!s:.12}")
-            ):
+            if _is_refusal(error):
                 raise refusal(name, kind) from None
             if isinstance(error, ValueError) or kind == "ParamValidationError":
                 return None  # No file can have this name.
@@ -102,13 +95,18 @@ def _call(url: str, name: str, action: Callable[[Any], Result]) -> Result | None
     return with_retries(name, attempt)
 
 
+def _is_refusal(error: Exception) -> bool:
+    status = getattr(error, "code", None) or getattr(getattr(error, "response", None), "status_code", None)
+    words = f"{type(error).__name__} {error!s:.12}"
+    return isinstance(error, PermissionError) or status in (401, 403) or bool(_REFUSED.search(words))
+
+
 def _store(scheme: str) -> Any:
     if scheme != "s3":
         return fsspec.filesystem(scheme)
     # botocore and s3fs would each multiply the number of tries.
-    settings = {"retries": {"total_max_attempts": 1}} | fsspec.config.conf.get("s3", {}).get(
-        "config_kwargs", {}
-    )
+    configured = fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
+    settings = {"retries": {"total_max_attempts": 1}} | configured
     store = fsspec.filesystem(scheme, config_kwargs=settings, use_listings_cache=False)
     store.retries = 1
     return store
@@ -120,7 +118,7 @@ def _fresh(store: Any, url: str) -> Any:
 
 
 def _describe(url: str, info: Info, roots: DataRoots) -> File:
-    return listed(roots.name_of(url), url, int(info["size"]), _version(info))
+    return File.undivided(roots.name_of(url), url, int(info["size"]), _version(info))
 
 
 def _version(info: Info) -> str:

@@ -5,22 +5,7 @@ from fnmatch import fnmatchcase
 from functools import cache, partial
 from typing import TypeVar
 
-from batchwell_server.sources.extents import File
-
 Node = TypeVar("Node")
-
-
-def listed(name: str, url: str, size: int, version: str, redirects: tuple[str, ...] | None = ()) -> File:
-    """A file that is not divided yet."""
-    return File(
-        name=name.encode(errors="backslashreplace").decode(),
-        url=url,
-        size=size,
-        version=version,
-        extent_bytes=max(size, 1),
-        single_chunk=False,
-        redirects=redirects,
-    )
 
 
 def has_wildcard(name: str) -> bool:

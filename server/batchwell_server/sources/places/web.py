@@ -6,7 +6,6 @@ import tempfile
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from itertools import islice
 from typing import IO
 from urllib.parse import unquote, urljoin
@@ -21,7 +20,7 @@ from batchwell_server.sources.faults import changed
 from batchwell_server.sources.limits import MAX_COPY_BYTES, MAX_FILES, MAX_NESTING, MAX_RECORD_BYTES
 from batchwell_server.sources.places.http import body, get
 from batchwell_server.sources.places.retries import Transient
-from batchwell_server.sources.places.walk import listed, split_glob, walk
+from batchwell_server.sources.places.walk import split_glob, walk
 from batchwell_server.sources.roots import DataRoots
 
 _LISTING_THREADS = 16
@@ -39,18 +38,15 @@ _copies_lock = threading.Lock()
 
 def find_file(url: str, roots: DataRoots) -> File | None:
     name = roots.name_of(url)
-    request = partial(get, url, name, roots.redirects)
 
     def glance(response: Response) -> tuple[int, str] | None:
-        is_page = "html" in response.headers.get("Content-Type", "") and urls.public(response.url).endswith(
-            "/"
-        )
-        return None if is_page else _identify(response)
+        is_folder = _is_page(response) and urls.public(response.url).endswith("/")
+        return None if is_folder else _identify(response)
 
-    found = None if "*" in unquote(urls.public(url)) else request(glance, (0, 1))
+    found = None if "*" in unquote(urls.public(url)) else get(url, name, roots.redirects, glance, (0, 1))
     if found and not found[1]:
         found = get(url, name, roots.redirects, lambda response: _download(response, name, lambda _: None))
-    return found and listed(name, url, *found, roots.redirects)
+    return found and File.undivided(name, url, *found, roots.redirects)
 
 
 def find_files(url: str, roots: DataRoots) -> Iterator[File]:
@@ -115,9 +111,12 @@ def _identify(response: Response) -> tuple[int, str]:
     return (int(size), f"{size}-{tag}") if size and tag else (0, "")
 
 
+def _is_page(response: Response) -> bool:
+    return "html" in response.headers.get("Content-Type", "")
+
+
 def _read_page(response: Response) -> str:
-    is_page = "html" in response.headers.get("Content-Type", "")
-    page: bytes = response.raw.read(MAX_RECORD_BYTES + 1, decode_content=True) if is_page else b""
+    page: bytes = response.raw.read(MAX_RECORD_BYTES + 1, decode_content=True) if _is_page(response) else b""
     if len(page) > MAX_RECORD_BYTES:
         raise DataError(f"A folder's page is larger than {MAX_RECORD_BYTES >> 20} MiB. Split the folder.")
     return page.decode(errors="replace")
