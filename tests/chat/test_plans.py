@@ -10,46 +10,10 @@ from batchwell_server.chat.tracing import Tracer
 from tests.support.data import read_jsonl, shared
 from tests.support.templates import TEMPLATES, say
 
-PLANNED = [
-    "smollm2",
-    "llama3_1",
-    "qwen2_5",
-    "qwen3",
-    "gemma3",
-    "gemma4",
-    "mistral",
-    "phi4",
-    "glm4moe",
-    "gptoss",
-]
-PIECES = [
-    "<think>",
-    "</think>",
-    "<tool_response>",
-    "<channel|>",
-    "/nothink",
-    "<|im_end|>",
-    "x",
-    "yes",
-    "a",
-    "&",
-]
-PIECES += [
-    " ",
-    "\n",
-    "\t",
-    "\u00a0",
-    "\u2028",
-    "\x1c",
-    "\x85",
-    "\0",
-    "\ue000",
-    "\ue001",
-    "'",
-    "\\",
-    "%s",
-    "{}",
-]
+PLANNED = ["smollm2", "llama3_1", "qwen2_5", "qwen3", "gemma3", "gemma4", "mistral", "phi4"]
+PLANNED += ["glm4moe", "gptoss"]
+PIECES = ["<think>", "</think>", "<tool_response>", "<channel|>", "/nothink", "<|im_end|>", "yes", "%s", "{}"]
+PIECES += [*"xa& \n\t\u00a0\u2028\x1c\x85\0\ue000\ue001'\\"]
 
 
 def variables(messages):
@@ -84,8 +48,7 @@ def count_planned(source, conversations):
     planner, tracer, planned = Planner(source, variables), Tracer(source, Sandbox()), 0
     for messages in conversations:
         if trace := planner.trace(messages):
-            pieces = tracer.run(variables(messages))
-            assert trace == pieces.join(pieces.texts), messages
+            assert trace == tracer.run(variables(messages)), messages
             planned += 1
     return planned
 
@@ -186,7 +149,7 @@ def test_what_looks_into_a_text_is_left_to_jinja(expression):
     assert planned_share(expression) == 0
 
 
-def test_fields_other_than_texts_belong_to_the_shape():
+def test_fields_other_than_texts_belong_to_the_outline():
     source = "{% for m in messages %}{{ m.name }}{{ m.weight }}{{ m.content }}{% endfor %}"
     fields = [
         {},

@@ -59,12 +59,7 @@ def test_ids_equal_the_reference_on_random_unicode(pair):
     assert tokens.columns["ids"].dtype == np.uint16
 
 
-def test_the_tokens_that_overlap_a_span_are_trained(pair):
-    ours, theirs = pair
-    rng = random.Random(3)
-    texts = random_texts(3, 400) + hard_texts(theirs, 4, 400)
-    edges = [sorted(rng.choices(range(len(text) + 1), k=rng.choice([0, 2, 4]))) for text in texts]
-    spans = [list(zip(edge[::2], edge[1::2], strict=True)) for edge in edges]
+def assert_overlapping_tokens_are_trained(ours, theirs, texts, spans):
     untrimmed = copy.deepcopy(theirs.backend_tokenizer)
     untrimmed.post_processor = None
 
@@ -76,6 +71,27 @@ def test_the_tokens_that_overlap_a_span_are_trained(pair):
         offsets = untrimmed.encode(text).offsets
         expected = [bool(inside & {start, *range(start, stop)}) for start, stop in offsets]
         assert trained == expected, (text, text_spans)
+
+
+def test_the_tokens_that_overlap_a_span_are_trained(pair):
+    rng = random.Random(3)
+    texts = random_texts(3, 300) + hard_texts(pair[1], 4, 300)
+    texts += [text.encode("ascii", "ignore").decode() for text in texts[::3]]
+    edges = [sorted(rng.choices(range(len(text) + 1), k=rng.choice([0, 2, 4]))) for text in texts]
+    spans = [list(zip(edge[::2], edge[1::2], strict=True)) for edge in edges]
+    assert_overlapping_tokens_are_trained(*pair, texts, spans)
+
+
+@pytest.mark.parametrize(
+    ("prefix_space", "text"), [(True, "the<right>  whale"), (False, "\u0958 the whale<right>   the")]
+)
+def test_spans_hold_where_a_tokenizer_adds_as_many_bytes_as_it_leaves_out(prefix_space, text, tmp_path):
+    added = [tokenizers.AddedToken("<right>", rstrip=True)]
+    save_bpe(tmp_path, byte_level(add_prefix_space=prefix_space), tokenizers.normalizers.NFC(), added)
+    ours, theirs = load("even", tmp_path), AutoTokenizer.from_pretrained(tmp_path)
+    spans = [[(start, start + 1)] for start in range(len(text))]
+    assert ours._bundle.engine == "fast"
+    assert_overlapping_tokens_are_trained(ours, theirs, [text] * len(text), spans)
 
 
 def test_special_tokens_in_literal_ranges_stay_text(pair):

@@ -1,15 +1,16 @@
 """Records to text and spans, and those to tokens: what the tasks on conversations share."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 
 from batchwell.errors import SpecError
+from batchwell_server.chat.bulk import render_in_bulk
 from batchwell_server.chat.checks import check_printed
-from batchwell_server.chat.loss import train_all, train_replies
+from batchwell_server.chat.loss import find_loss
 from batchwell_server.chat.messages import Message, Rejected, Tools
 from batchwell_server.chat.quoting import Quotes
 from batchwell_server.chat.spans import Span
@@ -23,14 +24,14 @@ from batchwell_server.tokenizer.vocabulary import Vocabulary
 Turns = str | list[Message]
 
 
-class Rendered(NamedTuple):
+class Rendered(msgspec.Struct, frozen=True):
     text: str
     # What is trained.
     spans: list[Span]
     # Where special tokens stay plain text.
-    literal: list[Span]
+    literal: list[Span] = msgspec.field(default_factory=list)
     # What to count for it, each under "noted.".
-    notes: list[str]
+    notes: list[str] = msgspec.field(default_factory=list)
 
 
 class Chat:
@@ -84,24 +85,31 @@ class Chat:
         """
         if self.joins:
             return self._join(prompt, response)
-        messages = self._messages(prompt, response, system)
+        messages, first = self._messages(prompt, response, system)
         template = self._template(tools)
         trace = template.trace(messages, tools)
-        if self._train_on == "all":
-            spans, notes = train_all(template, trace, messages, tools)
-        else:
-            first = len(messages) - (1 if isinstance(response, str) else len(response))
-            if self._train_on == "last":
-                replies = (index for index, message in enumerate(messages) if message["role"] == "assistant")
-                first = max(first, max(replies, default=0))
-            spans, notes = train_replies(template, trace, messages, first)
+        spans, notes = find_loss(template, trace, messages, tools, self._train_on, first)
         return self._rendered(trace.text, spans, notes, messages, tools, prompt=False)
+
+    def render_most(self, records: Iterable[tuple[Turns, Turns, str | None, Tools]]) -> dict[int, Rendered]:
+        """By index, what `render` gives for the records that can be rendered together, which is quicker."""
+        if self.joins:
+            return {}
+        conversations = []
+        for index, (prompt, response, system, tools) in enumerate(records):
+            messages, first = self._messages(prompt, response, system)
+            if not (tools or self._quotes.occur_in_conversation(messages, None)):
+                conversations.append((index, messages, first))
+        if not conversations:
+            return {}
+        rendered = render_in_bulk(self._template(None), self._train_on, conversations)
+        return {index: Rendered(text, spans) for index, text, spans in rendered}
 
     def render_prompt(self, prompt: Turns, system: str | None = None, tools: Tools = None) -> Rendered:
         """The text up to where the model starts to write. It has no spans."""
         if self.joins:
-            return self._join(prompt, "")._replace(spans=[])
-        messages = self._messages(prompt, [], system)
+            return msgspec.structs.replace(self._join(prompt, ""), spans=[])
+        messages, _ = self._messages(prompt, [], system)
         text = self._template(tools).trace(messages, tools, prompt=True).text
         check_printed(text, messages)
         return self._rendered(text, [], [], messages, tools, prompt=True)
@@ -140,13 +148,18 @@ class Chat:
             self._templates[with_tools] = _load_template(source, variables, tuple(self._vocabulary.added_ids))
         return self._templates[with_tools]
 
-    def _messages(self, prompt: Turns, response: Turns, system: str | None) -> list[Message]:
-        messages = [*_as_messages(prompt, "user"), *_as_messages(response, "assistant")]
+    def _messages(self, prompt: Turns, response: Turns, system: str | None) -> tuple[list[Message], int]:
+        """And the index at which the response starts."""
+        if isinstance(prompt, str):
+            prompt = [{"role": "user", "content": prompt}]
+        if isinstance(response, str):
+            response = [{"role": "assistant", "content": response}]
+        messages = prompt + response
         if not messages:
             raise Rejected("no_messages", "it has no message to render")
         if (system := system or self._system) and messages[0]["role"] not in ("system", "developer"):
             messages.insert(0, {"role": "system", "content": system})
-        return messages
+        return messages, len(messages) - len(response)
 
     def _rendered(
         self,
@@ -196,7 +209,3 @@ def _choose_sources(vocabulary: Vocabulary, chat_template: str | bool) -> dict[s
 def _load_template(source: str, variables: bytes, added_tokens: tuple[str, ...]) -> ChatTemplate:
     """Tasks come and go, while a template keeps its probe and its plans."""
     return ChatTemplate(source, msgspec.json.decode(variables), added_tokens)
-
-
-def _as_messages(turns: Turns, role: str) -> list[Message]:
-    return [{"role": role, "content": turns}] if isinstance(turns, str) else turns

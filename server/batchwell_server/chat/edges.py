@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass
 
 from batchwell_server.chat.messages import Rejected
+from batchwell_server.chat.placeholders import constants_of
 from batchwell_server.chat.spans import Span
 from batchwell_server.chat.tracing import Trace
 
@@ -43,6 +44,24 @@ class Edges:
             start, stop = next_start, next_stop
         stop = self._find_stop(text, start, stop, last=stop >= trace.end)
         return [*spans, (start, stop)] if start < stop else spans
+
+    def decisive_ends(self, trace: Trace) -> tuple[set[str], set[str]] | None:
+        """The first and the last characters by which a text could move what `trim` finds for placeholders.
+
+        `trim` matches strings at the edges of a turn, so a match gets into a text only through one of its
+        ends. None where it would look further: for a control token, or past a text for a header.
+        """
+        for ranges in () if self.tagged else trace.turns:
+            lead = constants_of(trace.text[slice(*ranges[0])])[0]
+            if len(ranges) > 1 or not self.closed or (self.headers and self.headers[-1] not in lead):
+                return None
+        sought = (*self.headers, *self.headers_after_tool, self.separator, self.last_separator, self.eos)
+        splits = {(one[:at], one[at], one[at + 1 :]) for one in sought for at in range(len(one))}
+        constants = constants_of(trace.text)
+        return (
+            {char for head, char, _ in splits if any(one.endswith(head) for one in constants[:-1])},
+            {char for _, char, tail in splits if any(one.startswith(tail) for one in constants[1:])},
+        )
 
     def _skip_header(self, text: str, start: int, stop: int, previous_role: str) -> int:
         headers = self.headers_after_tool if previous_role == "tool" else self.headers

@@ -7,10 +7,22 @@ from batchwell_server.chat.template import ChatTemplate
 from batchwell_server.chat.tracing import Trace
 
 
-def train_replies(
+def find_loss(
+    template: ChatTemplate, trace: Trace, messages: list[Message], tools: Tools, train_on: str, first: int
+) -> tuple[list[Span], list[str]]:
+    """The trained spans, and what to note of them. The response starts at message `first`."""
+    if train_on == "all":
+        return _train_all(template, trace, messages, tools)
+    if train_on == "last":
+        replies = (index for index, message in enumerate(messages) if message["role"] == "assistant")
+        first = max(first, max(replies, default=0))
+    return _train_replies(template, trace, messages, first)
+
+
+def _train_replies(
     template: ChatTemplate, trace: Trace, messages: list[Message], first: int
 ) -> tuple[list[Span], list[str]]:
-    """The spans of the replies from message `first` on, and what to note of them."""
+    """The spans of the replies from message `first` on."""
     written: list[Span] = []
     trained: list[Span] = []
     all_whole = True
@@ -36,10 +48,10 @@ def train_replies(
     return trained, notes
 
 
-def train_all(
+def _train_all(
     template: ChatTemplate, trace: Trace, messages: list[Message], tools: Tools
 ) -> tuple[list[Span], list[str]]:
-    """The whole text but for its messages of weight 0, and what to note of it."""
+    """The whole text but for its messages of weight 0."""
     notes = [] if check_printed(trace.text, messages) else ["reply_shortened"]
     left_out = []
     for index, message in enumerate(messages):

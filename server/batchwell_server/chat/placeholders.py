@@ -1,43 +1,22 @@
-"""Run a template on placeholders instead of text, so that the result holds for every text.
+"""Placeholders for a conversation's texts, and filling the texts into what was printed for them.
 
 A placeholder stands for any text that starts and ends with something other than white space. It is a real
-string, so that it passes through macros and blocks as text does. Every operation that Jinja has is watched:
-
-- Joining, printing, truth, type tests and stripping white space treat it as they would treat that text.
-- A search for a constant (`in`, `==`, `split`, `replace`, `startswith`, `endswith`) finds nothing, and leaves
-  a guard: the result holds only for texts in which it would have found nothing either.
-- Anything else raises `Revealing`.
+string, so that it passes through a template's macros and blocks as text does.
 """
 
-import operator
 import re
 import secrets
-from collections.abc import Callable
-from functools import wraps
-from typing import Any
+from collections.abc import Sequence
+from itertools import accumulate, chain, pairwise
 
-from jinja2 import Template, Undefined, nodes
-from jinja2.runtime import Context, Macro
-from jinja2.visitor import NodeTransformer
+import numpy as np
 
-from batchwell_server.chat.sandbox import DictMaker, GenerationTag, PublicNamespace, Sandbox, through
+from batchwell_server.chat.spans import Span
 
 # No template or record can hold it. It changes no result.
-_NONCE = secrets.token_hex(16)
+NONCE = secrets.token_hex(16)
 # Escaping for HTML or by `repr` would change the text too. They damage these marks, which shows.
-_PLACEHOLDER = re.compile(f"\ue000&{_NONCE}([0-9]+)\ue001")
-
-_TYPE_TESTS = {"defined", "undefined", "none", "boolean", "true", "false", "integer", "float", "number"}
-_TYPE_TESTS |= {"string", "mapping", "iterable", "sequence", "callable"}
-_FILTERS_OF_ANYTHING = {"default", "d", "string", "charge", "length or zero"}
-_FILTERS_OF_COLLECTIONS = {"first", "last", "length", "count", "list", "reverse", "items", "join", "map"}
-_FILTERS_OF_COLLECTIONS |= {"select", "reject", "selectattr", "rejectattr", "count steps", "collection"}
-_COMPARISONS = {
-    "eq": operator.eq,
-    "ne": operator.ne,
-    "in": lambda left, right: left in right,
-    "notin": lambda left, right: left not in right,
-}
+_PLACEHOLDER = re.compile(f"\ue000&{NONCE}([0-9]+)\ue001")
 
 
 class Revealing(Exception):
@@ -45,172 +24,54 @@ class Revealing(Exception):
 
 
 def placeholder(number: int) -> str:
-    return f"\ue000&{_NONCE}{number}\ue001"
+    """All are equally long, so that a search for the word in one can't find it in another."""
+    return f"\ue000&{NONCE}{number:03}\ue001"
 
 
-def parse(text: str) -> list[str | int]:
-    """The constants of a text, and the numbers of its placeholders.
+def constants_of(text: str) -> list[str]:
+    """What stands before, between and after the placeholders.
 
-    >>> parse(f"<a>{placeholder(7)}{placeholder(0)}")
-    ['<a>', 7, 0]
+    >>> constants_of(f"<a>{placeholder(7)}{placeholder(0)}.")
+    ['<a>', '', '.']
     """
-    parts = _PLACEHOLDER.split(text)
-    if any(_NONCE in constant for constant in parts[::2]):
-        raise Revealing
-    return [int(part) if index % 2 else part for index, part in enumerate(parts) if part]
+    return _PLACEHOLDER.split(text)[::2]
 
 
-class WatchingSandbox(Sandbox):
-    def __init__(self) -> None:
-        super().__init__()
-        # Texts with placeholders, each with a constant that it must not contain.
-        self.guards: set[tuple[str, str]] = set()
-        self.filters |= {"length or zero": len, "collection": _same, "constant": _same}
-        self.filters = {name: self._watch_filter(name, function) for name, function in self.filters.items()}
-        self.filters["compare"] = self._compare
-        self.tests = {
-            name: test if name in _TYPE_TESTS else _blind(test) for name, test in self.tests.items()
-        }
+class Stencil:
+    """A text with placeholders, and spans of it that move as it is filled in.
 
-    def load(self, tree: nodes.Template) -> Template:
-        return super().load(_Watches().visit(tree))
+    >>> Stencil(f"{placeholder(1)}: {placeholder(0)}!", [(0, len(placeholder(1)) + 1)]).fill(["Hi", "Ann"])
+    ('Ann: Hi!', [(0, 4)])
+    """
 
-    def getattr(self, obj: Any, attribute: str) -> Any:
-        if _is_hidden_text(obj) and attribute.startswith("format"):
+    def __init__(self, text: str, spans: Sequence[Span] = ()) -> None:
+        if any(NONCE in constant for constant in constants_of(text)):
             raise Revealing
-        return super().getattr(obj, attribute)
+        found = list(_PLACEHOLDER.finditer(text))
+        cuts = sorted({0, len(text), *chain(*spans, *(match.span() for match in found))})
+        piece_at = {cut: index for index, cut in enumerate(cuts)}
+        self._pieces = [text[start:stop] for start, stop in pairwise(cuts)]
+        self._placeholders = [(piece_at[match.start()], int(match[1])) for match in found]
+        self._spans = [(piece_at[start], piece_at[stop]) for start, stop in spans]
 
-    def getitem(self, obj: Any, argument: Any) -> Any:
-        _refuse_hidden(argument)
-        if _is_hidden_text(obj) and (not isinstance(argument, str) or argument.startswith("format")):
-            raise Revealing
-        return super().getitem(obj, argument)
+    def fill(self, texts: Sequence[str]) -> tuple[str, list[Span]]:
+        pieces = self._pieces.copy()
+        for piece, number in self._placeholders:
+            pieces[piece] = texts[number]
+        offsets = [0, *accumulate(map(len, pieces))]
+        return "".join(pieces), [(offsets[start], offsets[stop]) for start, stop in self._spans]
 
-    def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
-        if operator != "+":
-            _refuse_hidden(left, right)
-        return super().call_binop(context, operator, left, right)
-
-    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        owner, name = getattr(function, "__self__", None), getattr(function, "__name__", "")
-        named = [value for key, value in kwargs.items() if key not in ("_loop_vars", "_block_vars")]
-        if isinstance(function, Macro) or isinstance(owner, GenerationTag):
-            pass
-        elif function is PublicNamespace or isinstance(function, DictMaker):
-            _refuse_hidden(*(arg for arg in args if not isinstance(arg, dict)))
-        elif isinstance(owner, dict) and name in ("get", "items", "keys", "values"):
-            _refuse_hidden(*args[:1])
-        elif _is_hidden_text(owner) and not named:
-            self._watch_method(owner, name, args)
-        elif not (isinstance(owner, str) and name == "join" and not any(map(_is_hidden_text, args))):
-            _refuse_hidden(owner, *args, *named)
-        return super().call(context, function, *args, **kwargs)
-
-    def _watch_method(self, text: Any, name: str, args: tuple[Any, ...]) -> None:
-        if name in ("strip", "lstrip", "rstrip") and (not args or str(args[0]).isspace()):
-            return
-        if name not in ("split", "rsplit", "replace", "startswith", "endswith") or not args:
-            raise Revealing
-        self._guard(text, args[0])
-
-    def _watch_filter(self, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
-        @wraps(function)
-        def watched(*args: Any, **kwargs: Any) -> Any:
-            value, *others = args[1:] if hasattr(function, "jinja_pass_arg") else args
-            if name in ("trim", "replace") and _is_hidden_text(value) and not kwargs:
-                self._watch_method(value, "strip" if name == "trim" else name, tuple(others))
-            elif name in _FILTERS_OF_COLLECTIONS and not _is_hidden_text(value):
-                _refuse_hidden(*others, *kwargs.values())
-            elif name not in _FILTERS_OF_ANYTHING:
-                _refuse_hidden(value, *others, *kwargs.values())
-            return function(*args, **kwargs)
-
-        return watched
-
-    def _compare(self, left: Any, comparison: str, right: Any) -> Any:
-        if comparison in ("in", "notin"):
-            if _is_hidden_text(right):
-                self._guard(right, left)
-            else:
-                _refuse_hidden(left, None if isinstance(right, dict) else right)
-        elif left and right and isinstance(left, str) == isinstance(right, str):
-            text, other = (left, right) if _is_hidden_text(left) else (right, left)
-            if _is_hidden_text(text):
-                self._guard(text, other)
-            else:
-                _refuse_hidden(left, right)
-        return _COMPARISONS[comparison](left, right)
-
-    def _guard(self, text: Any, sought: Any) -> None:
-        if type(text) is not str or type(sought) is not str or sought in text or _NONCE in sought:
-            raise Revealing
-        self.guards.add((text, sought))
-
-
-class _Watches(NodeTransformer):
-    """Send through filters what Jinja compiles to plain Python."""
-
-    def visit_Compare(self, node: nodes.Compare) -> nodes.Node:
-        left, (first, *further) = node.expr, node.ops
-        is_length = isinstance(left, nodes.Filter) and left.name == "length"
-        if is_length and not further and first.expr == nodes.Const(0):
-            left.name = "length or zero"  # type: ignore[attr-defined]
-        self.generic_visit(node)
-        if not further and first.op in _COMPARISONS:
-            return through("compare", node.expr, nodes.Const(first.op), first.expr)
-        for operand in (node, *node.ops):
-            operand.expr = through("constant", operand.expr)  # type: ignore[attr-defined]
-        return node
-
-    def visit_Getitem(self, node: nodes.Getitem) -> nodes.Node:
-        self.generic_visit(node)
-        if isinstance(node.arg, nodes.Slice):
-            node.node = through("collection", node.node)
-        return node
-
-    def visit_Pair(self, node: nodes.Pair) -> nodes.Node:
-        self.generic_visit(node)
-        node.key = through("constant", node.key)
-        return node
-
-    def visit_Call(self, node: nodes.Call) -> nodes.Node:
-        self.generic_visit(node)
-        if node.dyn_args is not None:
-            node.dyn_args = through("collection", node.dyn_args)
-        return node
-
-    visit_Filter = visit_Test = visit_Call
-
-    def visit_Tuple(self, node: nodes.Tuple) -> nodes.Node:
-        # Unpacking a placeholder into its characters fails by itself, unless there are names for all of them.
-        if node.ctx != "load" and len(node.items) >= len(_NONCE):
-            raise Revealing
-        return self.generic_visit(node)
-
-
-def _same(value: Any) -> Any:
-    return value
-
-
-def _blind(test: Any) -> Callable[..., Any]:
-    @wraps(test)
-    def blind(*args: Any, **kwargs: Any) -> Any:
-        _refuse_hidden(*args, *kwargs.values())
-        return test(*args, **kwargs)
-
-    return blind
-
-
-def _is_hidden_text(value: Any) -> bool:
-    return isinstance(value, str) and _NONCE in value
-
-
-def _refuse_hidden(*values: Any) -> None:
-    """Raise unless these are plain data with no placeholder anywhere in them."""
-    for value in values:
-        if isinstance(value, dict):
-            _refuse_hidden(*value.values())
-        elif isinstance(value, list | tuple):
-            _refuse_hidden(*value)
-        elif _is_hidden_text(value) or not isinstance(value, str | int | float | range | Undefined | None):
-            raise Revealing
+    def fill_all(self, rows: Sequence[Sequence[str]]) -> tuple[list[str], list[list[Span]]]:
+        """`fill` for each row of texts, a piece at a time."""
+        columns = list(zip(*rows, strict=True))
+        pieces: list[Sequence[str]] = [[piece] * len(rows) for piece in self._pieces or [""]]
+        lengths = np.array([[0], *([len(piece)] for piece in self._pieces)]).repeat(len(rows), axis=1)
+        for piece, number in self._placeholders:
+            pieces[piece] = columns[number]
+            lengths[piece + 1] = list(map(len, columns[number]))
+        offsets = lengths.cumsum(axis=0)
+        spans = [
+            zip(offsets[start].tolist(), offsets[stop].tolist(), strict=True) for start, stop in self._spans
+        ]
+        by_row = list(map(list, zip(*spans, strict=True))) or [[] for _ in rows]
+        return list(map("".join, zip(*pieces, strict=True))), by_row

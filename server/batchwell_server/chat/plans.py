@@ -1,48 +1,48 @@
-"""Render a conversation without Jinja, by filling its texts into the plan of its shape.
+"""Render a conversation without Jinja, by filling its texts into the plan of its outline.
 
-A shape is all of a conversation but its texts: the roles, the other fields, and the white space at the ends
-of each text. Its plan is what the template prints for placeholders, and gives the trace that Jinja would.
+An outline is all of a conversation but its texts: the roles, the other fields, and the white space at the
+ends of each text. Its plan is what the template prints for placeholders, and gives the trace of Jinja itself.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate, count
+from itertools import chain, count, islice
 from typing import Any
 
 from batchwell.errors import SpecError
 from batchwell_server.chat.messages import REASONING_FIELDS, Message, Rejected
-from batchwell_server.chat.placeholders import Revealing, WatchingSandbox, parse, placeholder
-from batchwell_server.chat.tracing import Pieces, Trace, Tracer
+from batchwell_server.chat.placeholders import Revealing, Stencil, constants_of, placeholder
+from batchwell_server.chat.tracing import Trace, Tracer
+from batchwell_server.chat.watching import WatchingSandbox
 
 _TEXT_FIELDS = frozenset(("content", *REASONING_FIELDS))
-_MAX_SHAPES = 512
+_MAX_OUTLINES = 512
 _MAX_MESSAGES = 64
 _MAX_CONSTANT = 64
 # A template that prints a text more often is left to the sandbox's budget.
 _MAX_COPIES = 4
 
-_Shape = tuple[Any, ...]
+Outline = tuple[Any, ...]
 
 
-@dataclass(frozen=True)
-class _Plan:
-    # Its texts are constants, and gaps for the conversation's texts.
-    pieces: Pieces
-    # For each gap: its index, and that of the text that fills it.
-    gaps: list[tuple[int, int]]
-    # Constants and indices of texts that, joined, must not contain the string.
-    guards: list[tuple[list[str | int], str]]
+class Plan:
+    """`messages` have placeholders for texts, and `trace` is theirs. `guards` are a `WatchingSandbox`'s."""
+
+    def __init__(self, messages: list[Message], trace: Trace, guards: Iterable[tuple[str, str]]) -> None:
+        self.messages = messages
+        self.trace = trace
+        self.guards = [(Stencil(text), sought) for text, sought in guards]
+        self._stencil = Stencil(trace.text, [*chain(*trace.turns), (0, trace.end)])
 
     def fill(self, texts: list[str]) -> Trace | None:
-        for parts, sought in self.guards:
-            if sought in "".join([texts[part] if isinstance(part, int) else part for part in parts]):
+        """The trace for these texts, or None if a guard is against them."""
+        for searched, sought in self.guards:
+            if sought in searched.fill(texts)[0]:
                 return None
-        filled = self.pieces.texts.copy()
-        for gap, index in self.gaps:
-            filled[gap] = texts[index]
-        return self.pieces.join(filled)
+        text, (*ranges, (_, end)) = self._stencil.fill(texts)
+        remaining = iter(ranges)
+        return Trace(text, [list(islice(remaining, len(turn))) for turn in self.trace.turns], end)
 
 
 class Planner:
@@ -51,75 +51,73 @@ class Planner:
     def __init__(self, source: str, variables: Callable[[list[Message]], dict[str, Any]]) -> None:
         self._source = source
         self._variables = variables
-        self._seen: set[_Shape] = set()
-        self._plans: dict[_Shape, _Plan | None] = {}
+        self._seen: set[int] = set()
+        self._plans: dict[Outline, Plan | None] = {}
 
     def trace(self, messages: list[Message]) -> Trace | None:
         """The trace, or None where it takes Jinja."""
-        shape, texts = _take_apart(messages)
-        if not shape:
+        outline, texts = take_apart(messages)
+        # Planning costs more than rendering, so it waits until an outline comes again.
+        if hash(outline) not in self._seen:
+            if len(self._seen) == _MAX_OUTLINES:
+                self._seen.clear()
+            self._seen.add(hash(outline))
             return None
-        try:
-            plan = self._plans[shape]
-        except KeyError:
-            plan = self._meet(shape, messages, len(texts))
+        plan = self.plan(outline, messages)
         return plan.fill(texts) if plan else None
 
-    def _meet(self, shape: _Shape, messages: list[Message], text_count: int) -> _Plan | None:
-        """Planning costs more than rendering, so it waits until a shape comes again."""
-        if shape in self._seen:
-            self._plans[shape] = None
+    def plan(self, outline: Outline, messages: list[Message]) -> Plan | None:
+        """The plan of the outline of these messages, if it can have one."""
+        if outline not in self._plans:
+            if len(messages) > _MAX_MESSAGES or not all(map(_is_small, messages)):
+                return None
+            if len(self._plans) == _MAX_OUTLINES:
+                self._plans.clear()
+            self._plans[outline] = None
             with suppress(Revealing, Rejected, SpecError):
-                self._plans[shape] = self._plan(messages, text_count)
-        elif len(self._seen) == _MAX_SHAPES:
-            self._seen.clear()
-            self._plans.clear()
-        self._seen.add(shape)
-        return self._plans.get(shape)
+                self._plans[outline] = self._make_plan(messages)
+        return self._plans[outline]
 
     @cached_property
     def _watched(self) -> tuple[WatchingSandbox, Tracer]:
         sandbox = WatchingSandbox()
         return sandbox, Tracer(self._source, sandbox)
 
-    def _plan(self, messages: list[Message], text_count: int) -> _Plan:
+    def _make_plan(self, messages: list[Message]) -> Plan:
         sandbox, tracer = self._watched
         sandbox.guards.clear()
-        pieces = tracer.run(self._variables(_with_placeholders(messages)))
-        parsed = [parse(text) for text in pieces.texts]
-        parts = [part for text in parsed for part in text]
-        gaps = [(gap, part) for gap, part in enumerate(parts) if isinstance(part, int)]
-        if len(gaps) > _MAX_COPIES * text_count:
+        hidden = _with_placeholders(messages)
+        trace = tracer.run(self._variables(hidden))
+        _, texts = take_apart(messages)
+        if len(constants_of(trace.text)) - 1 > _MAX_COPIES * len(texts):
             raise Revealing
-        moved = [0, *accumulate(map(len, parsed))]
-        replies = [[(moved[start], moved[stop]) for start, stop in reply] for reply in pieces.replies]
-        constants = [part if isinstance(part, str) else "" for part in parts]
-        guards = [(parse(text), sought) for text, sought in sandbox.guards]
-        return _Plan(Pieces(constants, replies, moved[pieces.end]), gaps, guards)
+        return Plan(hidden, trace, sandbox.guards)
 
 
-def _take_apart(messages: list[Message]) -> tuple[_Shape, list[str]]:
-    """The shape, and the texts without the white space at their ends. No shape where it can have no plan."""
-    shape: list[Any] = []
+def take_apart(messages: list[Message]) -> tuple[Outline, list[str]]:
+    """The outline, and the texts without the white space at their ends."""
+    outline: list[Any] = []
     texts = []
-    for message in messages if len(messages) <= _MAX_MESSAGES else ():
+    for message in messages:
         for name, value in message.items():
-            shape.append(name)
             if type(value) is not str:
-                if type(value) not in (int, float, bool):
-                    return (), []
-                shape.append((repr(value),))
+                value = (repr(value),)
             elif name in _TEXT_FIELDS and (text := value.strip()):
                 texts.append(text)
-                if len(value) - len(text) > _MAX_CONSTANT:
-                    return (), []
-                shape.append(True if text is value else value.partition(text)[::2])
-            elif len(value) > _MAX_CONSTANT:
-                return (), []
-            else:
-                shape.append(value)
-        shape.append(None)
-    return tuple(shape), texts
+                value = True if text is value else value.partition(text)[::2]
+            outline += name, value
+        outline.append(None)
+    return tuple(outline), texts
+
+
+def _is_small(message: Message) -> bool:
+    """Whether all of it but its texts is numbers and short strings."""
+    return all(
+        len(value) - len(value.strip()) * (name in _TEXT_FIELDS) <= _MAX_CONSTANT
+        if type(value) is str
+        else type(value) in (int, float, bool)
+        for name, value in message.items()
+    )
 
 
 def _with_placeholders(messages: list[Message]) -> list[Message]:

@@ -79,10 +79,10 @@ def find_dialect(render: Callable[[Dialect, list[Message], Tools, bool], Trace],
 def find_edges(render: Render, added_tokens: Collection[str], eos: str, tagged: bool) -> Edges:
     control_token = re.compile(rf"\s*(?:{any_of(filter(str.strip, added_tokens)).pattern})")
     trace = render(TALK, None, False)
-    if len(trace.replies) != 2 or not all(trace.replies):
+    if len(trace.turns) != 2 or not all(trace.turns):
         how = "have tags around each reply" if tagged else "print the replies one by one from a loop"
         raise Rejected("untraceable", f"the chat template doesn't {how}")
-    turns = [trace.text[reply[0][0] : reply[-1][1]] for reply in trace.replies]
+    turns = [trace.text[reply[0][0] : reply[-1][1]] for reply in trace.turns]
     # A prompt may close the reasoning that a reply fills. Only such a reply shows the bare header then.
     samples = [trace]
     with suppress(Rejected):
@@ -127,13 +127,13 @@ def _generation_prompt(render: Render, messages: list[Message], tools: Tools) ->
 
 def _find_headers(prompt: str, trace: Trace, samples: list[Trace]) -> tuple[str, ...] | None:
     """What the prompt supplies of the samples' turns. None if it doesn't lead to the trace's last reply."""
-    text, start = trace.text, trace.replies[-1][0][0]
+    text, start = trace.text, trace.turns[-1][0][0]
     lead = _WRITTEN.split(text[start:])[0]
     # The turn before may have printed some of the prompt, or all of it.
     printed = max(count for count in range(len(prompt) + 1) if text.endswith(prompt[:count], 0, start))
     if prompt and printed == len(prompt) and not lead.startswith(prompt):
         return ()
-    turns = [sample.text[reply[0][0] :] for sample in samples for reply in sample.replies if reply]
+    turns = [sample.text[reply[0][0] :] for sample in samples for reply in sample.turns if reply]
     for rest in (prompt, prompt[printed:]):
         if shared := {_shared_start(rest, turn) for turn in turns} - {""}:
             return _longest_first(rest, min(shared, key=len))
@@ -146,9 +146,9 @@ def _find_headers_after_tool(render: Render, headers: tuple[str, ...]) -> tuple[
         trace = render(TOOL_TALK, TOOLS, False)
     except Rejected:
         return headers
-    if not (trace.replies and trace.replies[-1]):
+    if not (trace.turns and trace.turns[-1]):
         return headers
-    own = _find_headers(prompt, trace, [replace(trace, replies=trace.replies[-1:])])
+    own = _find_headers(prompt, trace, [replace(trace, turns=trace.turns[-1:])])
     return _longest_first(*own or (), *headers)
 
 

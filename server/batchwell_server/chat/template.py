@@ -29,14 +29,15 @@ class ChatTemplate:
         self._added_tokens = added_tokens
         self._tracer = Tracer(source, Sandbox())
         self._dialect, self._probe_tools = self._find_dialect()
-        self._planners = [
+        self.planner, self._prompt_planner = [
             Planner(source, partial(self._variables_for, self._dialect, tools=None, prompt=prompt))
             for prompt in (False, True)
         ]
 
     def trace(self, messages: list[Message], tools: Tools = None, prompt: bool = False) -> Trace:
         """The text that `apply_chat_template` gives, with or without the generation prompt."""
-        planned = None if tools else self._planners[prompt].trace(messages)
+        planner = self._prompt_planner if prompt else self.planner
+        planned = None if tools else planner.trace(messages)
         return planned or self._run(self._dialect, messages, tools, prompt)
 
     def replies(self, trace: Trace, messages: list[Message]) -> list[Reply]:
@@ -93,8 +94,7 @@ class ChatTemplate:
         return self._run(self._dialect, messages, tools or self._probe_tools, prompt)
 
     def _run(self, dialect: Dialect, messages: list[Message], tools: Tools, prompt: bool) -> Trace:
-        pieces = self._tracer.run(self._variables_for(dialect, messages, tools, prompt))
-        return pieces.join(pieces.texts)
+        return self._tracer.run(self._variables_for(dialect, messages, tools, prompt))
 
     def _variables_for(
         self, dialect: Dialect, messages: list[Message], tools: Tools, prompt: bool
@@ -108,7 +108,7 @@ class ChatTemplate:
 
 def _find_replies(trace: Trace, messages: list[Message], edges: Edges) -> list[Reply]:
     replies = []
-    for turn, group in enumerate(group_messages(messages, len(trace.replies))):
+    for turn, group in enumerate(group_messages(messages, len(trace.turns))):
         previous_role = messages[group[0] - 1]["role"] if group[0] else ""
-        replies.append(Reply(group, edges.trim(trace, trace.replies[turn], previous_role)))
+        replies.append(Reply(group, edges.trim(trace, trace.turns[turn], previous_role)))
     return replies

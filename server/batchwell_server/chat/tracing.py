@@ -8,7 +8,7 @@ known by the role of the loop's item, not by its identity, since some templates 
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import Any
 
 from jinja2 import TemplateSyntaxError, nodes
 from jinja2.visitor import NodeTransformer
@@ -24,23 +24,9 @@ class Trace:
     text: str
     # For each turn of the assistant: what it printed or, where the template has tags, what it tagged.
     # A turn has several ranges where it prints another message in its midst, such as a tool's result.
-    replies: list[list[Span]]
+    turns: list[list[Span]]
     # Where the last turn of any role ends. The generation prompt follows.
     end: int
-
-
-class Pieces(NamedTuple):
-    """A trace that counts in pieces of text, not in characters."""
-
-    texts: list[str]
-    replies: list[list[Span]]
-    end: int
-
-    def join(self, texts: list[str]) -> Trace:
-        """The trace, with these texts in place of its own."""
-        offsets = [0, *accumulate(map(len, texts))]
-        replies = [[(offsets[start], offsets[stop]) for start, stop in reply] for reply in self.replies]
-        return Trace("".join(texts), replies, offsets[self.end])
 
 
 class Tracer:
@@ -56,7 +42,7 @@ class Tracer:
             line = f", line {error.lineno}," if isinstance(error, TemplateSyntaxError) else ""
             raise SpecError(f"The chat template{line} is not valid Jinja: {error}. Correct it.") from error
 
-    def run(self, variables: dict[str, Any]) -> Pieces:
+    def run(self, variables: dict[str, Any]) -> Trace:
         results = (message.get("tool_responses") for message in variables["messages"])
         log = _Log({id(result) for given in results if isinstance(given, list) for result in given})
         allowed = Budget.of(variables)
@@ -64,7 +50,7 @@ class Tracer:
         try:
             length = 0
             for text in self._template.generate(variables):
-                log.texts.append(text)
+                log.pieces.append(text)
                 allowed.allow(length := length + len(text))
         except (SpecError, MemoryError):
             raise
@@ -74,15 +60,20 @@ class Tracer:
         finally:
             _log.reset(log_token)
             budget.reset(budget_token)
-        replies, end = log.turns()
-        return Pieces(log.texts, log.tags_of(replies) if self.tagged else replies, end)
+        turns, end = log.turns()
+        turns = log.tags_of(turns) if self.tagged else turns
+        offsets = [0, *accumulate(map(len, log.pieces))]
+        turns = [[(offsets[start], offsets[stop]) for start, stop in turn] for turn in turns]
+        return Trace("".join(log.pieces), turns, offsets[end])
 
 
 @dataclass
 class _Log:
+    """What a rendering has printed. It counts in pieces of text, not in characters."""
+
     # The ids of the results that stand in an assistant's `tool_responses`. They are no words of its own.
     results: set[int]
-    texts: list[str] = field(default_factory=list)
+    pieces: list[str] = field(default_factory=list)
     # Pieces printed so far, the depth of the loop, and the role of its new item if that is a message.
     entries: list[tuple[int, int, Any]] = field(default_factory=list)
     tags: list[Span] = field(default_factory=list)
@@ -90,7 +81,7 @@ class _Log:
 
     def turns(self) -> tuple[list[list[Span]], int]:
         """The pieces of each assistant turn that printed something, and the end of the last turn."""
-        replies: list[list[Span]] = []
+        turns: list[list[Span]] = []
         open_turns: list[tuple[int, Any]] = []
         end = 0
         stops = [entry[0] for entry in self.entries[1:]]
@@ -98,34 +89,34 @@ class _Log:
             while open_turns and open_turns[-1][0] >= depth:
                 open_turns.pop()
             if role == "assistant" and not open_turns:
-                replies.append([])
+                turns.append([])
             if role is not None:
                 open_turns.append((depth, role))
             if not open_turns:
                 continue
             end = end if self._blank(start, stop) else stop
             if all(role == "assistant" for _, role in open_turns):
-                ranges = replies[-1]
+                ranges = turns[-1]
                 if ranges and self._blank(ranges[-1][1], start):
                     start = ranges.pop()[0]
                 ranges.append((start, stop))
-        return [reply for reply in replies if not all(self._blank(*piece) for piece in reply)], end
+        return [turn for turn in turns if not all(self._blank(*span) for span in turn)], end
 
-    def tags_of(self, replies: list[list[Span]]) -> list[list[Span]]:
+    def tags_of(self, turns: list[list[Span]]) -> list[list[Span]]:
         """The tags by turn. One that follows a turn, as around a final eos, belongs to that turn."""
-        tags = [(start, stop) for start, stop in self.tags if any(self.texts[start:stop])]
-        if not replies:
+        tags = [(start, stop) for start, stop in self.tags if any(self.pieces[start:stop])]
+        if not turns:
             return [[tag] for tag in tags]
-        grouped: list[list[Span]] = [[] for _ in replies]
+        grouped: list[list[Span]] = [[] for _ in turns]
         turn = 0
         for tag in tags:
-            while turn + 1 < len(replies) and replies[turn + 1][0][0] <= tag[0]:
+            while turn + 1 < len(turns) and turns[turn + 1][0][0] <= tag[0]:
                 turn += 1
             grouped[turn].append(tag)
         return grouped
 
     def _blank(self, start: int, stop: int) -> bool:
-        return not any(text and not text.isspace() for text in self.texts[start:stop])
+        return not any(text and not text.isspace() for text in self.pieces[start:stop])
 
 
 _log: ContextVar[_Log] = ContextVar("log")
@@ -138,17 +129,17 @@ def _enter_turn(item: Any, depth: int, *indexed: Any) -> None:
     if type(item) is int:
         candidates = [items[item] for items in indexed if isinstance(items, list) and 0 <= item < len(items)]
     role = next((found["role"] for found in candidates if isinstance(found, dict) and "role" in found), None)
-    log.entries.append((len(log.texts), depth, "tool" if id(item) in log.results else role))
+    log.entries.append((len(log.pieces), depth, "tool" if id(item) in log.results else role))
 
 
 def _open_tag(_: None) -> None:
     log = _log.get()
-    log.open_tag = len(log.texts)
+    log.open_tag = len(log.pieces)
 
 
 def _close_tag(_: None) -> None:
     log = _log.get()
-    log.tags.append((log.open_tag, len(log.texts)))
+    log.tags.append((log.open_tag, len(log.pieces)))
 
 
 def _hook(name: str, *args: nodes.Expr) -> nodes.Node:

@@ -1,11 +1,12 @@
 """`sft`: conversations in the model's chat template, with loss on what the assistant writes."""
 
 import json
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
-from batchwell_server.chat.chat import Chat, Rendered, Turns
+from batchwell_server.chat.chat import Chat, Turns
 from batchwell_server.chat.messages import Message, Rejected, functions_of
 from batchwell_server.core.examples import Examples
 from batchwell_server.sources.chunk import Chunk, Shape
@@ -60,29 +61,31 @@ class Sft(Task[SftOptions]):
     def encode(self, chunk: Chunk, tokenizer: Tokenizer) -> Examples:
         if "input_ids" in chunk.columns:
             return pass_through(chunk, self.vocabulary)
-        absent = [None] * len(chunk)
-        roles = ("messages", "prompt", "response", *_CONTEXT)
-        columns = [chunk.columns.get(role, absent) for role in roles]
-        kept: list[int] = []
-        rendered: list[Rendered] = []
-        references: list[str] = []
-        for index, (messages, prompt, response, system, tools) in enumerate(zip(*columns, strict=True)):
+        context = [chunk.columns.get(role, [None] * len(chunk)) for role in _CONTEXT]
+        records = list(zip(*self._prompts_and_responses(chunk), *context, strict=True))
+        rendered = {} if self.generate else self.chat.render_most(records)
+        for index, (prompt, response, system, tools) in enumerate(records):
             try:
                 if self.generate:
-                    prompt, response = (prompt, response) if messages is None else _without_answer(messages)
-                    rendered.append(self.chat.render_prompt(prompt, system, tools))
-                    references.append(_reference(response or ""))
-                elif messages is None:
-                    rendered.append(self.chat.render(prompt, response, system, tools))
-                else:
-                    rendered.append(self.chat.render([], messages, system, tools))
+                    rendered[index] = self.chat.render_prompt(prompt, system, tools)
+                elif index not in rendered:
+                    rendered[index] = self.chat.render(prompt, response, system, tools)
             except Rejected as fault:
                 chunk.reject(index, fault.reason, fault.cause)
-            else:
-                kept.append(index)
-        tokens = self.chat.encode(rendered, tokenizer, chunk.counts, prompts=self.generate)
-        answers = np.array(references, object) if self.generate else None
-        return Examples((tokens,), chunk.records[kept], references=answers)
+        kept = sorted(rendered)
+        in_order = [rendered[index] for index in kept]
+        tokens = self.chat.encode(in_order, tokenizer, chunk.counts, prompts=self.generate)
+        if not self.generate:
+            return Examples((tokens,), chunk.records[kept])
+        references = np.array([_reference(records[index][1]) for index in kept], object)
+        return Examples((tokens,), chunk.records[kept], references=references)
+
+    def _prompts_and_responses(self, chunk: Chunk) -> Iterable[Sequence[Any]]:
+        if "messages" not in chunk.columns:
+            return chunk.columns["prompt"], chunk.columns.get("response", [None] * len(chunk))
+        if self.generate:
+            return zip(*map(_without_answer, chunk.columns["messages"]), strict=True)
+        return [[]] * len(chunk), chunk.columns["messages"]
 
 
 def _without_answer(messages: list[Message]) -> tuple[list[Message], list[Message]]:
@@ -91,8 +94,10 @@ def _without_answer(messages: list[Message]) -> tuple[list[Message], list[Messag
     return (messages[:-1], messages[-1:]) if answered else (messages, [])
 
 
-def _reference(response: Turns) -> str:
+def _reference(response: Turns | None) -> str:
     """The words of the answer or, where it only calls tools, the calls as JSON."""
+    if not response:
+        return ""
     if isinstance(response, str):
         return response
     reply = response[0]

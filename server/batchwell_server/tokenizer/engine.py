@@ -1,13 +1,13 @@
 """What the engines have in common."""
 
-import itertools
 import re
 from collections.abc import Iterable, Sequence
+from itertools import chain
 from typing import Protocol
 
 import numpy as np
 
-from batchwell_server.core.arrays import Bools, Ints
+from batchwell_server.core.arrays import Bools, Ints, starts_of
 from batchwell_server.core.tokens import Tokens, concatenate
 
 # Sorted (start, stop) ranges of the characters of one text.
@@ -28,7 +28,7 @@ class Engine(Protocol):
 
 def from_lists(ids: Sequence[Sequence[int]]) -> Tokens:
     lengths = np.fromiter(map(len, ids), np.int64)
-    return Tokens.of(lengths, ids=np.fromiter(itertools.chain.from_iterable(ids), np.uint32))
+    return Tokens.of(lengths, ids=np.fromiter(chain.from_iterable(ids), np.uint32))
 
 
 def lay_end_to_end(spans: Sequence[Spans], sizes: Ints) -> Ints:
@@ -38,9 +38,9 @@ def lay_end_to_end(spans: Sequence[Spans], sizes: Ints) -> Ints:
     [[1, 3], [7, 9]]
     """
     counts = np.fromiter(map(len, spans), np.int64)
-    ranges = np.array([span for text_spans in spans for span in text_spans], np.int64).reshape(-1, 2)
+    ranges = np.fromiter(chain.from_iterable(chain.from_iterable(spans)), np.int64).reshape(-1, 2)
     ranges = np.minimum(ranges, np.repeat(sizes, counts)[:, None])
-    ranges += np.repeat(np.cumsum(sizes) - sizes, counts)[:, None]
+    ranges += np.repeat(starts_of(sizes), counts)[:, None]
     filled: Ints = ranges[ranges[:, 0] < ranges[:, 1]]
     return filled
 

@@ -9,11 +9,10 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from batchwell_server.core.arrays import Ints, starts_of, sum_each
 from batchwell_server.core.tokens import Tokens, concatenate
 from batchwell_server.tokenizer.bundle import TokenizerBundle
-from batchwell_server.tokenizer.engine import Spans, lay_end_to_end, overlapping, replace_sequences
-from batchwell_server.tokenizer.spelling import spell
+from batchwell_server.tokenizer.engine import Spans, replace_sequences
+from batchwell_server.tokenizer.offsets import Offsets
 from batchwell_server.tokenizer.tokenizers_engine import TokenizersEngine
 
 # Where the regular expressions of `fastokens` (PCRE2) and of `tokenizers` (Oniguruma) disagree: one character
@@ -54,23 +53,8 @@ class FastEngine:
             return concatenate([self.encode(texts[:half]), self.encode(texts[half:])])
 
     def encode_spans(self, texts: Sequence[str], spans: Sequence[Spans]) -> Tokens:
-        """Where the tokens spell the text byte for byte, their lengths are the offsets."""
         tokens = self.encode(texts)
-        spelled = self._spellings.take(tokens.flat("ids"))
-        sizes = sum_each(spelled.lengths, tokens.lengths)
-        letters = spelled.flat("bytes").tobytes()
-        byte_spans, misspelled = [], []
-        for index, (text, start, size) in enumerate(
-            zip(texts, starts_of(sizes).tolist(), sizes.tolist(), strict=True)
-        ):
-            encoded = text.encode()
-            if len(encoded) == size and letters.startswith(encoded, start):
-                byte_spans.append(spans[index] if size == len(text) else _in_bytes(text, spans[index]))
-            else:
-                byte_spans.append(())
-                misspelled.append(index)
-        stops: Ints = np.cumsum(spelled.lengths)
-        trained = overlapping(stops - spelled.lengths, stops, lay_end_to_end(byte_spans, sizes))
+        trained, misspelled = self._offsets.mark(tokens, texts, spans)
         tokens = tokens.with_columns(trained=trained)
         if not misspelled:
             return tokens
@@ -97,11 +81,5 @@ class FastEngine:
         return TokenizersEngine(self._bundle)
 
     @cached_property
-    def _spellings(self) -> Tokens:
-        spellings = spell(self._bundle.vocabulary)
-        lengths = np.fromiter(map(len, spellings), np.int64)
-        return Tokens.of(lengths, bytes=np.frombuffer(b"".join(spellings), np.uint8))
-
-
-def _in_bytes(text: str, spans: Spans) -> Spans:
-    return [(len(text[:start].encode()), len(text[:stop].encode())) for start, stop in spans]
+    def _offsets(self) -> Offsets:
+        return Offsets(self._bundle)

@@ -1,0 +1,70 @@
+"""Render all conversations of one outline at once, with spans that are found and checked only for its plan.
+
+What the checks find for placeholders, they would find for any texts. So a plan that passes them with nothing
+to note speaks for its conversations, but for those in which a text could move the edge of a reply.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
+from itertools import compress
+from typing import NamedTuple
+
+from batchwell_server.chat.loss import find_loss
+from batchwell_server.chat.messages import Message, Rejected
+from batchwell_server.chat.placeholders import Stencil
+from batchwell_server.chat.plans import Outline, Plan, take_apart
+from batchwell_server.chat.spans import Span
+from batchwell_server.chat.template import ChatTemplate
+
+
+class _PlannedLoss(NamedTuple):
+    # The plan's text, with its trained spans.
+    stencil: Stencil
+    # It doesn't hold for a text that starts with one of the first, or ends in one of the second.
+    decisive_ends: tuple[set[str], set[str]]
+
+
+def render_in_bulk(
+    template: ChatTemplate, train_on: str, conversations: Iterable[tuple[int, list[Message], int]]
+) -> Iterator[tuple[int, str, list[Span]]]:
+    """The number, text and trained spans of the conversations that a plan speaks for.
+
+    Each is given by its number, its messages and the index of the first message of its response.
+    """
+    groups: dict[tuple[Outline, int], list[tuple[int, list[Message], list[str]]]] = defaultdict(list)
+    for number, messages, first in conversations:
+        outline, texts = take_apart(messages)
+        groups[outline, first].append((number, messages, texts))
+    for (outline, first), group in groups.items():
+        numbers, (messages, *others), rows = zip(*group, strict=True)
+        plan = template.planner.plan(outline, messages) if others else None
+        if plan and (loss := _plan_loss(template, plan, train_on, first)):
+            filled = zip(numbers, *loss.stencil.fill_all(rows), strict=True)
+            yield from compress(filled, _holds_for(plan, loss, rows))
+
+
+@lru_cache(maxsize=1024)
+def _plan_loss(template: ChatTemplate, plan: Plan, train_on: str, first: int) -> _PlannedLoss | None:
+    if train_on == "all" and any("weight" in message for message in plan.messages):
+        return None
+    try:
+        spans, notes = find_loss(template, plan.trace, plan.messages, None, train_on, first)
+    except Rejected:
+        return None
+    ends = (set[str](), set[str]()) if train_on == "all" else template.edges.decisive_ends(plan.trace)
+    return _PlannedLoss(Stencil(plan.trace.text, spans), ends) if ends and not notes else None
+
+
+def _holds_for(plan: Plan, loss: _PlannedLoss, rows: tuple[list[str], ...]) -> list[bool]:
+    holds = [True] * len(rows)
+    firsts, lasts = loss.decisive_ends
+    for column in zip(*rows, strict=True):
+        holds = [
+            held and text[0] not in firsts and text[-1] not in lasts
+            for held, text in zip(holds, column, strict=True)
+        ]
+    for searched, sought in plan.guards:
+        texts, _ = searched.fill_all(rows)
+        holds = [held and sought not in text for held, text in zip(holds, texts, strict=True)]
+    return holds

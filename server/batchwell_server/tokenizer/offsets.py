@@ -1,0 +1,99 @@
+"""Which tokens overlap a span, for an engine that gives no offsets.
+
+Where the tokens spell their text byte for byte, their widths tell where each one lies.
+"""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from batchwell_server.core.arrays import Bools, Ints
+from batchwell_server.core.tokens import Tokens
+from batchwell_server.tokenizer.bundle import TokenizerBundle
+from batchwell_server.tokenizer.engine import Spans, lay_end_to_end
+from batchwell_server.tokenizer.spelling import spell
+
+# The steps before the model that add nothing to ASCII text, and change none of it.
+_HARMLESS_STEPS = {"Sequence", "NFC", "Split", "Digits"}
+# How a byte-level vocabulary names the ASCII bytes that aren't printable.
+_BYTE_NAME = re.compile("[\u0100-\u0121]")
+
+
+class _Model(msgspec.Struct):
+    type: str
+    unk_token: str | None = None
+    byte_fallback: bool = False
+    continuing_subword_prefix: str | None = None
+    end_of_word_suffix: str | None = None
+
+
+class _Definition(msgspec.Struct):
+    """The small parts of a `tokenizer.json`."""
+
+    normalizer: Any
+    pre_tokenizer: Any
+    model: _Model
+
+
+class Offsets:
+    def __init__(self, bundle: TokenizerBundle) -> None:
+        spellings = spell(bundle.vocabulary)
+        widths = np.fromiter(map(len, spellings), np.int64)
+        self._spellings = Tokens.of(widths, bytes=np.frombuffer(b"".join(spellings), np.uint8))
+        self._adds_nothing = _adds_nothing_to_ascii(bundle, spellings)
+
+    def mark(self, tokens: Tokens, texts: Sequence[str], spans: Sequence[Spans]) -> tuple[Bools, list[int]]:
+        """The `trained` column, and the texts for which it is void as their tokens don't spell them."""
+        ids = tokens.flat("ids")
+        offsets = np.zeros(len(ids) + 1, np.int64)
+        self._spellings.lengths.take(ids).cumsum(out=offsets[1:])
+        sizes = np.diff(offsets[tokens.lengths.cumsum()], prepend=0)
+
+        # Tokens that can only leave bytes out spell their text if they are as long as it is.
+        is_ascii = np.fromiter(map(str.isascii, texts), bool)
+        certain = self._adds_nothing & is_ascii & (sizes == np.fromiter(map(len, texts), np.int64))
+        doubted = np.flatnonzero(~certain)
+        spelled = self._spellings.take(tokens.take(doubted).flat("ids")).flat("bytes").tobytes()
+        byte_spans, misspelled, start = list(spans), [], 0
+        for index, stop in zip(doubted.tolist(), sizes[doubted].cumsum().tolist(), strict=True):
+            if spelled[start:stop] != texts[index].encode():
+                misspelled.append(index)
+            elif not is_ascii[index]:
+                byte_spans[index] = _in_bytes(texts[index], spans[index])
+            start = stop
+        return _cover(offsets, lay_end_to_end(byte_spans, sizes)), misspelled
+
+
+def _adds_nothing_to_ascii(bundle: TokenizerBundle, spellings: list[bytes]) -> bool:
+    """Whether it is a byte-level BPE whose tokens spell no more of an ASCII text than they stand for."""
+    definition = msgspec.json.decode(bundle.content, type=_Definition)
+    model, vocabulary = definition.model, bundle.vocabulary
+    steps = msgspec.json.encode([definition.normalizer, definition.pre_tokenizer]).decode()
+    others = [step for step in re.findall(r'"type":"(\w+)"', steps) if step not in _HARMLESS_STEPS]
+    return (
+        (others, model.type) == (["ByteLevel"], "BPE")
+        and '"add_prefix_space":true' not in steps
+        and not (model.unk_token or model.byte_fallback)
+        and not (model.continuing_subword_prefix or model.end_of_word_suffix)
+        and ("Ġ" in vocabulary.ids and spellings[vocabulary.ids["Ġ"]] == b" ")
+        and not any(map(_BYTE_NAME.search, vocabulary.added_ids))
+    )
+
+
+def _in_bytes(text: str, spans: Spans) -> Spans:
+    return [(len(text[:start].encode()), len(text[:stop].encode())) for start, stop in spans]
+
+
+def _cover(offsets: Ints, ranges: Ints) -> Bools:
+    """Which of the tokens between these offsets overlap one of the ranges.
+
+    >>> _cover(np.array([0, 2, 5, 6]), np.array([[3, 5]]))
+    array([False,  True, False])
+    """
+    borders = np.searchsorted(offsets, ranges)
+    borders[:, 0] -= offsets[borders[:, 0]] > ranges[:, 0]
+    lengths = np.diff(np.maximum.accumulate(borders.ravel()), prepend=0, append=len(offsets) - 1)
+    return np.repeat(np.arange(len(lengths)) % 2 == 1, lengths)
