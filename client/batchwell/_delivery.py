@@ -84,15 +84,11 @@ class Delivery:
 
     def _batches(self, run: Run, fingerprint: Mapping[str, str]) -> Iterator[Batch]:
         """The run is expanded when its first batch is asked for, and each batch's tensors in their turn."""
-        expanded, contents = expand_run(run), Contents(run)
-        columns = map(self._to_tensors, run.tensors, expanded.values())
-
-        def to_batch(index: int, *values: Any) -> Batch:
-            batch = Batch(zip(expanded, values, strict=True))
+        columns, contents = expand_run(run, self._to_tensors), Contents(run)
+        for index, values in enumerate(zip(*columns.values(), strict=True)):
+            batch = Batch(zip(columns, values))  # noqa: B905
             batch.info = Info(contents, index, fingerprint)
-            return batch
-
-        yield from map(to_batch, range(len(run.steps)), *columns)
+            yield batch
 
     def _to_tensors(self, tensor: Tensor, values: Iterator[Any]) -> Iterator[Any]:
         convert = self._place if self._pins or self._device else torch.from_numpy

@@ -6,7 +6,9 @@ would outgrow the processor's cache, and be held in memory by any one of its bat
 
 import functools
 import itertools
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterable, Iterator
+from operator import methodcaller
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +18,8 @@ from batchwell.errors import BatchwellError
 from batchwell.v1 import run_pb2
 
 Array = NDArray[Any]
+# What becomes of a tensor's values, such as torch tensors of its arrays.
+Convert = Callable[[run_pb2.Tensor, Iterator[Any]], Iterator[Any]]
 
 _NUMPY_TYPES = {name: name for name in ("int64", "int32", "bool", "float64", "float32", "float16")} | {
     "bfloat16": "float32",  # numpy has none.
@@ -33,26 +37,16 @@ class Intervals(NamedTuple):
     dtype: str
 
 
-def expand_run(run: run_pb2.Run) -> dict[str, Iterator[Any]]:
+def expand_run(run: run_pb2.Run, convert: Convert = lambda _, values: values) -> dict[str, Iterator[Any]]:
     """For each key, its value in each batch in turn: a new array, a plain int or bool, or `Intervals`."""
+    batches = len(run.steps)
     wholes: dict[str, Array] = {}
     values: dict[str, Iterator[Any]] = {}
-    for tensor in run.tensors if run.steps else ():
-        if tensor.dtype not in _NUMPY_TYPES or not tensor.WhichOneof("encoding"):
-            raise BatchwellError(f'"{tensor.name}" came in a form that this client lacks. Upgrade batchwell.')
-        if tensor.HasField("intervals"):
-            values[tensor.name] = _split_intervals(tensor, _read_shapes(tensor, len(run.steps)))
-            continue
-        dtype = _NUMPY_TYPES[tensor.dtype]
-        if tensor.HasField("selection") and _leaves_out_little(tensor.selection):
-            source = wholes[tensor.selection.tensor]
-            values[tensor.name] = _split_with_holes(source, tensor, len(run.steps), dtype)
-            continue
-        whole = wholes[tensor.name] = _expand(tensor, wholes)
-        if tensor.dtype.startswith("python"):
-            values[tensor.name] = iter(whole.astype(dtype).tolist())
+    for tensor in run.tensors if batches else ():
+        if first := tensor.same_as:
+            values[first], values[tensor.name] = itertools.tee(values[first])
         else:
-            values[tensor.name] = _split(whole, _read_shapes(tensor, len(run.steps)), dtype)
+            values[tensor.name] = convert(tensor, _expand_tensor(tensor, batches, wholes))
     return values
 
 
@@ -72,30 +66,35 @@ def _read_int64(integers: run_pb2.Integers) -> Array:
     return read_integers(integers).astype(np.int64)
 
 
-def _expand(tensor: run_pb2.Tensor, earlier: dict[str, Array]) -> Array:
-    match tensor.WhichOneof("encoding"):
-        case "ramps":
-            return _expand_ramps(tensor.ramps)
-        case "scatter":
-            return _expand_scatter(tensor.scatter)
+def _expand_tensor(tensor: run_pb2.Tensor, batches: int, wholes: dict[str, Array]) -> Iterator[Any]:
+    """`wholes` has the run's earlier tensors in one piece, and gets this one."""
+    dtype, encoding = _NUMPY_TYPES.get(tensor.dtype), tensor.WhichOneof("encoding")
+    if dtype is None or encoding is None:
+        raise BatchwellError(f'"{tensor.name}" came in a form that this client lacks. Upgrade batchwell.')
+    match encoding:
+        case "intervals":
+            return _split_intervals(tensor, batches)
         case "selection":
-            return _expand_selection(tensor.selection, earlier[tensor.selection.tensor])
-    return read_integers(tensor.integers)
+            return _split_selection(tensor, wholes[tensor.selection.tensor], _cuts_of(tensor, batches), dtype)
+        case "ramps":
+            whole = _expand_ramps(tensor.ramps)
+        case "scatter":
+            whole = _expand_scatter(tensor.scatter)
+        case _:
+            whole = read_integers(tensor.integers)
+    wholes[tensor.name] = whole
+    if tensor.dtype.startswith("python"):
+        return iter(whole.astype(dtype).tolist())
+    return _split(whole, _cuts_of(tensor, batches), dtype)
 
 
 def _expand_scatter(scatter: run_pb2.Scatter) -> Array:
-    values = read_integers(scatter.values)
-    if not read_integers(scatter.lengths)[::2].any():
+    values, lengths = read_integers(scatter.values), _read_int64(scatter.lengths)
+    if not np.count_nonzero(lengths[::2]):
         return values
-    kept = _stretches(scatter.lengths, fill=False)
+    kept = _stretches(lengths, fill=False)
     whole = np.full(len(kept), scatter.fill, _type_for(values, scatter.fill))
     whole[kept] = values
-    return whole
-
-
-def _expand_selection(selection: run_pb2.Selection, source: Array) -> Array:
-    whole = source.astype(_type_for(source, selection.fill))
-    whole[_stretches(selection.lengths, fill=True)] = selection.fill
     return whole
 
 
@@ -104,23 +103,23 @@ def _type_for(values: Array, fill: int) -> DTypeLike:
     return both if both.itemsize < 8 else np.int64
 
 
-def _stretches(lengths: run_pb2.Integers, *, fill: bool) -> Array:
+def _stretches(lengths: Array, *, fill: bool) -> Array:
     """True in the stretches of fill, or else in those between them."""
-    counts = _read_int64(lengths)
-    flags = np.full(len(counts), fill)
-    flags[1::2] = not fill
-    return np.repeat(flags, counts)
+    flags = np.zeros(len(lengths), bool)
+    flags[not fill :: 2] = True
+    return flags.repeat(lengths)
 
 
 def _expand_ramps(ramps: run_pb2.Ramps) -> Array:
     """In the narrowest type that holds the values. Sums on the way may wrap around, and come out right."""
-    lengths, firsts, slopes = _read_int64(ramps.lengths), _read_int64(ramps.firsts), _read_int64(ramps.slopes)
-    narrow = np.min_scalar_type((firsts + slopes * lengths).max(initial=0))
-    starts = np.cumsum(lengths) - lengths
-    values = np.repeat((firsts - slopes * starts).astype(narrow), lengths)
-    if slopes.any():
-        indices = _count_up(1 << len(values).bit_length(), narrow)[: len(values)]
-        values += indices if slopes.all() else np.repeat(slopes.astype(narrow), lengths) * indices
+    lengths, slopes = _read_int64(ramps.lengths), read_integers(ramps.slopes)
+    if not (rising := np.count_nonzero(slopes)):
+        return read_integers(ramps.firsts).repeat(lengths)
+    stops = _read_int64(ramps.firsts) + slopes.astype(bool) * lengths
+    narrow = np.min_scalar_type(stops.max())
+    values = (stops - slopes.astype(bool) * lengths.cumsum()).astype(narrow).repeat(lengths)
+    indices = _count_up(1 << len(values).bit_length(), narrow)[: len(values)]
+    values += indices if rising == len(slopes) else slopes.astype(narrow).repeat(lengths) * indices
     return values
 
 
@@ -129,47 +128,67 @@ def _count_up(count: int, dtype: DTypeLike) -> Array:
     return np.arange(count).astype(dtype)
 
 
-def _read_shapes(tensor: run_pb2.Tensor, batches: int) -> Array:
-    return _read_int64(tensor.shapes).reshape(batches, tensor.dimensions)
+class _Cuts(NamedTuple):
+    """Where each batch lies in a run's tensor."""
+
+    shapes: list[list[int]]
+    borders: list[int]
+    alike: bool
+
+    @classmethod
+    def of(cls, shapes: Array) -> "_Cuts":
+        listed = shapes.tolist()
+        borders = [0, *itertools.accumulate(map(math.prod, listed))]
+        return cls(listed, borders, alike=listed.count(listed[0]) == len(listed))
 
 
-def _split(whole: Array, shapes: Array, dtype: str) -> Iterator[Array]:
-    size, cuts = _cuts(shapes.tobytes(), len(shapes))
-    if size != len(whole):
-        raise BatchwellError(f"The server sent {len(whole)} values for a tensor's {size} places.")
-    wide = np.dtype(dtype)
-    return (whole[part].reshape(shape).astype(wide) for part, shape in cuts)
-
-
-def _leaves_out_little(selection: run_pb2.Selection) -> bool:
-    lengths = _read_int64(selection.lengths)
-    return bool(lengths[::2].sum() * 16 < lengths.sum())
-
-
-def _split_with_holes(source: Array, tensor: run_pb2.Tensor, batches: int, dtype: str) -> Iterator[Array]:
-    """A selection of nearly everything: each batch is its source, with the fill written at a few indices."""
-    shapes, lengths = _read_shapes(tensor, batches), _read_int64(tensor.selection.lengths)
-    gaps, sizes = lengths[::2], shapes.prod(axis=1)
-    holes = np.repeat(np.cumsum(lengths)[::2] - np.cumsum(gaps), gaps) + np.arange(gaps.sum())
-    stops = np.searchsorted(holes, np.cumsum(sizes))
-    holes -= np.repeat(np.cumsum(sizes) - sizes, np.diff(stops, prepend=0))
-    fill, ranges = tensor.selection.fill, itertools.pairwise([0, *stops.tolist()])
-    for batch, (start, stop) in zip(_split(source, shapes, dtype), ranges, strict=True):
-        batch.put(holes[start:stop], fill)
-        yield batch
+def _cuts_of(tensor: run_pb2.Tensor, batches: int) -> _Cuts:
+    return _read_cuts(tensor.shapes.width, tensor.shapes.data, batches, tensor.dimensions)
 
 
 @functools.lru_cache(maxsize=8)  # Most tensors of a run have the same shapes.
-def _cuts(packed_shapes: bytes, batches: int) -> tuple[int, list[tuple[slice, tuple[int, ...]]]]:
-    """The size of a run's tensor, and each batch's part of it and shape."""
-    shapes = np.frombuffer(packed_shapes, np.int64).reshape(batches, -1)
-    stops = np.cumsum(shapes.prod(axis=1)).tolist()
-    return stops[-1], list(zip(map(slice, [0, *stops], stops), map(tuple, shapes.tolist()), strict=True))
+def _read_cuts(width: int, data: bytes, batches: int, dimensions: int) -> _Cuts:
+    return _Cuts.of(read_integers(run_pb2.Integers(width=width, data=data)).reshape(batches, dimensions))
 
 
-def _split_intervals(tensor: run_pb2.Tensor, shapes: Array) -> Iterator[Intervals]:
+def _split(whole: Array, cuts: _Cuts, dtype: str) -> Iterator[Array]:
+    shapes, borders, alike = cuts
+    if borders[-1] != len(whole):
+        raise BatchwellError(f"The server sent {len(whole)} values for a tensor's {borders[-1]} places.")
+    parts: Iterable[Array]
+    if alike:
+        parts = whole.reshape(len(shapes), *shapes[0])
+    else:
+        ranges = zip(borders, borders[1:], shapes, strict=False)
+        parts = [whole[start:stop].reshape(shape) for start, stop, shape in ranges]
+    return map(methodcaller("astype", np.dtype(dtype)), parts)
+
+
+def _split_selection(tensor: run_pb2.Tensor, source: Array, cuts: _Cuts, dtype: str) -> Iterator[Array]:
+    lengths, fill = _read_int64(tensor.selection.lengths), tensor.selection.fill
+    gaps = lengths[::2]
+    if (missing := gaps.sum()) * 16 >= len(source):
+        whole = source.astype(_type_for(source, fill))
+        whole[_stretches(lengths, fill=True)] = fill
+        return _split(whole, cuts, dtype)
+
+    # Nearly everything is selected: each batch is its source, with the fill written at a few indices.
+    holes = (lengths.cumsum()[::2] - gaps.cumsum()).repeat(gaps) + np.arange(missing)
+    borders = np.array(cuts.borders)
+    firsts = holes.searchsorted(borders)
+    holes -= borders[:-1].repeat(firsts[1:] - firsts[:-1])
+
+    def with_holes(batch: Array, start: int, stop: int) -> Array:
+        batch.put(holes[start:stop], fill)
+        return batch
+
+    return map(with_holes, _split(source, cuts, dtype), firsts.tolist(), firsts[1:].tolist())
+
+
+def _split_intervals(tensor: run_pb2.Tensor, batches: int) -> Iterator[Intervals]:
+    shapes = _read_int64(tensor.shapes).reshape(batches, tensor.dimensions)
     keys = shapes[:, -1].tolist()
     shapes[:, -1] = 1
-    firsts = _split(_expand_ramps(tensor.intervals.firsts), shapes, "int32")
-    stops = _split(_expand_ramps(tensor.intervals.stops), shapes, "int32")
+    firsts = _split(_expand_ramps(tensor.intervals.firsts), _Cuts.of(shapes), "int32")
+    stops = _split(_expand_ramps(tensor.intervals.stops), _Cuts.of(shapes), "int32")
     return map(Intervals, firsts, stops, keys, itertools.repeat(tensor.dtype))

@@ -93,12 +93,15 @@ def _batches(stream: Stream, start: State, cursor: Cursor, tally: Tally) -> Gene
             tally.waited_seconds += arrived - asked
             if not tally.batches:
                 cursor.leave(start, prepared.fingerprint)
-            tally.add_counters(prepared.run.counters)
             for step, batch in zip(prepared.run.steps, delivery.hand_out(prepared), strict=True):
+                if step.counters:
+                    tally.add_counters(step.counters)
                 tally.batches += 1
                 tally.delivered += step.records
                 cursor.place = batch.info
                 yield batch
+            if prepared.run.counters:
+                tally.add_counters(prepared.run.counters)
             asked = time.perf_counter()
             if steps := len(prepared.run.steps):
                 stream.arrival.hurried = (asked - arrived) / steps < _HURRIED_STEP_SECONDS

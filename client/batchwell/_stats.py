@@ -28,12 +28,11 @@ class Tally:
     waited_seconds: float = 0.0
 
     def add_counters(self, counters: Mapping[str, int]) -> None:
-        if counters:
-            self.counters.update(dict(counters))
-            for kind, message in self._findings() if self.warns else ():
-                if kind not in self.warned:
-                    self.warned.add(kind)
-                    _log.warning("So far, %s. Run `batchwell stats` on this spec for advice.", message)
+        self.counters.update(dict(counters))
+        for kind, message in self._findings() if self.warns else ():
+            if kind not in self.warned:
+                self.warned.add(kind)
+                _log.warning("So far, %s. Run `batchwell stats` on this spec for advice.", message)
 
     def report(self) -> dict[str, Any]:
         groups: dict[str, dict[str, int]] = {group: {} for group in _GROUPS}

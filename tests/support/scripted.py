@@ -18,7 +18,7 @@ def integers(values, width=8):
     return run_pb2.Integers(width=width, data=data)
 
 
-def numbered_run(numbers, *, epoch=0, width=1, **fields):
+def numbered_run(numbers, *, epoch=0, width=1, counters=None, last=False):
     """Each batch is one row that is filled with its step's number. A position is the next step's number."""
     steps = [
         run_pb2.Step(epoch=epoch, number=n, position=b"%d" % (n + 1), rows=1, records=1, tokens=width)
@@ -32,7 +32,8 @@ def numbered_run(numbers, *, epoch=0, width=1, **fields):
         integers=run_pb2.Integers(width=2, data=np.repeat(numbers, width).astype("<u2").tobytes()),
     )
     origins = run_pb2.Origins(row_examples=integers([0] * len(steps), 1))
-    run = run_pb2.Run(steps=steps, tensors=[ids], origins=origins, **fields)
+    run = run_pb2.Run(steps=steps, tensors=[ids], origins=origins, last=last)
+    (run.steps[0] if steps else run).counters.update(counters or {})
     return service_pb2.StreamBatchesResponse(run=run)
 
 

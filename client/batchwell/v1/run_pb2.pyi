@@ -29,7 +29,14 @@ class Run(_message.Message):
     def __init__(self, steps: _Optional[_Iterable[_Union[Step, _Mapping]]] = ..., tensors: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., origins: _Optional[_Union[Origins, _Mapping]] = ..., references: _Optional[_Iterable[str]] = ..., counters: _Optional[_Mapping[str, int]] = ..., last: bool = ...) -> None: ...
 
 class Step(_message.Message):
-    __slots__ = ("epoch", "number", "tokens", "loss_tokens", "records", "position", "rows", "filler_rows")
+    __slots__ = ("epoch", "number", "tokens", "loss_tokens", "records", "position", "rows", "filler_rows", "counters")
+    class CountersEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -38,6 +45,7 @@ class Step(_message.Message):
     POSITION_FIELD_NUMBER: _ClassVar[int]
     ROWS_FIELD_NUMBER: _ClassVar[int]
     FILLER_ROWS_FIELD_NUMBER: _ClassVar[int]
+    COUNTERS_FIELD_NUMBER: _ClassVar[int]
     epoch: int
     number: int
     tokens: int
@@ -46,7 +54,8 @@ class Step(_message.Message):
     position: bytes
     rows: int
     filler_rows: int
-    def __init__(self, epoch: _Optional[int] = ..., number: _Optional[int] = ..., tokens: _Optional[int] = ..., loss_tokens: _Optional[int] = ..., records: _Optional[int] = ..., position: _Optional[bytes] = ..., rows: _Optional[int] = ..., filler_rows: _Optional[int] = ...) -> None: ...
+    counters: _containers.ScalarMap[str, int]
+    def __init__(self, epoch: _Optional[int] = ..., number: _Optional[int] = ..., tokens: _Optional[int] = ..., loss_tokens: _Optional[int] = ..., records: _Optional[int] = ..., position: _Optional[bytes] = ..., rows: _Optional[int] = ..., filler_rows: _Optional[int] = ..., counters: _Optional[_Mapping[str, int]] = ...) -> None: ...
 
 class Origins(_message.Message):
     __slots__ = ("files", "row_examples", "file_indices", "records", "lengths")
@@ -71,7 +80,7 @@ class File(_message.Message):
     def __init__(self, source: _Optional[str] = ..., name: _Optional[str] = ...) -> None: ...
 
 class Tensor(_message.Message):
-    __slots__ = ("name", "dtype", "dimensions", "shapes", "integers", "ramps", "scatter", "selection", "intervals")
+    __slots__ = ("name", "dtype", "dimensions", "shapes", "integers", "ramps", "scatter", "selection", "intervals", "same_as")
     NAME_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     DIMENSIONS_FIELD_NUMBER: _ClassVar[int]
@@ -81,6 +90,7 @@ class Tensor(_message.Message):
     SCATTER_FIELD_NUMBER: _ClassVar[int]
     SELECTION_FIELD_NUMBER: _ClassVar[int]
     INTERVALS_FIELD_NUMBER: _ClassVar[int]
+    SAME_AS_FIELD_NUMBER: _ClassVar[int]
     name: str
     dtype: str
     dimensions: int
@@ -90,7 +100,8 @@ class Tensor(_message.Message):
     scatter: Scatter
     selection: Selection
     intervals: Intervals
-    def __init__(self, name: _Optional[str] = ..., dtype: _Optional[str] = ..., dimensions: _Optional[int] = ..., shapes: _Optional[_Union[Integers, _Mapping]] = ..., integers: _Optional[_Union[Integers, _Mapping]] = ..., ramps: _Optional[_Union[Ramps, _Mapping]] = ..., scatter: _Optional[_Union[Scatter, _Mapping]] = ..., selection: _Optional[_Union[Selection, _Mapping]] = ..., intervals: _Optional[_Union[Intervals, _Mapping]] = ...) -> None: ...
+    same_as: str
+    def __init__(self, name: _Optional[str] = ..., dtype: _Optional[str] = ..., dimensions: _Optional[int] = ..., shapes: _Optional[_Union[Integers, _Mapping]] = ..., integers: _Optional[_Union[Integers, _Mapping]] = ..., ramps: _Optional[_Union[Ramps, _Mapping]] = ..., scatter: _Optional[_Union[Scatter, _Mapping]] = ..., selection: _Optional[_Union[Selection, _Mapping]] = ..., intervals: _Optional[_Union[Intervals, _Mapping]] = ..., same_as: _Optional[str] = ...) -> None: ...
 
 class Integers(_message.Message):
     __slots__ = ("width", "data")

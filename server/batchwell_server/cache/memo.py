@@ -45,6 +45,9 @@ class Memo(Generic[Value]):
                 if self._flights.get(key) is flight:
                     del self._flights[key]
 
+    def discard(self, key: Hashable) -> None:
+        self._kept.discard(key)
+
     async def _compute(self, key: Hashable, compute: Callable[[], Awaitable[Value]]) -> Value:
         value = await compute()
         if self._kept.capacity:

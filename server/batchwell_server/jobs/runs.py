@@ -4,7 +4,6 @@ import asyncio
 import struct
 from collections.abc import AsyncGenerator
 from dataclasses import dataclass
-from functools import partial
 
 from batchwell.v1.service_pb2 import StreamBatchesResponse
 from batchwell_server.batches.run import fill_run
@@ -15,8 +14,8 @@ from batchwell_server.core.digests import digest
 from batchwell_server.jobs import metrics
 from batchwell_server.jobs.concurrency import abandon, gather
 from batchwell_server.jobs.job import Job
-from batchwell_server.jobs.windows import Windows
-from batchwell_server.steps.plan import Plan, plan_run
+from batchwell_server.jobs.windows import SourceWindows, Windows
+from batchwell_server.steps.plan import Plan, plan_run, steps_a_run
 from batchwell_server.steps.position import dump_position, load_position
 from batchwell_server.steps.walk import Walk
 
@@ -96,20 +95,24 @@ class Runs:
     async def _plan(self, request: _Request, start: bytes) -> Plan:
         job, spec = request.job, request.job.spec
         position = load_position(start, len(job.sources))
+        step_rows = spec.batch_size * request.world_size
         walks = await gather(
             Walk.start(
                 index,
                 source.order,
-                partial(self._windows.get, job, source),
+                SourceWindows(self._windows, job, source),
                 cursor,
-                step_rows=spec.batch_size * request.world_size,
+                step_rows=step_rows,
                 repeat=spec.repeat,
             )
             for index, (source, cursor) in enumerate(zip(job.sources, position.cursors, strict=True))
         )
         plan = await plan_run(position, walks, spec, request.world_size)
-        for source, walk in zip(job.sources, walks, strict=True):
-            self._windows.build_ahead(job, source, walk.window, walk.upcoming)
+        run_rows, weights = steps_a_run(spec) * step_rows, sum(source.weight for source in spec.sources)
+        for source, named, walk in zip(job.sources, spec.sources, walks, strict=True):
+            for at in walk.passed + [walk.cursor.at] * (plan.end is None):
+                self._windows.release(source, at)
+            self._windows.build_ahead(job, source, walk, int(named.weight / weights * run_rows))
         return plan
 
 

@@ -2,13 +2,14 @@
 
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
-from weakref import WeakSet, WeakValueDictionary
+from dataclasses import dataclass
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from batchwell_server.cache.memo import Memo
 from batchwell_server.jobs.chunks import Chunks
-from batchwell_server.jobs.concurrency import abandon
 from batchwell_server.jobs.job import Job, JobSource
 from batchwell_server.jobs.metrics import timed
+from batchwell_server.steps.walk import Walk
 from batchwell_server.windows.order import WindowId
 from batchwell_server.windows.window import Window, build_window
 
@@ -18,31 +19,48 @@ _BUILDING_A_JOB = 3
 _BUILDING_AHEAD = 4
 _THREADS = 2
 
+_Key = tuple[str, WindowId]
+
 
 class Windows:
     def __init__(self, chunks: Chunks, memory_bytes: int) -> None:
         self._chunks = chunks
         self._kept: Memo[Window] = Memo(memory_bytes, lambda window: window.nbytes)
-        # A window that is too large to be kept is still found while a plan uses it.
-        self._in_use: WeakValueDictionary[tuple[str, WindowId], Window] = WeakValueDictionary()
-        self._ahead: dict[tuple[str, WindowId], asyncio.Task[Window]] = {}
-        # Each gets one try. Where memory is short, its successor would be built and evicted over and over.
-        self._followed: WeakSet[Window] = WeakSet()
+        # A window that is no longer kept is still found while a plan holds it.
+        self._alive: WeakValueDictionary[_Key, Window] = WeakValueDictionary()
+        self._ahead: dict[_Key, asyncio.Task[Window]] = {}
+        # What was built ahead of each window. Where memory is short, it would be built and evicted for ever.
+        self._tried: WeakKeyDictionary[Window, set[WindowId]] = WeakKeyDictionary()
         self._turns = asyncio.Semaphore(_BUILDING)
         self._job_turns: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
         self._threads = ThreadPoolExecutor(_THREADS, "window")
 
-    async def get(self, job: Job, source: JobSource, at: WindowId) -> Window:
+    async def load(self, job: Job, source: JobSource, at: WindowId) -> Window:
         return await self._kept.get((source.windows_key, at), lambda: self._build(job, source, at))
 
-    def build_ahead(self, job: Job, source: JobSource, current: Window, at: WindowId) -> None:
-        """Start on the window after `current`. If that fails, the stream meets the error in its turn."""
-        key = (source.windows_key, at)
-        if current in self._followed or key in self._ahead or len(self._ahead) >= _BUILDING_AHEAD:
+    def find(self, source: JobSource, at: WindowId) -> Window | None:
+        return self._alive.get((source.windows_key, at))
+
+    def release(self, source: JobSource, at: WindowId) -> None:
+        """A stream has passed it. Ranks that lag behind find its plans, so its memory can serve the next."""
+        self._kept.discard((source.windows_key, at))
+
+    def build_ahead(self, job: Job, source: JobSource, walk: Walk, rows: int) -> None:
+        """One by one, the windows for the walk's next `rows`. The stream meets any error in its turn."""
+        at, tried = walk.next_to_build(rows), self._tried.setdefault(walk.window, set())
+        if at is None or at in tried or len(self._ahead) >= _BUILDING_AHEAD:
             return
-        self._followed.add(current)
-        task = self._ahead[key] = asyncio.create_task(self.get(job, source, at))
-        task.add_done_callback(lambda _: abandon(self._ahead.pop(key)))
+        if (key := (source.windows_key, at)) in self._ahead:
+            return
+
+        def go_on(task: asyncio.Task[Window]) -> None:
+            del self._ahead[key]
+            if not task.cancelled() and not task.exception():
+                self.build_ahead(job, source, walk, rows)
+
+        tried.add(at)
+        self._ahead[key] = asyncio.create_task(self.load(job, source, at))
+        self._ahead[key].add_done_callback(go_on)
 
     def close(self) -> None:
         for task in self._ahead.values():
@@ -50,7 +68,7 @@ class Windows:
         self._threads.shutdown(cancel_futures=True)
 
     async def _build(self, job: Job, source: JobSource, at: WindowId) -> Window:
-        if (window := self._in_use.get((source.windows_key, at))) is not None:
+        if (window := self.find(source, at)) is not None:
             return window
         job_turns = self._job_turns.setdefault(job.key, asyncio.Semaphore(_BUILDING_A_JOB))
         async with job_turns, self._turns:
@@ -58,5 +76,20 @@ class Windows:
             arguments = (content, job.task, job.layout, source.order.key(at))
             loop = asyncio.get_running_loop()
             built = await loop.run_in_executor(self._threads, timed("window", build_window), *arguments)
-        self._in_use[source.windows_key, at] = built
+        self._alive[source.windows_key, at] = built
         return built
+
+
+@dataclass(frozen=True)
+class SourceWindows:
+    """A walk's `Supply`."""
+
+    windows: Windows
+    job: Job
+    source: JobSource
+
+    async def load(self, at: WindowId) -> Window:
+        return await self.windows.load(self.job, self.source, at)
+
+    def find(self, at: WindowId) -> Window | None:
+        return self.windows.find(self.source, at)

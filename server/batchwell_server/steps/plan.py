@@ -31,6 +31,7 @@ class Plan:
     # `[ranks, rows of all steps]`: an index into `windows` or FILLER, and a row of that window.
     row_windows: Ints
     rows: Ints
+    # What no step reports, as it comes after the last.
     counts: Counter[str]
     # Where the next run starts. None: the epoch is over.
     end: Position | None
@@ -40,43 +41,47 @@ class Plan:
         return sum(window.nbytes for _, window in self.windows) + 2 * self.rows.nbytes + 4096
 
 
+def steps_a_run(spec: Spec) -> int:
+    return min(max(_RUN_SLOTS // (spec.batch_size * spec.max_length), 1), _RUN_STEPS)
+
+
 async def plan_run(start: Position, walks: Sequence[Walk], spec: Spec, world_size: int) -> Plan:
     """The steps from `start` to the end of their run, from walks that stand at its cursors.
 
     A run ends at a fixed multiple of steps, so that a resumed stream falls back in line with the cached ones.
-    It also ends before a step that needs another window, so that no batch waits for a window after its own.
+    It also ends before a step whose window is not built, so that no batch waits for a window after its own.
     """
-    step_rows = spec.batch_size * world_size
-    run_steps = min(max(_RUN_SLOTS // (spec.batch_size * spec.max_length), 1), _RUN_STEPS)
+    step_rows, run_steps = spec.batch_size * world_size, steps_a_run(spec)
     draw = _Draw(spec, step_rows, whole_steps=walks[0].window.layout.arrange is not None)
     slices: list[Slice] = []
     turns: list[int] = []
-    positions: list[Position] = []
+    steps: list[Step] = []
     dropped: Counter[str] = Counter()
     position, ended = start, False
-    while not ended and (not positions or position.step % run_steps):
+    while not ended and (not steps or position.step % run_steps):
         step_turns, needs, draws = draw(position.draws)
-        if positions and any(map(Walk.needs_another_window, walks, needs)):
+        if steps and any(map(Walk.would_wait, walks, needs)):
             break
-        taken = [
-            part for walk, need in zip(walks, needs, strict=True) if need for part in await walk.take(need)
-        ]
+        taken: list[Slice] = []
+        for walk, need in zip(walks, needs, strict=True):
+            taken += await walk.take(need)
         if not taken and position.step == 0:
             raise walks[0].no_examples()
-        ended = sum(len(part.rows) for part in taken) < step_rows
+        ended = sum([len(part.rows) for part in taken]) < step_rows
         if ended and (not taken or spec.last_step == "drop"):
             for part in taken:
                 dropped += count_dropped_step(part.window.totals[part.rows])
             break
-        position = Position(position.step + 1, tuple(walk.cursor for walk in walks), draws)
+        position = Position(position.step + 1, tuple([walk.cursor for walk in walks]), draws)
         slices += taken
         turns += step_turns
-        positions.append(position)
+        steps.append(_describe(position, walks))
 
     windows, row_windows, rows, totals = _line_up(slices, turns)
+    _add_totals(steps, totals, step_rows)
     dealt, batch_rows = deal_steps(totals["cost"], step_rows, world_size)
     return Plan(
-        steps=_describe(positions, totals, step_rows),
+        steps=steps,
         windows=windows,
         batch_rows=batch_rows,
         row_windows=np.where(dealt == FILLER, FILLER, row_windows[dealt]),
@@ -124,17 +129,19 @@ def _line_up(slices: list[Slice], turns: list[int]) -> tuple[list[tuple[int, Win
     return list(numbers), row_windows, rows, totals
 
 
-def _describe(positions: list[Position], totals: Array, step_rows: int) -> list[Step]:
+def _describe(end: Position, walks: Sequence[Walk]) -> Step:
+    """The step that leads to `end`, with the counts of the windows that it has opened."""
+    epoch = min([cursor.epoch for cursor in end.cursors])
+    step = Step(epoch=epoch, number=end.step - 1, position=dump_position(end))
+    for walk in walks:
+        while walk.counts:
+            name, count = walk.counts.popitem()
+            step.counters[name] += count
+    return step
+
+
+def _add_totals(steps: Sequence[Step], totals: Array, step_rows: int) -> None:
     starts = np.arange(0, len(totals), step_rows)
     sums = (np.add.reduceat(totals[name], starts).tolist() for name in ("tokens", "loss_tokens", "records"))
-    return [
-        Step(
-            epoch=min(cursor.epoch for cursor in position.cursors),
-            number=position.step - 1,
-            tokens=tokens,
-            loss_tokens=loss_tokens,
-            records=records,
-            position=dump_position(position),
-        )
-        for position, tokens, loss_tokens, records in zip(positions, *sums, strict=True)
-    ]
+    for step, *counts in zip(steps, *sums, strict=True):
+        step.tokens, step.loss_tokens, step.records = counts

@@ -1,8 +1,10 @@
 """Take the rows of one source in order, from window to window."""
 
+import itertools
 from collections import Counter
-from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from collections.abc import Awaitable, Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
 
 from msgspec.structs import replace
 
@@ -12,11 +14,19 @@ from batchwell_server.steps.position import Cursor, damaged_position
 from batchwell_server.windows.order import Order, WindowId
 from batchwell_server.windows.window import Window
 
-LoadWindow = Callable[[WindowId], Awaitable[Window]]
+_MOST_WINDOWS_AHEAD = 4
 
 
-@dataclass(frozen=True)
-class Slice:
+class Supply(Protocol):
+    """The windows of one source."""
+
+    def load(self, at: WindowId) -> Awaitable[Window]: ...
+
+    def find(self, at: WindowId) -> Window | None:
+        """The window, if it is built."""
+
+
+class Slice(NamedTuple):
     """Some rows of a window."""
 
     source: int
@@ -28,21 +38,23 @@ class Slice:
 class Walk:
     source: int
     order: Order
-    load: LoadWindow
+    supply: Supply
     step_rows: int
     repeat: bool
     cursor: Cursor
     window: Window
-    # Those of the windows that this walk has entered.
-    counts: Counter[str]
+    # The windows that this walk has left behind.
+    passed: list[WindowId] = field(default_factory=list)
+    # Of the windows that it has entered. Whoever reports them clears them.
+    counts: Counter[str] = field(default_factory=Counter)
 
     @classmethod
     async def start(
-        cls, source: int, order: Order, load: LoadWindow, cursor: Cursor, *, step_rows: int, repeat: bool
+        cls, source: int, order: Order, supply: Supply, cursor: Cursor, *, step_rows: int, repeat: bool
     ) -> "Walk":
         if cursor.group >= order.groups:
             raise damaged_position()
-        window = await load(cursor.at)
+        window = await supply.load(cursor.at)
         if cursor.digest not in (0, window.digest):
             names = sorted({pick.extent.file.name for pick in order.picks(cursor.at)})
             raise SpecError(
@@ -52,43 +64,53 @@ class Walk:
         walk = cls(
             source=source,
             order=order,
-            load=load,
+            supply=supply,
             step_rows=step_rows,
             repeat=repeat,
             cursor=cursor,
             window=window,
-            counts=Counter(),
         )
         if not cursor.step_rows:
             walk._enter(cursor.at, window, lead=0)
         return walk
 
-    @property
-    def left(self) -> int:
-        """The rows left in the open window."""
-        return max(len(self.window) - self.cursor.row, 0)
-
-    @property
-    def upcoming(self) -> WindowId:
-        return self.order.after(self.cursor.at, self.window.ends_group)
-
-    def needs_another_window(self, count: int) -> bool:
-        """Whether taking `count` rows would open one."""
-        return self.left < count and (self.repeat or self.upcoming.epoch == self.cursor.epoch)
-
     async def take(self, count: int) -> list[Slice]:
         """The next `count` rows, or fewer where the epoch ends."""
-        slices, taken, last_fruitful = [], 0, self.cursor.epoch
+        slices, last_fruitful = [], self.cursor.epoch
         while True:
-            if rows := min(self.left, count - taken):
+            if (rows := min(self._left, count)) > 0:
                 slices.append(self._take_here(rows))
-                taken, last_fruitful = taken + rows, self.cursor.epoch
-            if not self.needs_another_window(count - taken):
+                count, last_fruitful = count - rows, self.cursor.epoch
+            if not count:
                 return slices
-            at = self.upcoming
+            at, _ = next(self._windows_ahead())
+            if not self._reaches(at):
+                return slices
             if at.epoch > last_fruitful + 1:
                 raise self.no_examples()
-            self._enter(at, await self.load(at), lead=(count - taken) % self.step_rows)
+            self.passed.append(self.cursor.at)
+            self._enter(at, await self.supply.load(at), lead=count % self.step_rows)
+
+    def would_wait(self, count: int) -> bool:
+        """Whether taking `count` rows needs a window that is not built."""
+        rows = self._left
+        for at, window in self._windows_ahead() if rows < count else ():
+            if rows >= count or not self._reaches(at):
+                break
+            if window is None:
+                return True
+            rows += len(window)
+        return False
+
+    def next_to_build(self, count: int) -> WindowId | None:
+        """What is missing for `count` rows after the open window, or for the start of the next epoch."""
+        for at, window in itertools.islice(self._windows_ahead(), _MOST_WINDOWS_AHEAD):
+            if window is None:
+                return at
+            count -= len(window)
+            if count <= 0 or not self._reaches(at):
+                break
+        return None
 
     def no_examples(self) -> DataError:
         """For a source that gave no row in a whole epoch."""
@@ -100,6 +122,22 @@ class Walk:
             f"No record of {names} gives an example: all were left out, as {', '.join(reasons)}. "
             "Check columns, max_length, overlong and split against the data."
         )
+
+    @property
+    def _left(self) -> int:
+        return max(len(self.window) - self.cursor.row, 0)
+
+    def _reaches(self, at: WindowId) -> bool:
+        return self.repeat or at.epoch == self.cursor.epoch
+
+    def _windows_ahead(self) -> Iterator[tuple[WindowId, Window | None]]:
+        """Those after the open one, through the first that is not built."""
+        at = self.cursor.at
+        window: Window | None = self.window
+        while window is not None:
+            at = self.order.after(at, window.ends_group)
+            window = self.supply.find(at)
+            yield at, window
 
     def _take_here(self, count: int) -> Slice:
         old = self.cursor

@@ -26,8 +26,8 @@ def segment_borders(grid: Grid) -> dict[str, Tensor]:
     return {
         "use_cache": tensor("python_bool", integers=integers(np.zeros_like(counts))),
         "cu_seq_lens_q": borders,
-        "cu_seq_lens_k": borders,
+        "cu_seq_lens_k": Tensor(same_as="cu_seq_lens_q"),
         "max_length_q": longest,
-        "max_length_k": longest,
+        "max_length_k": Tensor(same_as="max_length_q"),
         "seq_idx": grid.tensor("int32", ramps=numbers),
     }

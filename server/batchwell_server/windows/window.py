@@ -41,7 +41,7 @@ class Window:
     ends_group: bool
     # Of the ids as they were read and of which were kept, never 0. It shows an edit of equal size.
     digest: int
-    # As `Run.counters`.
+    # As `Step.counters`.
     counts: Counter[str]
     # The lengths of the examples that went into the layout.
     example_lengths: Ints
