@@ -50,6 +50,23 @@ def test_other_epochs_seeds_shapes_and_jobs_tokenize_nothing_again(server, spec,
         assert replica.metric("batchwell_cache_requests_total", layer="runs", result="hit") > 0
 
 
+def test_small_files_that_are_tokenized_together_are_cached_each_alone(server, folder):
+    texts = sentences(40)
+    for index, text in enumerate(texts):
+        write_jsonl(folder / f"{index:02}.jsonl", [{"text": text}])
+    spec = {"tokenizer": GPT2, "task": "causal", "max_length": 64, "batch_size": 1, "shuffle": False}
+    expected = [[*reference(GPT2).encode(text), 50256] for text in texts]
+
+    def read(glob):
+        before = server.metric(TOKENIZED)
+        rows = [b["input_ids"][0].tolist() for b in BatchDataset(server.address, data=folder / glob, **spec)]
+        return rows, server.metric(TOKENIZED) - before
+
+    some, some_tokens = read("?[05].jsonl")
+    assert some == expected[::5]
+    assert read("*.jsonl") == (expected, sum(map(len, expected)) - some_tokens)
+
+
 def test_another_replica_forwards_finished_batches_from_redis(server, spec):
     expected = list(map(content, BatchDataset(server.address, **spec)))
     with Server("--redis", server.redis.url, data_root=server.data_root) as replica:

@@ -1,3 +1,4 @@
+import gc
 import subprocess
 import sys
 
@@ -7,8 +8,14 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
 
 from batchwell.v1 import service_pb2, service_pb2_grpc, spec_pb2
-from tests.support.data import GPT2, write_jsonl
+from batchwell_server.core.spec import Spec
+from batchwell_server.jobs.tokenizers import Tokenizers
+from batchwell_server.service.programs import LOADER
+from batchwell_server.sources.roots import DataRoots
+from batchwell_server.workers.pool import WorkerPool
+from tests.support.data import BERT, GPT2, write_jsonl
 from tests.support.servers import Server
+from tests.support.waiting import asynchronous
 
 
 def health(address):
@@ -37,6 +44,17 @@ def test_the_generated_stub_streams_several_batches_a_message(server, folder):
         first, *rest = service_pb2_grpc.BatchServiceStub(channel).StreamBatches(request)
     assert (first.resolution.files, first.resolution.bytes, first.resolution.vocab_size) == (1, 2000, 50257)
     assert [(len(message.run.steps), message.run.last) for message in rest] == [(32, False), (18, True)]
+
+
+@asynchronous
+async def test_a_tokenizers_file_stays_only_while_something_holds_the_tokenizer(tmp_path):
+    spec = Spec(sources=(), tokenizer=BERT, task="mlm", max_length=8, batch_size=1)
+    async with WorkerPool(1, LOADER, timeout=120, memory_bytes=1 << 30) as pool:
+        loaded = await Tokenizers(pool, pool, DataRoots([str(tmp_path)]), tmp_path, False).get(spec)
+    gc.collect()
+    assert list(tmp_path.iterdir()) == [loaded.bundle_path]
+    del loaded
+    assert not list(tmp_path.iterdir())
 
 
 def test_sigterm_stops_a_replica_and_its_workers_cleanly(tmp_path):
