@@ -1,7 +1,6 @@
 """The first cache layer: a window's tokenized chunks, from the cache or else from the workers."""
 
 import asyncio
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from batchwell_server.cache.cache import Cache
@@ -82,12 +81,10 @@ class Chunks:
                     if not await self._compute_next(job, source, parcel, wait):
                         break
 
+        parcels = _parcels(extents, source.reading.chunk_bytes) if take_cached(extents) else []
         # First all that nobody else is working on, then the rest.
         for wait in (False, True):
-            if take_cached(extents):
-                await gather(
-                    advance(parcel, wait) for parcel in _parcels(extents, source.reading.chunk_bytes)
-                )
+            await gather(advance(parcel, wait) for parcel in parcels if any(one.missing for one in parcel))
         return Content(
             chunks=[(extent.pick.file_index, chunk) for extent in extents for chunk in extent.chunks],
             ends_group=all(extent.ended for extent in extents),
@@ -130,21 +127,20 @@ def _list_extents(source: JobSource, at: WindowId) -> list[_Progress]:
     return [_Progress(pick, digest(source.chunks_key, pick.extent)) for pick in source.order.picks(at)]
 
 
-def _parcels(extents: list[_Progress], chunk_bytes: int) -> Iterator[list[_Progress]]:
-    """Small extents share a lease and a worker's call, up to a chunk's bytes in all.
+def _parcels(extents: list[_Progress], chunk_bytes: int) -> list[list[_Progress]]:
+    """Small extents share a lease and a worker's call, until they hold a chunk's bytes.
 
     What is cached has no say, so that replicas form the same parcels. Remote files stay apart, as a worker
     would wait for one after the other.
     """
-    parcel: list[_Progress] = []
-    held_bytes = 0
+    parcels: list[list[_Progress]] = []
+    room = 0
     for progress in extents:
         extent = progress.pick.extent
         alone = progress.is_long or scheme_of(extent.file.url)
-        size = chunk_bytes if alone else max(extent.size, least_bytes(chunk_bytes), 1)
-        if parcel and held_bytes + size > chunk_bytes:
-            yield parcel
-            parcel, held_bytes = [], 0
-        parcel.append(progress)
-        held_bytes += size
-    yield parcel
+        if alone or room <= 0:
+            parcels.append([])
+            room = 0 if alone else chunk_bytes
+        parcels[-1].append(progress)
+        room -= max(extent.size, least_bytes(chunk_bytes))
+    return parcels

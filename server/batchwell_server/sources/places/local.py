@@ -3,7 +3,8 @@
 import os
 import stat
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+
+import msgspec
 
 from batchwell.errors import DataError
 from batchwell_server.sources.extents import File
@@ -12,7 +13,7 @@ from batchwell_server.sources.places.walk import walk
 from batchwell_server.sources.roots import DataRoots
 
 
-class _Node(NamedTuple):
+class _Node(msgspec.Struct, gc=False):
     path: str
     name: str
     real: str

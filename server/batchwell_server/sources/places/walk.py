@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
-from functools import cache, partial
 from typing import TypeVar
 
 Node = TypeVar("Node")
+
+_MATCHED: set[tuple[str, ...]] = {()}
 
 
 def has_wildcard(name: str) -> bool:
@@ -34,11 +35,17 @@ def walk(
     """
 
     def visit(node: Node, rests: set[tuple[str, ...]]) -> Iterator[Node]:
-        below = cache(partial(_advance, rests))
-        for name, child, is_folder in children(node, lambda name: bool(below(name))):
+        after: dict[str, set[tuple[str, ...]]] = {}
+
+        def wanted(name: str) -> bool:
+            if left := _advance(rests, name):
+                after[name] = left
+            return bool(left)
+
+        for name, child, is_folder in children(node, wanted):
             if is_folder:
-                yield from visit(child, below(name))
-            elif () in below(name):
+                yield from visit(child, after[name])
+            elif () in after[name]:
                 yield child
 
     return visit(folder, {tuple(pattern)})
@@ -47,6 +54,8 @@ def walk(
 def _advance(rests: set[tuple[str, ...]], name: str) -> set[tuple[str, ...]]:
     """What remains of each pattern below `name`. An empty pattern has matched, and takes all below it."""
     hidden = name.startswith((".", "__MACOSX")) or name == "_temporary"
+    if rests == _MATCHED:
+        return set() if hidden else rests
     after = set()
     for rest in rests:
         while rest and rest[0] == "**":
