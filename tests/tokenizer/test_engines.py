@@ -126,7 +126,7 @@ def test_no_text_and_empty_texts_give_no_tokens(pair):
     for texts in ([], ["", ""]):
         for tokens in (
             ours.encode(texts),
-            ours.encode_words(texts),
+            ours.mark_words(ours.encode(texts)),
             ours.encode_spans(texts, [[]] * len(texts)),
         ):
             assert tokens.tolist() == [[]] * len(texts)

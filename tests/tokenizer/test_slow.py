@@ -58,11 +58,8 @@ def test_the_tokens_that_overlap_a_span_are_trained(ours, theirs):
         for piece in theirs.tokenize(text):
             expected.append(edge < stop and edge + len(piece) > start)
             edge += len(piece)
-        assert ours.encode_spans([text], [[(start, stop)]]).tolist("trained") == [expected], (
-            text,
-            start,
-            stop,
-        )
+        trained = ours.encode_spans([text], [[(start, stop)]]).tolist("trained")
+        assert trained == [expected], (text, start, stop)
 
 
 def test_a_special_token_in_a_literal_range_stays_text(ours, theirs):
@@ -72,7 +69,7 @@ def test_a_special_token_in_a_literal_range_stays_text(ours, theirs):
 
 
 def test_words_follow_its_pieces(ours, theirs):
-    tokens = ours.encode_words(["the whale is 中文"])
+    tokens = ours.mark_words(ours.encode(["the whale is 中文"]))
     assert theirs.convert_ids_to_tokens(tokens.tolist()[0]) == ["▁the", "▁wh", "ale", *"▁is▁中文"]
     assert tokens.tolist("word_start") == [[1, 1, 0, 1, 0, 0, 1, 0, 1]]
 

@@ -6,8 +6,12 @@ from tests.support.data import BERT, GPT2, T5, reference, shared
 from tests.support.tokenizers import CHINESE_BERT, ROBERTA, load
 
 
+def marked(name, texts):
+    return load(name).mark_words(load(name).encode(texts))
+
+
 def words_of(name, text):
-    tokens = load(name).encode_words([text])
+    tokens = marked(name, [text])
     numbered = zip(itertools.accumulate(tokens.tolist("word_start")[0]), tokens.tolist()[0], strict=True)
     groups = itertools.groupby(numbered, key=lambda pair: pair[0])
     return [reference(name).decode([token for _, token in group]).strip() for _, group in groups]
@@ -32,7 +36,7 @@ def test_no_word_of_the_pre_tokenizer_is_split_in_real_text(name):
     lines = shared("data/as-published/moby_dick.txt").read_text(encoding="utf-8").splitlines()
     texts = [" ".join(line.split()) for line in lines[1000:2000] if line.strip()]
     theirs = reference(name)(texts, add_special_tokens=False)
-    for index, starts in enumerate(load(name).encode_words(texts).tolist("word_start")):
+    for index, starts in enumerate(marked(name, texts).tolist("word_start")):
         words = theirs.word_ids(index)
         begun = [word != before for word, before in zip(words, [None, *words], strict=False)]
         assert all(begins for begins, ours in zip(begun, starts, strict=True) if ours)

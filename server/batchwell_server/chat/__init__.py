@@ -1,4 +1,9 @@
 """Conversations to the text that `apply_chat_template` gives, and the spans that the assistant wrote.
 
-`chat.Chat` is the way in. docs/templates.md describes the method.
+`chat.Chat` is the way in. docs/templates.md describes the method. Below it:
+
+- `choice` picks a `template`, which `probe` tries out to learn its `dialect` and the `edges` of its replies.
+- `tracing` renders in the `sandbox`. `loss` makes spans of the trace, under the `checks`.
+- For speed, `plans` runs the template once on `placeholders`, with `watching` to see that this holds for any
+  text, and `bulk` fills many conversations into one plan.
 """

@@ -5,7 +5,7 @@ to note speaks for its conversations, but for those in which a text could move t
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from itertools import compress
 from typing import NamedTuple
@@ -37,15 +37,16 @@ def render_in_bulk(
         outline, texts = take_apart(messages)
         groups[outline, first].append((number, messages, texts))
     for (outline, first), group in groups.items():
-        numbers, (messages, *others), rows = zip(*group, strict=True)
+        numbers, (messages, *others), fillings = zip(*group, strict=True)
         plan = template.planner.plan(outline, messages) if others else None
         if plan and (loss := _plan_loss(template, plan, train_on, first)):
-            filled = zip(numbers, *loss.stencil.fill_all(rows), strict=True)
-            yield from compress(filled, _holds_for(plan, loss, rows))
+            filled = zip(numbers, *loss.stencil.fill_all(fillings), strict=True)
+            yield from compress(filled, _holds_for(plan, loss, fillings))
 
 
 @lru_cache(maxsize=1024)
 def _plan_loss(template: ChatTemplate, plan: Plan, train_on: str, first: int) -> _PlannedLoss | None:
+    # What a weight leaves out of the whole text is found by comparing texts.
     if train_on == "all" and any("weight" in message for message in plan.messages):
         return None
     try:
@@ -56,15 +57,16 @@ def _plan_loss(template: ChatTemplate, plan: Plan, train_on: str, first: int) ->
     return _PlannedLoss(Stencil(plan.trace.text, spans), ends) if ends and not notes else None
 
 
-def _holds_for(plan: Plan, loss: _PlannedLoss, rows: tuple[list[str], ...]) -> list[bool]:
-    holds = [True] * len(rows)
+def _holds_for(plan: Plan, loss: _PlannedLoss, fillings: Sequence[list[str]]) -> list[bool]:
+    """A filling is the texts of one conversation."""
+    holds = [True] * len(fillings)
     firsts, lasts = loss.decisive_ends
-    for column in zip(*rows, strict=True):
+    for column in zip(*fillings, strict=True):
         holds = [
             held and text[0] not in firsts and text[-1] not in lasts
             for held, text in zip(holds, column, strict=True)
         ]
     for searched, sought in plan.guards:
-        texts, _ = searched.fill_all(rows)
+        texts, _ = searched.fill_all(fillings)
         holds = [held and sought not in text for held, text in zip(holds, texts, strict=True)]
     return holds

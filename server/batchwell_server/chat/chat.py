@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -10,11 +10,11 @@ import msgspec
 from batchwell.errors import SpecError
 from batchwell_server.chat.bulk import render_in_bulk
 from batchwell_server.chat.checks import check_printed
+from batchwell_server.chat.choice import TemplateChoice
 from batchwell_server.chat.loss import find_loss
 from batchwell_server.chat.messages import Message, Rejected, Tools
 from batchwell_server.chat.quoting import Quotes
 from batchwell_server.chat.spans import Span
-from batchwell_server.chat.template import ChatTemplate
 from batchwell_server.core.spec import check_choice
 from batchwell_server.core.tokens import Tokens, constant, join
 from batchwell_server.tokenizer.tokenizer import Tokenizer
@@ -22,6 +22,9 @@ from batchwell_server.tokenizer.vocabulary import Vocabulary
 
 # A column's value: the words of one turn, or messages.
 Turns = str | list[Message]
+
+# The roles that a record may have beside its conversation.
+CONTEXT_ROLES = ("system", "tools")
 
 
 class Rendered(msgspec.Struct, frozen=True):
@@ -35,7 +38,7 @@ class Rendered(msgspec.Struct, frozen=True):
 
 
 class Chat:
-    """The options are those of the task `sft`. Making one is quick: templates compile at their first use."""
+    """The options are those of the task `sft`."""
 
     def __init__(
         self,
@@ -48,9 +51,7 @@ class Chat:
         escape_special_tokens: bool = False,
     ) -> None:
         check_choice("train_on", train_on, ("assistant", "last", "all"))
-        template_args = template_args or {}
-        if taken := template_args.keys() & {"messages", "add_generation_prompt"}:
-            raise SpecError(f'template_args has "{min(taken)}", which the task sets itself. Leave it out.')
+        self._choice = TemplateChoice(vocabulary, chat_template, template_args or {})
         if chat_template is False and (system or template_args):
             raise SpecError(
                 "system and template_args need a template. Leave them, or chat_template=False, out."
@@ -59,20 +60,17 @@ class Chat:
             raise SpecError(f"{vocabulary.name} has no eos token to end a response. Pass a chat_template.")
         # Whether prompt and response are joined as they are.
         self.joins = chat_template is False
-        # The templates by name: "default", and perhaps "tool_use". A missing one is refused at its first use.
-        self.sources = _choose_sources(vocabulary, chat_template)
+        self.fingerprint = self._choice.fingerprint()
         self._vocabulary = vocabulary
-        self._variables = {**vocabulary.special_tokens, **template_args}
         self._system = system
         self._train_on = train_on
         self._escapes = escape_special_tokens
         self._quotes = Quotes(vocabulary)
-        self._templates: dict[bool, ChatTemplate] = {}
 
     def check(self, *, spans: bool = True) -> None:
         """Refuse a template that fails or, if `spans` are needed, one whose spans can't be trusted."""
         if not self.joins:
-            template = self._template(None)
+            template = self._choice.template()
             if spans and self._train_on != "all":
                 _ = template.edges
 
@@ -86,7 +84,7 @@ class Chat:
         if self.joins:
             return self._join(prompt, response)
         messages, first = self._messages(prompt, response, system)
-        template = self._template(tools)
+        template = self._choice.template(tools)
         trace = template.trace(messages, tools)
         spans, notes = find_loss(template, trace, messages, tools, self._train_on, first)
         return self._rendered(trace.text, spans, notes, messages, tools, prompt=False)
@@ -98,11 +96,11 @@ class Chat:
         conversations = []
         for index, (prompt, response, system, tools) in enumerate(records):
             messages, first = self._messages(prompt, response, system)
-            if not (tools or self._quotes.occur_in_conversation(messages, None)):
+            if not (tools or self._quotes.occur_in(messages, None)):
                 conversations.append((index, messages, first))
         if not conversations:
             return {}
-        rendered = render_in_bulk(self._template(None), self._train_on, conversations)
+        rendered = render_in_bulk(self._choice.template(), self._train_on, conversations)
         return {index: Rendered(text, spans) for index, text, spans in rendered}
 
     def render_prompt(self, prompt: Turns, system: str | None = None, tools: Tools = None) -> Rendered:
@@ -110,7 +108,7 @@ class Chat:
         if self.joins:
             return msgspec.structs.replace(self._join(prompt, ""), spans=[])
         messages, _ = self._messages(prompt, [], system)
-        text = self._template(tools).trace(messages, tools, prompt=True).text
+        text = self._choice.template(tools).trace(messages, tools, prompt=True).text
         check_printed(text, messages)
         return self._rendered(text, [], [], messages, tools, prompt=True)
 
@@ -125,31 +123,15 @@ class Chat:
         """The ids of each, with a `trained` column unless they are `prompts`. Notes go into `counts`."""
         counts.update(f"noted.{note}" for one in rendered for note in one.notes)
         texts, literal = [one.text for one in rendered], [one.literal for one in rendered]
-        tokens = tokenizer.encode_spans(
-            texts, [one.spans for one in rendered], literal if any(literal) else None
-        )
+        tokens = tokenizer.encode_spans(texts, [one.spans for one in rendered], literal)
         if self.joins:
-            eos = [] if prompts else [self._vocabulary.ids[self._variables["eos_token"]]]
+            eos = [] if prompts else [self._vocabulary.ids[self._vocabulary.special_tokens["eos_token"]]]
             prefix = constant(self._vocabulary.prefix, len(texts), trained=self._train_on == "all")
             tokens = join(prefix, tokens, constant(eos, len(texts), trained=True))
         return Tokens({"ids": tokens.columns["ids"]}, tokens.starts, tokens.lengths) if prompts else tokens
 
-    def _template(self, tools: Tools) -> ChatTemplate:
-        with_tools = bool(tools or self._variables.get("tools"))
-        if with_tools not in self._templates:
-            if not self.sources:
-                raise SpecError(
-                    f"{self._vocabulary.name} has no chat template. Use the tokenizer of a chat model, pass "
-                    "one's Jinja text as the task's option chat_template, or join prompt and response as "
-                    "they are with chat_template=False."
-                )
-            source = self.sources["tool_use" if with_tools and "tool_use" in self.sources else "default"]
-            variables = msgspec.json.encode(self._variables)
-            self._templates[with_tools] = _load_template(source, variables, tuple(self._vocabulary.added_ids))
-        return self._templates[with_tools]
-
     def _messages(self, prompt: Turns, response: Turns, system: str | None) -> tuple[list[Message], int]:
-        """And the index at which the response starts."""
+        """The whole conversation, and the index at which its response starts."""
         if isinstance(prompt, str):
             prompt = [{"role": "user", "content": prompt}]
         if isinstance(response, str):
@@ -170,11 +152,11 @@ class Chat:
         tools: Tools,
         prompt: bool,
     ) -> Rendered:
-        if not self._quotes.occur_in_conversation(messages, tools):
+        if not self._quotes.occur_in(messages, tools):
             return Rendered(text, spans, [], notes)
         literal = []
         if self._escapes:
-            trace = partial(self._template(tools).trace, prompt=prompt)
+            trace = partial(self._choice.template(tools).trace, prompt=prompt)
             literal = self._quotes.locate(text, messages, tools, trace)
         return Rendered(text, spans, literal, [*notes, "quoted_special"])
 
@@ -182,30 +164,8 @@ class Chat:
         if not (isinstance(prompt, str) and isinstance(response, str)):
             raise Rejected("needs_template", "it holds messages, which chat_template=False can't join")
         # `encode` adds the eos, and some corpora spell it out.
-        text = prompt + response.removesuffix(self._variables["eos_token"])
+        text = prompt + response.removesuffix(self._vocabulary.special_tokens["eos_token"])
         start = 0 if self._train_on == "all" else len(prompt)
         quotes = self._quotes.find(text)
         spans = [(start, len(text))] if start < len(text) else []
         return Rendered(text, spans, quotes if self._escapes else [], ["quoted_special"] if quotes else [])
-
-
-def _choose_sources(vocabulary: Vocabulary, chat_template: str | bool) -> dict[str, str]:
-    own = vocabulary.chat_templates
-    if chat_template is False:
-        return {}
-    if chat_template is not True:
-        if "{" in chat_template or chat_template in own:
-            return {"default": own.get(chat_template, chat_template)}
-        names = f", or the name of one of the tokenizer's: {', '.join(own)}" if len(own) > 1 else ""
-        raise SpecError(f'chat_template is "{chat_template[:100]}". Pass the Jinja text itself{names}.')
-    if own and "default" not in own:
-        raise SpecError(
-            f"{vocabulary.name} has no default template. Pass as chat_template: {', '.join(own)}."
-        )
-    return {name: own[name] for name in ("default", "tool_use") if name in own}
-
-
-@lru_cache(maxsize=16)
-def _load_template(source: str, variables: bytes, added_tokens: tuple[str, ...]) -> ChatTemplate:
-    """Tasks come and go, while a template keeps its probe and its plans."""
-    return ChatTemplate(source, msgspec.json.decode(variables), added_tokens)

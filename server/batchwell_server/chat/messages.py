@@ -2,7 +2,8 @@
 
 from typing import Any
 
-Message = dict[str, Any]
+from batchwell_server.sources.messages import Message as Message
+
 Tools = list[dict[str, Any]] | None
 
 # The names that reasoning goes by, the standard one first.

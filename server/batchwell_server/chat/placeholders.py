@@ -61,11 +61,11 @@ class Stencil:
         offsets = [0, *accumulate(map(len, pieces))]
         return "".join(pieces), [(offsets[start], offsets[stop]) for start, stop in self._spans]
 
-    def fill_all(self, rows: Sequence[Sequence[str]]) -> tuple[list[str], list[list[Span]]]:
-        """`fill` for each row of texts, a piece at a time."""
-        columns = list(zip(*rows, strict=True))
-        pieces: list[Sequence[str]] = [[piece] * len(rows) for piece in self._pieces or [""]]
-        lengths = np.array([[0], *([len(piece)] for piece in self._pieces)]).repeat(len(rows), axis=1)
+    def fill_all(self, fillings: Sequence[Sequence[str]]) -> tuple[list[str], list[list[Span]]]:
+        """`fill` for each list of texts, a piece at a time."""
+        columns = list(zip(*fillings, strict=True))
+        pieces: list[Sequence[str]] = [[piece] * len(fillings) for piece in self._pieces or [""]]
+        lengths = np.array([[0], *([len(piece)] for piece in self._pieces)]).repeat(len(fillings), axis=1)
         for piece, number in self._placeholders:
             pieces[piece] = columns[number]
             lengths[piece + 1] = list(map(len, columns[number]))
@@ -73,5 +73,5 @@ class Stencil:
         spans = [
             zip(offsets[start].tolist(), offsets[stop].tolist(), strict=True) for start, stop in self._spans
         ]
-        by_row = list(map(list, zip(*spans, strict=True))) or [[] for _ in rows]
-        return list(map("".join, zip(*pieces, strict=True))), by_row
+        by_filling = list(map(list, zip(*spans, strict=True))) or [[] for _ in fillings]
+        return list(map("".join, zip(*pieces, strict=True))), by_filling

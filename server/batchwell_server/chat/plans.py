@@ -48,8 +48,8 @@ class Plan:
 class Planner:
     """`variables` gives a template's variables for some messages, and must not look into their texts."""
 
-    def __init__(self, source: str, variables: Callable[[list[Message]], dict[str, Any]]) -> None:
-        self._source = source
+    def __init__(self, jinja: str, variables: Callable[[list[Message]], dict[str, Any]]) -> None:
+        self._jinja = jinja
         self._variables = variables
         self._seen: set[int] = set()
         self._plans: dict[Outline, Plan | None] = {}
@@ -81,7 +81,7 @@ class Planner:
     @cached_property
     def _watched(self) -> tuple[WatchingSandbox, Tracer]:
         sandbox = WatchingSandbox()
-        return sandbox, Tracer(self._source, sandbox)
+        return sandbox, Tracer(self._jinja, sandbox)
 
     def _make_plan(self, messages: list[Message]) -> Plan:
         sandbox, tracer = self._watched

@@ -16,19 +16,13 @@ class Quotes:
         special = [token for token, number in added if number in vocabulary.special_ids and token.strip()]
         self._special = any_of(special)
 
-    def occur_in(self, value: Any) -> bool:
-        """Whether a string, or any in these lists and dicts, quotes one."""
-        if isinstance(value, str):
-            return self._special.search(value) is not None
-        if isinstance(value, dict):
-            return self.occur_in([*value, *value.values()])
-        return isinstance(value, list) and any(map(self.occur_in, value))
-
-    def occur_in_conversation(self, messages: list[Message], tools: Tools) -> bool:
+    def occur_in(self, messages: list[Message], tools: Tools) -> bool:
         for message in messages:
-            if self._special.search(message["content"]) or (len(message) > 2 and self.occur_in(message)):
+            if self._special.search(message["content"]) or (
+                len(message) > 2 and self._occur_in_value(message)
+            ):
                 return True
-        return tools is not None and self.occur_in(tools)
+        return tools is not None and self._occur_in_value(tools)
 
     def find(self, text: str) -> list[Span]:
         return [token.span() for token in self._special.finditer(text)]
@@ -52,6 +46,14 @@ class Quotes:
             "the chat template acts on a special token that it quotes, so escape_special_tokens can't keep "
             "that as text",
         )
+
+    def _occur_in_value(self, value: Any) -> bool:
+        """Whether a string, or any in these lists and dicts, quotes one."""
+        if isinstance(value, str):
+            return self._special.search(value) is not None
+        if isinstance(value, dict):
+            return self._occur_in_value([*value, *value.values()])
+        return isinstance(value, list) and any(map(self._occur_in_value, value))
 
     def _blot(self, value: Any) -> Any:
         if isinstance(value, str):

@@ -24,13 +24,13 @@ _HOW_TO_TAG = (
 class ChatTemplate:
     """`variables` are the tokenizer's special tokens and the user's arguments. Use it from one thread."""
 
-    def __init__(self, source: str, variables: Mapping[str, Any], added_tokens: Collection[str]) -> None:
+    def __init__(self, jinja: str, variables: Mapping[str, Any], added_tokens: Collection[str]) -> None:
         self._variables = {"tools": None, "documents": None, **variables}
         self._added_tokens = added_tokens
-        self._tracer = Tracer(source, Sandbox())
+        self._tracer = Tracer(jinja, Sandbox())
         self._dialect, self._probe_tools = self._find_dialect()
         self.planner, self._prompt_planner = [
-            Planner(source, partial(self._variables_for, self._dialect, tools=None, prompt=prompt))
+            Planner(jinja, partial(self._variables_for, self._dialect, tools=None, prompt=prompt))
             for prompt in (False, True)
         ]
 

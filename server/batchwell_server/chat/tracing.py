@@ -32,10 +32,10 @@ class Trace:
 class Tracer:
     """One compiled template."""
 
-    def __init__(self, source: str, sandbox: Sandbox) -> None:
+    def __init__(self, jinja: str, sandbox: Sandbox) -> None:
         sandbox.filters |= {"enter turn": _enter_turn, "open tag": _open_tag, "close tag": _close_tag}
         try:
-            tree = sandbox.parse(source)
+            tree = sandbox.parse(jinja)
             self.tagged = any(map(GenerationTag.made, tree.find_all(nodes.CallBlock)))
             self._template = sandbox.load(_Hooks().visit(tree, 0))
         except (TemplateSyntaxError, SyntaxError, RecursionError) as error:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from batchwell.v1.run_pb2 import Tensor
-from batchwell_server.chat.chat import Chat, Rendered, Turns
+from batchwell_server.chat.chat import CONTEXT_ROLES, Chat, Rendered, Turns
 from batchwell_server.chat.messages import Rejected, Tools
 from batchwell_server.core.arrays import Bools, Ints, restart_positions, starts_of
 from batchwell_server.core.examples import Examples
@@ -16,8 +16,6 @@ from batchwell_server.tasks.bare_texts import enclose
 from batchwell_server.tasks.task import Options, Task
 from batchwell_server.tensors.frame import Frame
 from batchwell_server.tokenizer.tokenizer import Tokenizer
-
-_CONTEXT = ("system", "tools")
 
 
 class PreferenceOptions(Options, frozen=True):
@@ -31,7 +29,10 @@ class PreferenceOptions(Options, frozen=True):
 class Preference(Task[PreferenceOptions]):
     """An example has two parts. In both, the completion starts where either departs from the bare prompt."""
 
-    shapes = (Shape(("prompt", "chosen", "rejected"), _CONTEXT), Shape(("chosen", "rejected"), _CONTEXT))
+    shapes = (
+        Shape(("prompt", "chosen", "rejected"), CONTEXT_ROLES),
+        Shape(("chosen", "rejected"), CONTEXT_ROLES),
+    )
     overlong_choices = ("truncate", "truncate_left", "drop")
     why_not_packed = "trainers find a pair's two answers by their rows"
 
@@ -51,21 +52,22 @@ class Preference(Task[PreferenceOptions]):
                 system=options.system,
                 train_on="all",
             )
-        self.sources = self.chat.sources if self.chat else {}
 
     def check(self, tokenizer: Tokenizer) -> None:
         if self.chat:
             self.chat.check(spans=False)
 
     def token_settings(self) -> Any:
-        return self.options, self.sources
+        return self.options, self.fingerprint()
 
     def fingerprint(self) -> dict[str, str]:
-        return {f"{name} chat template": source for name, source in self.sources.items()}
+        return self.chat.fingerprint if self.chat else {}
 
     def encode(self, chunk: Chunk, tokenizer: Tokenizer) -> Examples:
         absent = [None] * len(chunk)
-        columns = [chunk.columns.get(role, absent) for role in ("prompt", "chosen", "rejected", *_CONTEXT)]
+        columns = [
+            chunk.columns.get(role, absent) for role in ("prompt", "chosen", "rejected", *CONTEXT_ROLES)
+        ]
         kept, texts, plain = [], [], []
         for index, (prompt, chosen, rejected, system, tools) in enumerate(zip(*columns, strict=True)):
             strings = not any(isinstance(turns, list) for turns in (prompt, chosen, rejected))

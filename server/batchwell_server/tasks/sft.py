@@ -6,15 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from batchwell_server.chat.chat import Chat, Turns
+from batchwell_server.chat.chat import CONTEXT_ROLES, Chat, Turns
 from batchwell_server.chat.messages import Message, Rejected, functions_of
 from batchwell_server.core.examples import Examples
 from batchwell_server.sources.chunk import Chunk, Shape
 from batchwell_server.tasks.pretokenized import PRETOKENIZED, pass_through
 from batchwell_server.tasks.task import Options, Task
 from batchwell_server.tokenizer.tokenizer import Tokenizer
-
-_CONTEXT = ("system", "tools")
 
 
 class SftOptions(Options, frozen=True, kw_only=True):
@@ -40,7 +38,7 @@ class Sft(Task[SftOptions]):
             train_on=options.train_on,
             escape_special_tokens=options.escape_special_tokens,
         )
-        context = () if self.chat.joins else _CONTEXT
+        context = () if self.chat.joins else CONTEXT_ROLES
         self.shapes = (
             *([] if self.chat.joins else [Shape(("messages",), context)]),
             Shape(("prompt", "response"), context),
@@ -49,19 +47,19 @@ class Sft(Task[SftOptions]):
 
     def check(self, tokenizer: Tokenizer) -> None:
         # Data that is tokenized already needs no template, and only `encode` sees the data.
-        if self.chat.sources:
+        if self.chat.fingerprint:
             self.chat.check(spans=not self.generate)
 
     def token_settings(self) -> Any:
-        return self.options, self.chat.sources
+        return self.options, self.chat.fingerprint
 
     def fingerprint(self) -> dict[str, str]:
-        return {f"{name} chat template": source for name, source in self.chat.sources.items()}
+        return self.chat.fingerprint
 
     def encode(self, chunk: Chunk, tokenizer: Tokenizer) -> Examples:
         if "input_ids" in chunk.columns:
             return pass_through(chunk, self.vocabulary)
-        context = [chunk.columns.get(role, [None] * len(chunk)) for role in _CONTEXT]
+        context = [chunk.columns.get(role, [None] * len(chunk)) for role in CONTEXT_ROLES]
         records = list(zip(*self._prompts_and_responses(chunk), *context, strict=True))
         rendered = {} if self.generate else self.chat.render_most(records)
         for index, (prompt, response, system, tools) in enumerate(records):

@@ -1,4 +1,4 @@
-"""GPT-2's split after a `Digits` step (StarCoder, SmolLM), at the speed of GPT-2's split alone.
+"""GPT-2's split after `Digits` (as in StarCoder), at the speed of GPT-2's split alone.
 
 `Digits` sets every numeral apart, and `fastokens` has no fast path for it. It can be left out when no token
 joins an ASCII digit to anything. GPT-2's pattern already ends a word at a number, and what it adds to one

@@ -7,7 +7,7 @@ from typing import Protocol
 
 import numpy as np
 
-from batchwell_server.core.arrays import Bools, Ints, starts_of
+from batchwell_server.core.arrays import Ints, starts_of
 from batchwell_server.core.tokens import Tokens, concatenate
 
 # Sorted (start, stop) ranges of the characters of one text.
@@ -43,18 +43,6 @@ def lay_end_to_end(spans: Sequence[Spans], sizes: Ints) -> Ints:
     ranges += np.repeat(starts_of(sizes), counts)[:, None]
     filled: Ints = ranges[ranges[:, 0] < ranges[:, 1]]
     return filled
-
-
-def overlapping(starts: Ints, stops: Ints, ranges: Ints) -> Bools:
-    """Which tokens overlap one of the ranges. A token of no width counts as its next character.
-
-    >>> overlapping(np.array([0, 2, 5]), np.array([2, 5, 6]), np.array([[3, 5]]))
-    array([False,  True, False])
-    """
-    begun = np.searchsorted(ranges[:, 0], np.maximum(stops, starts + 1))
-    reach = np.maximum.accumulate(np.concatenate([[0], ranges[:, 1]]))
-    overlaps: Bools = reach[begun] > starts
-    return overlaps
 
 
 def inside(start: int, stop: int, spans: Spans) -> bool:

@@ -24,8 +24,8 @@ _DISPUTED_CLASS = re.compile(r"\\[wWbBhHRX]|\[:\^?[a-z]+:\]")
 class FastEngine:
     @classmethod
     def suits(cls, definition: dict[str, Any]) -> bool:
-        steps = msgspec.json.encode([definition["normalizer"], definition["pre_tokenizer"]]).decode()
-        return not _DISPUTED_CLASS.search(steps)
+        components = msgspec.json.encode([definition["normalizer"], definition["pre_tokenizer"]]).decode()
+        return not _DISPUTED_CLASS.search(components)
 
     def __init__(self, bundle: TokenizerBundle) -> None:
         # There is one worker a core already. A second thread spins, and fills a word cache of its own.

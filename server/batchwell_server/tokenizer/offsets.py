@@ -16,8 +16,8 @@ from batchwell_server.tokenizer.bundle import TokenizerBundle
 from batchwell_server.tokenizer.engine import Spans, lay_end_to_end
 from batchwell_server.tokenizer.spelling import spell
 
-# The steps before the model that add nothing to ASCII text, and change none of it.
-_HARMLESS_STEPS = {"Sequence", "NFC", "Split", "Digits"}
+# The components before the model that add nothing to ASCII text, and change none of it.
+_HARMLESS_COMPONENTS = {"Sequence", "NFC", "Split", "Digits"}
 # How a byte-level vocabulary names the ASCII bytes that aren't printable.
 _BYTE_NAME = re.compile("[\u0100-\u0121]")
 
@@ -71,11 +71,11 @@ def _adds_nothing_to_ascii(bundle: TokenizerBundle, spellings: list[bytes]) -> b
     """Whether it is a byte-level BPE whose tokens spell no more of an ASCII text than they stand for."""
     definition = msgspec.json.decode(bundle.content, type=_Definition)
     model, vocabulary = definition.model, bundle.vocabulary
-    steps = msgspec.json.encode([definition.normalizer, definition.pre_tokenizer]).decode()
-    others = [step for step in re.findall(r'"type":"(\w+)"', steps) if step not in _HARMLESS_STEPS]
+    components = msgspec.json.encode([definition.normalizer, definition.pre_tokenizer]).decode()
+    others = [kind for kind in re.findall(r'"type":"(\w+)"', components) if kind not in _HARMLESS_COMPONENTS]
     return (
         (others, model.type) == (["ByteLevel"], "BPE")
-        and '"add_prefix_space":true' not in steps
+        and '"add_prefix_space":true' not in components
         and not (model.unk_token or model.byte_fallback)
         and not (model.continuing_subword_prefix or model.end_of_word_suffix)
         and ("Ġ" in vocabulary.ids and spellings[vocabulary.ids["Ġ"]] == b" ")

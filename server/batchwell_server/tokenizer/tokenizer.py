@@ -1,13 +1,12 @@
 """Texts to tokens, in a worker."""
 
-import re
 from collections.abc import Callable, Sequence
 from functools import cached_property
 
 from batchwell_server.core.tokens import Tokens, concatenate, id_type
 from batchwell_server.tokenizer.bundle import TokenizerBundle
 from batchwell_server.tokenizer.digits_engine import DigitsEngine
-from batchwell_server.tokenizer.engine import Engine, Spans, any_of, replace_sequences
+from batchwell_server.tokenizer.engine import Engine, Spans, replace_sequences
 from batchwell_server.tokenizer.fast_engine import FastEngine
 from batchwell_server.tokenizer.python_engine import PythonEngine
 from batchwell_server.tokenizer.tokenizers_engine import TokenizersEngine
@@ -35,7 +34,7 @@ class Tokenizer:
         return self._narrow(self._engine.encode(texts))
 
     def encode_spans(
-        self, texts: Sequence[str], spans: Sequence[Spans], literal: Sequence[Spans] | None = None
+        self, texts: Sequence[str], spans: Sequence[Spans], literal: Sequence[Spans] = ()
     ) -> Tokens:
         """With a `trained` column: the tokens that overlap one of their text's `spans`.
 
@@ -43,33 +42,21 @@ class Tokenizer:
         Both are sorted (start, stop) ranges of characters.
         """
         tokens = self._engine.encode_spans(texts, spans)
-        if literal and (quoting := [i for i, text in enumerate(texts) if self._quotes(text, literal[i])]):
+        if quoting := [i for i, ranges in enumerate(literal) if ranges]:
             plain = [self._engine.encode_quoting(texts[i], spans[i], literal[i]) for i in quoting]
             tokens = replace_sequences(tokens, quoting, concatenate(plain))
         return self._narrow(tokens)
 
-    def encode_words(self, texts: Sequence[str]) -> Tokens:
-        """With a `word_start` column. `words.py` says what a word is."""
-        return self.mark_words(self.encode(texts))
-
     def mark_words(self, tokens: Tokens) -> Tokens:
-        """The same column for ids that are at hand."""
+        """With a `word_start` column. `words.py` says what a word is."""
         return tokens.with_columns(word_start=self._words.starts(tokens))
 
     def _narrow(self, tokens: Tokens) -> Tokens:
         return tokens.with_columns(ids=tokens.flat("ids").astype(id_type(self.vocabulary.size)))
 
-    def _quotes(self, text: str, literal: Spans) -> bool:
-        return any(self._special_tokens.search(text, start, stop) for start, stop in literal)
-
     @cached_property
     def _engine(self) -> Engine:
         return ENGINES[self._bundle.engine](self._bundle)
-
-    @cached_property
-    def _special_tokens(self) -> re.Pattern[str]:
-        added, special = self.vocabulary.added_ids, self.vocabulary.special_ids
-        return any_of(token for token, index in added.items() if index in special)
 
     @cached_property
     def _words(self) -> Words:

@@ -10,10 +10,10 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from batchwell_server.core.arrays import Ints, starts_of
+from batchwell_server.core.arrays import Bools, Ints, starts_of
 from batchwell_server.core.tokens import Tokens
 from batchwell_server.tokenizer.bundle import TokenizerBundle
-from batchwell_server.tokenizer.engine import Spans, from_lists, inside, lay_end_to_end, overlapping
+from batchwell_server.tokenizer.engine import Spans, from_lists, inside, lay_end_to_end
 
 # Occurs in no text, and never reaches a result.
 _STAND_IN = f"\ufdd0{secrets.token_hex(16)}\ufdd0"
@@ -32,7 +32,7 @@ class TokenizersEngine:
         tokens = from_lists([encoding.ids for encoding in encodings])
         sizes = np.fromiter(map(len, texts), np.int64)
         starts, stops = _offsets(encodings) + np.repeat(starts_of(sizes), tokens.lengths)
-        return tokens.with_columns(trained=overlapping(starts, stops, lay_end_to_end(spans, sizes)))
+        return tokens.with_columns(trained=_overlapping(starts, stops, lay_end_to_end(spans, sizes)))
 
     def encode_quoting(self, text: str, spans: Spans, literal: Spans) -> Tokens:
         """Swap the real special tokens for a stand-in, encode with special tokens off, and swap them back.
@@ -57,7 +57,7 @@ class TokenizersEngine:
         shifts = np.cumsum([0, *(stops[real] - starts[real] - len(_STAND_IN))])
         offsets += shifts[np.cumsum(stands_in)]
         new_ids[stands_in], offsets[:, stands_in] = ids[real], (starts[real], stops[real])
-        trained = overlapping(offsets[0], offsets[1], lay_end_to_end([spans], np.array([len(text)])))
+        trained = _overlapping(offsets[0], offsets[1], lay_end_to_end([spans], np.array([len(text)])))
         return Tokens.of(np.array([len(new_ids)]), ids=new_ids, trained=trained)
 
     @cached_property
@@ -93,3 +93,15 @@ def _offsets(encodings: Sequence[Any]) -> Ints:
     """`[2, N]`: the character at which each token starts, and at which it stops."""
     pairs = itertools.chain.from_iterable(encoding.offsets for encoding in encodings)
     return np.fromiter(itertools.chain.from_iterable(pairs), np.int64).reshape(-1, 2).T
+
+
+def _overlapping(starts: Ints, stops: Ints, ranges: Ints) -> Bools:
+    """Which tokens overlap one of the ranges. A token of no width counts as its next character.
+
+    >>> _overlapping(np.array([0, 2, 5]), np.array([2, 5, 6]), np.array([[3, 5]]))
+    array([False,  True, False])
+    """
+    begun = np.searchsorted(ranges[:, 0], np.maximum(stops, starts + 1))
+    reach = np.maximum.accumulate(np.concatenate([[0], ranges[:, 1]]))
+    overlaps: Bools = reach[begun] > starts
+    return overlaps

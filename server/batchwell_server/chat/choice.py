@@ -1,0 +1,67 @@
+"""Which template a conversation gets, as the options and the tokenizer have it."""
+
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any
+
+import msgspec
+
+from batchwell.errors import SpecError
+from batchwell_server.chat.messages import Tools
+from batchwell_server.chat.template import ChatTemplate
+from batchwell_server.tokenizer.vocabulary import Vocabulary
+
+
+class TemplateChoice:
+    """Making one is quick. A template compiles at its first use, and a missing one is refused only then."""
+
+    def __init__(
+        self, vocabulary: Vocabulary, chat_template: str | bool, arguments: Mapping[str, Any]
+    ) -> None:
+        if taken := arguments.keys() & {"messages", "add_generation_prompt"}:
+            raise SpecError(f'template_args has "{min(taken)}", which the task sets itself. Leave it out.')
+        self._jinja = _choose_jinja(vocabulary, chat_template)
+        self._vocabulary = vocabulary
+        self._variables = {**vocabulary.special_tokens, **arguments}
+        self._compiled: dict[str, ChatTemplate] = {}
+
+    def fingerprint(self) -> dict[str, str]:
+        """The text of each template that may be used. Empty where there is none."""
+        return {f"{name} chat template": jinja for name, jinja in self._jinja.items()}
+
+    def template(self, tools: Tools = None) -> ChatTemplate:
+        with_tools = tools or self._variables.get("tools")
+        name = "tool_use" if with_tools and "tool_use" in self._jinja else "default"
+        if name not in self._compiled:
+            if not self._jinja:
+                raise SpecError(
+                    f"{self._vocabulary.name} has no chat template. Use the tokenizer of a chat model, pass "
+                    "one's Jinja text as the task's option chat_template, or join prompt and response as "
+                    "they are with chat_template=False."
+                )
+            variables = msgspec.json.encode(self._variables)
+            self._compiled[name] = _compile(self._jinja[name], variables, tuple(self._vocabulary.added_ids))
+        return self._compiled[name]
+
+
+def _choose_jinja(vocabulary: Vocabulary, chat_template: str | bool) -> dict[str, str]:
+    """The templates' texts by name: "default", and perhaps "tool_use"."""
+    own = vocabulary.chat_templates
+    if chat_template is False:
+        return {}
+    if chat_template is not True:
+        if "{" in chat_template or chat_template in own:
+            return {"default": own.get(chat_template, chat_template)}
+        names = f", or the name of one of the tokenizer's: {', '.join(own)}" if len(own) > 1 else ""
+        raise SpecError(f'chat_template is "{chat_template[:100]}". Pass the Jinja text itself{names}.')
+    if own and "default" not in own:
+        raise SpecError(
+            f"{vocabulary.name} has no default template. Pass as chat_template: {', '.join(own)}."
+        )
+    return {name: own[name] for name in ("default", "tool_use") if name in own}
+
+
+@lru_cache(maxsize=16)
+def _compile(jinja: str, variables: bytes, added_tokens: tuple[str, ...]) -> ChatTemplate:
+    """Tasks come and go, while a template keeps its probe and its plans."""
+    return ChatTemplate(jinja, msgspec.json.decode(variables), added_tokens)
