@@ -1,6 +1,8 @@
 # Each target installs what it needs: Python packages into .venv, programs as scripts/programs.sh says.
 PYTHON ?= python3
 export PATH := $(CURDIR)/.venv/bin:$(PATH):$(CURDIR)/.tools/bin
+# Or each of the tests' many servers would compile its modules anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --no-compile

@@ -84,7 +84,8 @@ def _expand_tensor(tensor: run_pb2.Tensor, batches: int, wholes: dict[str, Array
             whole = read_integers(tensor.integers)
     wholes[tensor.name] = whole
     if tensor.dtype.startswith("python"):
-        return iter(whole.astype(dtype).tolist())
+        plain: list[int] = whole.astype(dtype).tolist()
+        return iter(plain)
     return _split(whole, _cuts_of(tensor, batches), dtype)
 
 
@@ -117,7 +118,7 @@ def _expand_ramps(ramps: run_pb2.Ramps) -> Array:
         return read_integers(ramps.firsts).repeat(lengths)
     stops = _read_int64(ramps.firsts) + slopes.astype(bool) * lengths
     narrow = np.min_scalar_type(stops.max())
-    values = (stops - slopes.astype(bool) * lengths.cumsum()).astype(narrow).repeat(lengths)
+    values: Array = (stops - slopes.astype(bool) * lengths.cumsum()).astype(narrow).repeat(lengths)
     indices = _count_up(1 << len(values).bit_length(), narrow)[: len(values)]
     values += indices if rising == len(slopes) else slopes.astype(narrow).repeat(lengths) * indices
     return values

@@ -42,10 +42,12 @@ def mask_run(dtype):
 
 
 @pytest.mark.parametrize("width", [1, 2, 3, 4, 8])
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(12))
 def test_every_encoding_expands_to_its_definition(width, seed):
     rng, top = random.Random(seed), min(256**width, 2**62)
     shapes = [[rng.randint(1, 3), rng.choice([0, 1, 5, 300])] for _ in range(3)] + [[1, 2]]
+    if seed >= 8:
+        shapes = [[3, 70]] * 4
     size = sum(rows * columns for rows, columns in shapes)
 
     def draw(count):
@@ -71,6 +73,25 @@ def test_every_encoding_expands_to_its_definition(width, seed):
     for name, flat in expected.items():
         assert [list(batch[name].shape) for batch in batches] == shapes
         assert [value for batch in batches for value in batch[name].flatten().tolist()] == flat, name
+
+
+@pytest.mark.parametrize("shapes", [[[2, 50]] * 3, [[1, 100], [3, 33], [1, 101]]])
+def test_a_selection_of_nearly_everything_has_its_few_holes_across_batches(shapes):
+    nearly_all = Selection(lengths=integers([1, 97, 4, 0, 1, 196, 1]), tensor="ids", fill=-100)
+    batches = deliver(
+        run_of(shapes, ids={"integers": integers(range(300))}, labels={"selection": nearly_all})
+    )
+    labels = [value for batch in batches for value in batch["labels"].flatten().tolist()]
+    assert labels == [-100 if index in (0, 98, 99, 100, 101, 102, 299) else index for index in range(300)]
+
+
+def test_a_tensor_can_stand_under_a_second_key():
+    run = run_of([[2], [1]], first={"integers": integers([7, 8, 9])})
+    run.tensors.add(name="second", same_as="first")
+    assert [{key: value.tolist() for key, value in batch.items()} for batch in deliver(run)] == [
+        {"first": [7, 8], "second": [7, 8]},
+        {"first": [9], "second": [9]},
+    ]
 
 
 def test_ramps_are_right_where_their_narrow_sums_wrap_around():

@@ -38,7 +38,7 @@ def indices_of(starts: Ints, lengths: Ints) -> Ints:
     >>> indices_of(np.array([7, 2]), np.array([3, 2]))
     array([7, 8, 9, 2, 3])
     """
-    indices = np.repeat(starts - starts_of(lengths), lengths)
+    indices = (starts - starts_of(lengths)).repeat(lengths)
     indices += np.arange(len(indices))
     return indices
 
@@ -67,7 +67,8 @@ def sum_each(values: Array, lengths: Ints) -> Ints:
     >>> sum_each(np.array([1, 2, 3]), np.array([2, 0, 1]))
     array([3, 0, 3])
     """
-    totals = np.concatenate([[0], np.cumsum(values, dtype=np.int64)])
+    totals = np.zeros(len(values) + 1, np.int64)
+    values.cumsum(out=totals[1:])
     stops = lengths.cumsum()
     sums: Ints = totals[stops] - totals[stops - lengths]
     return sums

@@ -7,6 +7,10 @@ import numpy as np
 from batchwell.v1.run_pb2 import Integers, Ramps, Tensor
 from batchwell_server.core.arrays import Array, Ints, weave
 
+# By the bytes that a value needs.
+_WIDTHS = (1, 1, 2, 3, 4, 8, 8, 8, 8)
+_TYPES = {width: np.dtype(f"<u{width}") for width in (1, 2, 4, 8)}
+
 
 def integers(values: Array, into: Integers | None = None) -> Integers:
     """Values from 0, in as few bytes as the largest needs.
@@ -14,13 +18,13 @@ def integers(values: Array, into: Integers | None = None) -> Integers:
     Nesting a message copies it several times, so write many values `into` their place.
     """
     message = Integers() if into is None else into
-    width = max((int(values.max(initial=0)).bit_length() + 7) // 8, 1)
-    message.width = width if width <= 4 else 8
+    largest = values.item(values.argmax()) if len(values) else 0
+    message.width = width = _WIDTHS[(largest.bit_length() + 7) // 8]
     if width == 3:
         quads = values.astype("<u4").view(np.uint8).reshape(-1, 4)
         message.data = weave(quads[:, 0], quads[:, 1], quads[:, 2]).tobytes()
     else:
-        message.data = values.astype(f"<u{message.width}", copy=False).tobytes()
+        message.data = values.astype(_TYPES[width], copy=False).tobytes()
     return message
 
 
@@ -32,28 +36,14 @@ def ramps(lengths: Ints, firsts: Array, slopes: Array) -> Ramps:
     )
 
 
-def find_ramps(values: Ints) -> Ramps:
-    """Any values from 0 as stretches. It reads every value, so prefer `ramps` where they are known.
-
-    >>> list(find_ramps(np.array([0, 1, 2, 2, 2, 0, 1])).lengths.data)
-    [3, 2, 2]
-    """
-    rises = np.diff(values, append=-1)
-    gentle = (rises == 0) | (rises == 1)
-    begins = np.ones(len(values), bool)
-    begins[1:] = ~gentle[:-1]
-    begins[2:] |= gentle[:-2] & (rises[1:-1] != rises[:-2])
-    starts = np.flatnonzero(begins)
-    return ramps(np.diff(starts, append=len(values)), values[starts], rises[starts] == 1)
-
-
 def alternate(starts: Ints, stops: Ints, size: int) -> Ints:
     """The lengths of the gaps and of these ranges in turn, over `size` elements.
 
     >>> alternate(np.array([1, 5]), np.array([3, 6]), 9)
     array([1, 2, 2, 1, 3])
     """
-    edges: Ints = np.concatenate([[0], weave(starts, stops), [size]])
+    edges = np.zeros(2 * len(starts) + 2, np.int64)
+    edges[1:-1:2], edges[2::2], edges[-1] = starts, stops, size
     return edges[1:] - edges[:-1]
 
 

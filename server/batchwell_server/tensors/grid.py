@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -49,18 +50,19 @@ class Grid:
         self.row_segments = np.ones(len(tokens), np.int64) if row_segments is None else row_segments
         row_lengths = sum_each(tokens.lengths, self.row_segments)
         self.batch_widths = padding.widths(row_lengths, batch_rows)
-        self.row_widths = np.repeat(self.batch_widths, batch_rows)
+        self.row_widths = self.batch_widths.repeat(batch_rows)
         self.size = int(self.row_widths.sum())
         self.row_pads = self.row_widths - row_lengths
 
+        self._shapes = integers(weave(batch_rows, self.batch_widths))
         # Of each segment: the index of its first token among the tokens, and among the slots.
         self._token_starts = starts_of(tokens.lengths)
         pads_before = starts_of(self.row_pads) + self.row_pads * padding.left
-        self._slot_starts = self._token_starts + np.repeat(pads_before, self.row_segments)
+        self._slot_starts = self._token_starts + pads_before.repeat(self.row_segments)
 
-    def tensor(self, dtype: str = "int64", **encoding: object) -> Tensor:
+    def tensor(self, dtype: str = "int64", **encoding: Any) -> Tensor:
         """A `[B,L]` tensor."""
-        return tensor(dtype, self.batch_rows, self.batch_widths, **encoding)
+        return Tensor(dtype=dtype, dimensions=2, shapes=self._shapes, **encoding)
 
     def ids(self) -> Tensor:
         lengths = alternate(self._slot_starts, self._slot_starts + self.tokens.lengths, self.size)
@@ -119,9 +121,13 @@ class Grid:
     @cached_property
     def stretches(self) -> tuple[Ints, Bools]:
         """The lengths of the segments and of each row's padding (even if 0) in order, and which are real."""
-        places = starts_of(self.row_segments) if self.padding.left else np.cumsum(self.row_segments)
-        real = np.ones(len(self.tokens), bool)
-        return np.insert(self.tokens.lengths, places, self.row_pads), np.insert(real, places, False)
+        counts = self.row_segments + 1
+        pads = starts_of(counts) if self.padding.left else counts.cumsum() - 1
+        real = np.ones(len(self.tokens) + len(pads), bool)
+        real[pads] = False
+        lengths = np.empty(len(real), np.int64)
+        lengths[real], lengths[pads] = self.tokens.lengths, self.row_pads
+        return lengths, real
 
     def _scatter(self, lengths: Ints, values: Array, fill: int) -> Tensor:
         scattered = self.tensor(scatter=Scatter(lengths=integers(lengths), fill=fill))

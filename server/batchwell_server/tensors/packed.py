@@ -3,7 +3,7 @@
 import numpy as np
 
 from batchwell.v1.run_pb2 import Tensor
-from batchwell_server.core.arrays import restart_positions, starts_of, sum_each
+from batchwell_server.core.arrays import indices_of, restart_positions, starts_of, sum_each
 from batchwell_server.tensors.encodings import integers, ramps, tensor
 from batchwell_server.tensors.grid import Grid
 
@@ -18,16 +18,20 @@ def segment_borders(grid: Grid) -> dict[str, Tensor]:
     lengths = stretches[stretches > 0]
     counts = sum_each(grid.row_segments + (grid.row_pads > 0), grid.batch_rows)
     firsts = starts_of(counts)
-    ends = np.cumsum(lengths) - np.repeat(starts_of(grid.batch_rows * grid.batch_widths), counts)
+    # Each batch's borders start with a 0.
+    ends = np.zeros(len(lengths) + len(counts), np.int64)
+    places = indices_of(starts_of(counts + 1) + 1, counts)
+    ends[places] = lengths.cumsum() - starts_of(grid.batch_rows * grid.batch_widths).repeat(counts)
 
-    borders = tensor("int32", counts + 1, integers=integers(np.insert(ends, firsts, 0)))
+    borders = tensor("int32", counts + 1, integers=integers(ends))
     longest = tensor("python_int", integers=integers(np.maximum.reduceat(lengths, firsts)))
-    numbers = ramps(lengths, restart_positions(counts), np.zeros_like(lengths))
     return {
         "use_cache": tensor("python_bool", integers=integers(np.zeros_like(counts))),
         "cu_seq_lens_q": borders,
         "cu_seq_lens_k": Tensor(same_as="cu_seq_lens_q"),
         "max_length_q": longest,
         "max_length_k": Tensor(same_as="max_length_q"),
-        "seq_idx": grid.tensor("int32", ramps=numbers),
+        "seq_idx": grid.tensor(
+            "int32", ramps=ramps(lengths, restart_positions(counts), np.zeros_like(lengths))
+        ),
     }
