@@ -43,7 +43,7 @@ async def fill(cache):
 
 async def works(cache):
     await fill(cache)
-    return all([await cache.get(key) == key.encode() for key in KEYS])
+    return await cache.get_each(KEYS * 3) == [key.encode() for key in KEYS * 3]
 
 
 @pytest.fixture(autouse=True)
@@ -99,7 +99,7 @@ async def test_a_damaged_value_is_a_miss_and_is_mended(redis, damage, levels):
         await fill(cache)
         for client, name in stored(redis):
             DAMAGE[damage](client, name)
-        assert [await cache.get(key) for key in KEYS] == [None] * len(KEYS)
+        assert [await cache.get(key) for key in KEYS] == await cache.get_each(KEYS) == [None] * len(KEYS)
         assert await works(cache)
         assert levels() == []
 

@@ -32,7 +32,7 @@ class Cache:
         return await self._store.get(key)
 
     async def get_each(self, keys: Sequence[str]) -> list[memoryview | None]:
-        return await asyncio.gather(*map(self._store.get, keys))
+        return await self._store.get_each(keys)
 
     async def put(self, key: str, value: bytes, ttl: float | None = None) -> None:
         """Keep a value for `ttl` seconds, or until it is evicted. One that is too large is left out."""

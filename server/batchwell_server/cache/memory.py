@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Sequence
 
 from batchwell_server.cache.lru import Lru
 
@@ -24,6 +25,9 @@ class MemoryStore:
             self._entries.discard(key)
             return None
         return memoryview(value)
+
+    async def get_each(self, keys: Sequence[str]) -> list[memoryview | None]:
+        return [await self.get(key) for key in keys]
 
     async def put(self, key: str, value: bytes, ttl: float | None) -> None:
         weight = len(key) + len(value) + _ENTRY_BYTES

@@ -7,8 +7,10 @@ expires. It only saves work, so it has no owner: renewing or deleting another re
 import asyncio
 import logging
 import math
+from collections.abc import Sequence
 
 import xxhash
+from redis import RedisCluster
 from redis.exceptions import ResponseError
 
 from batchwell_server.cache.connection import Client, Connection
@@ -22,6 +24,8 @@ _LEASE_MILLISECONDS = int(LEASE_SECONDS * 1000)
 _FORMAT = b"bwell\0\0\1"
 _HEADER_BYTES = len(_FORMAT) + 8
 _LARGEST_VALUE = 32 << 20
+# Redis holds the answers to a pipeline in its own memory until they are read.
+_PIPELINED = 32
 
 
 class RedisStore:
@@ -33,7 +37,25 @@ class RedisStore:
         return str(self._connection)
 
     async def get(self, key: str) -> memoryview | None:
-        return await self._connection.call(_read, _value_name(key))
+        return await self._connection.call(
+            lambda client, name: _unwrap(name, client.get(name)), _value_name(key)
+        )
+
+    async def get_each(self, keys: Sequence[str]) -> list[memoryview | None]:
+        """In pipelines, but not in a cluster, where only a single command tells which node is away."""
+        names = list(map(_value_name, keys))
+
+        def read(client: Client, _: str) -> list[memoryview | None]:
+            found: list[memoryview | None] = []
+            while len(found) < len(names) and not isinstance(client, RedisCluster):
+                some, pipeline = names[len(found) : len(found) + _PIPELINED], client.pipeline(False)
+                for name in some:
+                    pipeline.get(name)
+                found += map(_unwrap, some, pipeline.execute(raise_on_error=False))
+            return found
+
+        pipelined = await self._connection.call(read, names[0]) if names else None
+        return pipelined or await asyncio.gather(*map(self.get, keys))
 
     async def put(self, key: str, value: bytes, ttl: float | None) -> None:
         milliseconds = None if ttl is None else max(math.ceil(ttl * 1000), 1)
@@ -92,8 +114,7 @@ class RedisStore:
         await self._connection.close()
 
 
-def _read(client: Client, name: str) -> memoryview | None:
-    stored = client.get(name)
+def _unwrap(name: str, stored: object) -> memoryview | None:
     if not isinstance(stored, bytes):
         return None
     value = memoryview(stored)[_HEADER_BYTES:]
