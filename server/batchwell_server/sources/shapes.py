@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from batchwell.errors import DataError, SpecError
@@ -34,9 +35,15 @@ class Sample:
     records: list[Record]
     keys: list[Column]
 
+    @cached_property
+    def _folded_keys(self) -> set[Column]:
+        return set(map(fold, self.keys))
+
     def has(self, column: Column) -> bool:
-        if isinstance(column, int) or fold(column) in map(fold, self.keys):
-            return fold(column) in map(fold, self.keys)
+        if fold(column) in self._folded_keys:
+            return True
+        if isinstance(column, int) or "." not in column:
+            return False
         return any(value is not None for value in pick(self.records, self.keys, [column]))
 
     def values(self, field: Field) -> list[Any]:

@@ -99,12 +99,10 @@ def read(scan: Scan) -> Iterator[Block]:
 def refine(head: bytes) -> str:
     """Whether a file that begins so holds lines or a document, whatever its name says."""
     lines = [line for line in map(bytes.strip, head.split(b"\n", 64)) if line][:8]
+    if not lines or lines[0][:1] not in b"{[" or (len(lines) > 1 and _is_whole(lines[0])):
+        return "jsonl"
     whole = list(map(_is_whole, lines))
-    if (
-        not lines
-        or lines[0][:1] not in b"{["
-        or (len(lines) > 1 and (whole[0] or 2 * sum(whole) > len(lines)))
-    ):
+    if len(lines) > 1 and 2 * sum(whole) > len(lines):
         return "jsonl"
     if lines[0].startswith(b"[") or _is_wrapped(head):
         return "json"
