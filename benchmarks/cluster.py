@@ -16,7 +16,7 @@ from tests.support.servers import Server
 
 
 def new_redis() -> Redis:
-    return Redis("--maxmemory", "1gb", "--maxmemory-policy", "allkeys-lru")
+    return Redis("--maxmemory", "4gb", "--maxmemory-policy", "allkeys-lru")
 
 
 def new_server(redis: Redis) -> Server:

@@ -1,6 +1,7 @@
 """Run many short blocking calls in threads, at a small cost for each."""
 
 import asyncio
+import weakref
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -21,6 +22,7 @@ class Convoys:
         self._threads = ThreadPoolExecutor(threads, name)
         self._size = size
         self._waiting: list[_Call] = []
+        self._latest: Callable[[], asyncio.Future[Any] | None] = lambda: None
 
     def run(self, function: Callable[..., Result], *args: Any) -> asyncio.Future[Result]:
         loop = asyncio.get_running_loop()
@@ -28,7 +30,13 @@ class Convoys:
             loop.call_soon(self._depart, loop)
         answer: asyncio.Future[Result] = loop.create_future()
         self._waiting.append((partial(function, *args), answer))
+        self._latest = weakref.ref(answer)
         return answer
+
+    async def drain(self) -> None:
+        """Wait for the latest call, which with one thread is the last to end."""
+        if (latest := self._latest()) and not latest.done():
+            await asyncio.wait([latest])
 
     def close(self) -> None:
         """Wait for the calls that have left."""

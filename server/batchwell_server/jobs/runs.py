@@ -2,6 +2,7 @@
 
 import asyncio
 import struct
+import time
 from collections.abc import AsyncGenerator
 from dataclasses import dataclass
 
@@ -107,13 +108,31 @@ class Runs:
             )
             for index, (source, cursor) in enumerate(zip(job.sources, position.cursors, strict=True))
         )
+        supply = list(zip(job.sources, walks, _rows_a_run(job, walks, step_rows), strict=True))
+        if any(walk.would_wait(rows) for _, walk, rows in supply):
+            await self._let_windows_catch_up(job)
         plan = await plan_run(position, walks, spec, request.world_size)
-        run_rows, weights = steps_a_run(spec) * step_rows, sum(source.weight for source in spec.sources)
-        for source, named, walk in zip(job.sources, spec.sources, walks, strict=True):
-            for at in walk.passed + [walk.cursor.at] * (plan.end is None):
+        for source, walk, rows in supply:
+            for at in walk.passed if plan.end else [*walk.passed, walk.cursor.at]:
                 self._windows.release(source, at)
-            self._windows.build_ahead(job, source, walk, int(named.weight / weights * run_rows))
+            self._windows.build_ahead(job, source, walk, rows)
         return plan
+
+    async def _let_windows_catch_up(self, job: Job) -> None:
+        """A short run costs as much as a long one, so short ones would keep a busy replica busy.
+
+        This run would wait for the messages before it anyway. Its windows then get as long as those took.
+        """
+        started = time.monotonic()
+        await self._threads.drain()
+        await self._windows.await_ahead(job, seconds=time.monotonic() - started)
+
+
+def _rows_a_run(job: Job, walks: list[Walk], step_rows: int) -> list[int]:
+    """About how many rows a whole run takes from each source."""
+    weights = [source.weight for source in job.spec.sources]
+    rows, total = steps_a_run(job.spec, walks) * step_rows, sum(weights)
+    return [int(weight / total * rows) for weight in weights]
 
 
 def _build(request: _Request, plan: Plan) -> bytes:

@@ -2,6 +2,7 @@
 
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
@@ -61,6 +62,14 @@ class Windows:
         tried.add(at)
         self._ahead[key] = asyncio.create_task(self.load(job, source, at))
         self._ahead[key].add_done_callback(go_on)
+
+    async def await_ahead(self, job: Job, seconds: float) -> None:
+        """Until no window of the job is being built ahead, or for `seconds`."""
+        keys = {source.windows_key for source in job.sources}
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                while tasks := [task for (key, _), task in self._ahead.items() if key in keys]:
+                    await asyncio.wait(tasks)
 
     def close(self) -> None:
         for task in self._ahead.values():

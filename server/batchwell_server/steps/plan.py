@@ -15,7 +15,7 @@ from batchwell_server.steps.position import Position, dump_position
 from batchwell_server.steps.walk import Slice, Walk
 from batchwell_server.windows.window import ROW_TOTALS, Window, count_dropped_step
 
-# A rank's run has at most this many slots, which makes a message of about 1 MiB, and this many steps.
+# A rank's run of full rows has at most this many slots, a message of about 1 MiB, and this many steps.
 _RUN_SLOTS = 1 << 19
 _RUN_STEPS = 32
 
@@ -41,8 +41,11 @@ class Plan:
         return sum(window.nbytes for _, window in self.windows) + 2 * self.rows.nbytes + 4096
 
 
-def steps_a_run(spec: Spec) -> int:
-    return min(max(_RUN_SLOTS // (spec.batch_size * spec.max_length), 1), _RUN_STEPS)
+def steps_a_run(spec: Spec, walks: Sequence[Walk]) -> int:
+    """Where rows are short, a run has more steps. Their padding may be as wide as ever, hence a limit."""
+    steps = min(max(_RUN_SLOTS // (spec.batch_size * spec.max_length), 1), _RUN_STEPS)
+    room = spec.max_length / max(walk.window.mean_cost for walk in walks)
+    return steps * (4 if room >= 4 else 2 if room >= 2 else 1)
 
 
 async def plan_run(start: Position, walks: Sequence[Walk], spec: Spec, world_size: int) -> Plan:
@@ -51,7 +54,7 @@ async def plan_run(start: Position, walks: Sequence[Walk], spec: Spec, world_siz
     A run ends at a fixed multiple of steps, so that a resumed stream falls back in line with the cached ones.
     It also ends before a step whose window is not built, so that no batch waits for a window after its own.
     """
-    step_rows, run_steps = spec.batch_size * world_size, steps_a_run(spec)
+    step_rows, run_steps = spec.batch_size * world_size, steps_a_run(spec, walks)
     draw = _Draw(spec, step_rows, whole_steps=walks[0].window.layout.arrange is not None)
     slices: list[Slice] = []
     turns: list[int] = []

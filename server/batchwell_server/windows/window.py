@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -52,7 +53,11 @@ class Window:
     def __len__(self) -> int:
         return len(self.totals)
 
-    @property
+    @cached_property
+    def mean_cost(self) -> float:
+        return float(self.totals["cost"].mean()) if len(self) else 1
+
+    @cached_property
     def nbytes(self) -> int:
         columns = (column for part in self.rows.examples.parts for column in part.columns.values())
         references = self.rows.examples.references
