@@ -39,9 +39,8 @@ def main() -> None:
             if work.peer in chosen and work.corpus in present:
                 comparisons.append(compared := compare(work, corpora, arguments.rounds))
                 peer = f"{work.peer_title}, {compared.peer_workers} workers"
-                _print_row(
-                    work.title, peer, _rates(compared.ours), _rates(compared.theirs), f"{compared.ratio:.1f}x"
-                )
+                ours, theirs = (_spread(rates, unit=1e6) for rates in (compared.ours, compared.theirs))
+                _print_row(work.title, peer, ours, theirs, _spread(compared.ratios))
         if arguments.chart and comparisons:
             from benchmarks.chart import draw
 
@@ -55,9 +54,9 @@ def main() -> None:
                 _print_row(*row)
 
 
-def _rates(rates: list[float]) -> str:
-    """Millions of tokens a second: the median, and the slowest and the fastest round."""
-    middle, low, high = (pick(rates) / 1e6 for pick in (statistics.median, min, max))
+def _spread(values: list[float], unit: float = 1) -> str:
+    """The median, and the lowest and the highest round."""
+    middle, low, high = (pick(values) / unit for pick in (statistics.median, min, max))
     return f"{middle:.3g} ({low:.3g} to {high:.3g})"
 
 

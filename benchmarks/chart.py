@@ -18,7 +18,8 @@ def draw(comparisons: Sequence[Comparison], path: Path) -> None:
     ):
         rates = [statistics.median(rates) / 1e6 for rates in (compared.theirs, compared.ours)]
         bars = axes.barh([compared.work.peer_title, "batchwell"], rates, color=["#9aa3ad", "#1f6feb"])
-        axes.bar_label(bars, [f"{rates[0]:.3g}", f"{rates[1]:.3g}  ({compared.ratio:.1f}x)"], padding=4)
+        ratio = statistics.median(compared.ratios)
+        axes.bar_label(bars, [f"{rates[0]:.3g}", f"{rates[1]:.3g}  ({ratio:.1f}x)"], padding=4)
         axes.set_title(compared.work.title, loc="left", fontsize=10, fontweight="bold", pad=2)
         axes.set(xlim=(0, 1.25 * max(rates)), xticks=[], frame_on=False)
         axes.tick_params(length=0)

@@ -15,8 +15,8 @@ from tests.support.redis import Redis
 from tests.support.servers import Server
 
 
-def new_redis() -> Redis:
-    return Redis("--maxmemory", "4gb", "--maxmemory-policy", "allkeys-lru")
+def new_redis(size: str = "1gb") -> Redis:
+    return Redis("--maxmemory", size, "--maxmemory-policy", "allkeys-lru")
 
 
 def new_server(redis: Redis) -> Server:

@@ -5,7 +5,7 @@ import signal
 import statistics
 import time
 from collections.abc import Iterator
-from itertools import count, islice, pairwise
+from itertools import count, islice, pairwise, zip_longest
 from typing import Any
 
 import grpc
@@ -52,24 +52,23 @@ def sizes(corpora: Corpora, rounds: int) -> Figures:
 
 
 def ranks(corpora: Corpora, rounds: int) -> Figures:
-    long_text = corpora.repeated(corpora.text, 200_000_000)
-    for name, path, spec in (
-        ("text", corpora.text, TEXT),
-        ("200 MB of text", long_text, TEXT),
-        ("chats", corpora.chats, CHATS),
+    for name, path, spec, repeats in (
+        ("text", corpora.text, TEXT, rounds),
+        ("chats", corpora.chats, CHATS, rounds),
+        ("1 GB of text", corpora.repeated(corpora.text, 10**9), TEXT, 1),
     ):
-        with started(corpora, spec) as server:
+        with new_redis("4gb") as redis, started(corpora, spec, redis) as server:
             seeds = count()
-            runs = [
+            measured = [
                 [
                     cost
                     for size in (1, 64)
                     for cost in _epoch_costs(server, spec | {"data": path, "seed": next(seeds)}, size)
                 ]
-                for _ in range(min(rounds, 3))
+                for _ in range(repeats)
             ]
         cold, cached, cold_64, cached_64 = (
-            statistics.median(costs) * 1e9 for costs in zip(*runs, strict=True)
+            statistics.median(costs) * 1e9 for costs in zip(*measured, strict=True)
         )
         for state, one, many in (("cold", cold, cold_64), ("from cached tokens", cached, cached_64)):
             yield (
@@ -80,11 +79,15 @@ def ranks(corpora: Corpora, rounds: int) -> Figures:
 
 def waiting(corpora: Corpora, rounds: int) -> Figures:
     several_windows = corpora.repeated(corpora.text, 60_000_000)
-    for name, path, spec in (("60 MB of text", several_windows, TEXT), ("chats", corpora.chats, CHATS)):
+    for name, path, spec in (
+        ("60 MB of text", several_windows, TEXT),
+        ("chats", corpora.chats, CHATS),
+        ("packed chats", corpora.chats, CHATS | {"layout": "pack"}),
+    ):
         with started(corpora, spec) as server:
             dataset = BatchDataset(server.address, data=path, **spec)
             steps = []
-            for epoch in range(2):
+            for epoch in range(3):
                 dataset.set_epoch(epoch)
                 for _ in dataset:
                     start = time.perf_counter()
@@ -92,7 +95,7 @@ def waiting(corpora: Corpora, rounds: int) -> Figures:
                     steps.append((start, time.perf_counter()))
         waits = [start - stop for (_, stop), (start, _) in pairwise(steps)]
         yield (
-            f"{name}, cold, two epochs of 20 ms steps: time spent waiting, longest wait",
+            f"{name}, cold, three epochs of 20 ms steps: time spent waiting, longest wait",
             f"{sum(waits) / (steps[-1][1] - steps[0][0]):.2%}, {max(waits) * 1e3:.0f} ms",
         )
 
@@ -134,7 +137,7 @@ def _epoch_costs(server: Server, spec: dict[str, Any], world_size: int) -> list[
     served, marks = server.metric("batchwell_served_tokens_total"), [cpu_seconds(server)]
     for epoch in range(2):
         calls = [_open(channel, spec, rank, world_size, epoch) for rank, channel in enumerate(channels)]
-        for _ in zip(*calls, strict=True):
+        for _ in zip_longest(*calls):
             pass
         marks.append(cpu_seconds(server))
     tokens = (server.metric("batchwell_served_tokens_total") - served) / 2

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -16,8 +16,9 @@ from batchwell_server.service.settings import usable_cores
 from benchmarks.cluster import count_tokens, cpu_seconds, started
 from benchmarks.corpora import CHATS, MLM, TEXT, Corpora
 
-# A quick pass is repeated for this long, so that a round is more than the clock's noise.
-_ROUND_SECONDS = 1.0
+# A pass over prepared data is quick. It is repeated for this long, in this many times as many rounds.
+_QUICK_SECONDS = 0.3
+_QUICK_ROUNDS = 3
 
 
 @dataclass(frozen=True)
@@ -51,8 +52,9 @@ class Comparison:
     peer_workers: int
 
     @property
-    def ratio(self) -> float:
-        return statistics.median(self.ours) / statistics.median(self.theirs)
+    def ratios(self) -> list[float]:
+        """Round by round, which cancels most of a machine's changes of speed."""
+        return [ours / theirs for ours, theirs in zip(self.ours, self.theirs, strict=True)]
 
 
 def compare(work: Work, corpora: Corpora, rounds: int) -> Comparison:
@@ -81,18 +83,27 @@ def _our_rounds(work: Work, corpora: Corpora, path: Path, rounds: int) -> Iterat
     for _ in range(rounds if cold else 1):
         with started(corpora, work.spec) as server:
             dataset = BatchDataset(server.address, data=path, **work.spec)
-            for _ in range(1 if cold else rounds):
+            for _ in range(1 if cold else rounds * _QUICK_ROUNDS):
                 rate = _rate(partial(one_pass, dataset), cold)
                 cpu_seconds(server)  # It must be idle before the peer's turn.
                 yield rate
 
 
 def _peer_round(work: Work, path: Path, scratch: Path, workers: int) -> float:
+    cold = work.cached == "nothing"
+    set_up = _set_up_peer if cold else _set_up_peer_once
+    return _rate(set_up(work.peer, path, scratch, workers), cold)
+
+
+def _set_up_peer(name: str, path: Path, scratch: Path, workers: int) -> Callable[[], int]:
     from benchmarks import peers
 
     # A spawned process would spawn its DataLoader workers too, which is not the default on Linux.
     multiprocessing.set_start_method("fork", force=True)
-    return _rate(getattr(peers, work.peer)(path, scratch, workers), cold=work.cached == "nothing")
+    return getattr(peers, name)(path, scratch, workers)
+
+
+_set_up_peer_once = cache(_set_up_peer)
 
 
 def _rate(one_pass: Callable[[], int], cold: bool) -> float:
@@ -100,6 +111,6 @@ def _rate(one_pass: Callable[[], int], cold: bool) -> float:
         one_pass()
     start = time.perf_counter()
     tokens = one_pass()
-    while not cold and time.perf_counter() - start < _ROUND_SECONDS:
+    while not cold and time.perf_counter() - start < _QUICK_SECONDS:
         tokens += one_pass()
     return tokens / (time.perf_counter() - start)
