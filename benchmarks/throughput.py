@@ -83,6 +83,8 @@ def _our_rounds(work: Work, corpora: Corpora, path: Path, rounds: int) -> Iterat
     for _ in range(rounds if cold else 1):
         with started(corpora, work.spec) as server:
             dataset = BatchDataset(server.address, data=path, **work.spec)
+            if not cold:
+                one_pass(dataset)
             for _ in range(1 if cold else rounds * _QUICK_ROUNDS):
                 rate = _rate(partial(one_pass, dataset), cold)
                 cpu_seconds(server)  # It must be idle before the peer's turn.
@@ -107,10 +109,11 @@ _set_up_peer_once = cache(_set_up_peer)
 
 
 def _rate(one_pass: Callable[[], int], cold: bool) -> float:
-    if not cold:
-        one_pass()
     start = time.perf_counter()
     tokens = one_pass()
-    while not cold and time.perf_counter() - start < _QUICK_SECONDS:
-        tokens += one_pass()
+    if not cold and time.perf_counter() - start < _QUICK_SECONDS:
+        # That one woke the processes up.
+        start, tokens = time.perf_counter(), 0
+        while time.perf_counter() - start < _QUICK_SECONDS:
+            tokens += one_pass()
     return tokens / (time.perf_counter() - start)

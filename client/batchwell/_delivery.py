@@ -5,8 +5,9 @@ thread, a batch at a time: it builds the L x L masks, which are too large to bui
 """
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import torch
@@ -15,6 +16,9 @@ from batchwell._batch import Batch, Info
 from batchwell._expand import Intervals, expand_run
 from batchwell._origins import Contents
 from batchwell.v1.run_pb2 import Run, Tensor
+
+# A long run is prepared in pieces, so that its first batch does not wait for its last.
+_PIECE_BATCHES = 16
 
 _log = logging.getLogger("batchwell")
 
@@ -32,11 +36,18 @@ class Arrival:
 
 
 @dataclass(frozen=True)
-class Prepared:
-    run: Run
+class Piece:
+    """Some batches of a run."""
+
     fingerprint: Mapping[str, str]
-    batches: Iterator[Batch]
-    copied: torch.cuda.Event | None
+    batches: Iterable[Batch] = ()
+    # One a batch: the records that its step delivers, and the step's counters.
+    counts: Sequence[tuple[int, Mapping[str, int]]] = ()
+    # The keys whose masks are still to be built.
+    masks: Sequence[str] = ()
+    copied: torch.cuda.Event | None = None
+    # What is counted after these batches.
+    counters: Mapping[str, int] | None = None
 
 
 class Delivery:
@@ -56,25 +67,34 @@ class Delivery:
         self._pins = pin_memory or self._stream is not None
         self._cuda_index = torch.cuda.current_device() if pin_memory and self._stream is None else -1
 
-    def prepare(self, run: Run, fingerprint: Mapping[str, str]) -> Prepared:
-        batches, copied = self._batches(run, fingerprint), None
+    def prepare(self, run: Run, fingerprint: Mapping[str, str]) -> Iterator[Piece]:
+        batches = self._batches(run, fingerprint)
+        counts = [(step.records, dict(step.counters) if step.counters else {}) for step in run.steps]
+        masks = [tensor.name for tensor in run.tensors if tensor.HasField("intervals")]
+        if self._pins or (self._arrival.prefetch and not self._arrival.hurried):
+            for start in range(0, len(counts), _PIECE_BATCHES):
+                made, copied = self._make(islice(batches, _PIECE_BATCHES))
+                yield Piece(fingerprint, made, counts[start : start + _PIECE_BATCHES], masks, copied)
+        else:
+            yield Piece(fingerprint, batches, counts, masks)
+        if run.last:
+            yield Piece(fingerprint, counters=dict(run.counters))
+
+    def hand_out(self, piece: Piece) -> Iterable[Batch]:
+        if not piece.masks and piece.copied is None:
+            return piece.batches
+        return (self._finish(batch, piece.masks, piece.copied) for batch in piece.batches)
+
+    def _make(self, batches: Iterator[Batch]) -> tuple[list[Batch], torch.cuda.Event | None]:
         if self._stream is not None:
             with torch.cuda.stream(self._stream):
-                batches, copied = iter(list(batches)), self._stream.record_event()
-        elif self._pins:
+                return list(batches), self._stream.record_event()
+        if self._pins:
             with torch.cuda.device(self._cuda_index):  # Or pinning would open a context on device 0.
-                batches = iter(list(batches))
-        elif self._arrival.prefetch and not self._arrival.hurried:
-            batches = iter(list(batches))
-        return Prepared(run, fingerprint, batches, copied)
+                return list(batches), None
+        return list(batches), None
 
-    def hand_out(self, prepared: Prepared) -> Iterator[Batch]:
-        masks = [tensor.name for tensor in prepared.run.tensors if tensor.HasField("intervals")]
-        if not masks and prepared.copied is None:
-            return prepared.batches
-        return (self._finish(batch, masks, prepared.copied) for batch in prepared.batches)
-
-    def _finish(self, batch: Batch, masks: list[str], copied: torch.cuda.Event | None) -> Batch:
+    def _finish(self, batch: Batch, masks: Sequence[str], copied: torch.cuda.Event | None) -> Batch:
         if copied is not None:
             self._await_copy(batch, copied)
         finished = batch.copy()  # Nothing but the trainer may hold a mask.

@@ -11,7 +11,7 @@ from typing import Any
 from batchwell._batch import Batch
 from batchwell._connection import Cancellation, Connection
 from batchwell._cursor import Cursor
-from batchwell._delivery import Arrival, Delivery, Prepared
+from batchwell._delivery import Arrival, Delivery, Piece
 from batchwell._prefetch import prefetch
 from batchwell._state import State
 from batchwell._stats import Tally
@@ -28,18 +28,21 @@ class Stream:
     request: StreamBatchesRequest
     arrival: Arrival
 
-    def runs(self, start: State, delivery: Delivery) -> Generator[Prepared, None, None]:
+    def pieces(self, start: State, delivery: Delivery) -> Generator[Piece, None, None]:
         cancellation = Cancellation()
-        runs = self._receive(start, delivery, cancellation)
+        pieces = self._receive(start, delivery, cancellation)
         if not self.arrival.prefetch:
-            return runs
+            return pieces
         return prefetch(
-            runs, limit=self.arrival.prefetch, size=lambda one: len(one.run.steps), cancel=cancellation.cancel
+            pieces,
+            limit=self.arrival.prefetch,
+            size=lambda piece: len(piece.counts),
+            cancel=cancellation.cancel,
         )
 
     def _receive(
         self, start: State, delivery: Delivery, cancellation: Cancellation
-    ) -> Generator[Prepared, None, None]:
+    ) -> Generator[Piece, None, None]:
         fingerprint = start.fingerprint
         request = StreamBatchesRequest(epoch=start.epoch, position=start.position, fingerprint=fingerprint)
         request.MergeFrom(self.request)
@@ -48,7 +51,7 @@ class Stream:
                 if response.HasField("resolution"):
                     fingerprint = dict(response.resolution.fingerprint)
                 elif response.HasField("run"):
-                    yield delivery.prepare(response.run, fingerprint)
+                    yield from delivery.prepare(response.run, fingerprint)
 
 
 class Iteration(Iterator[Batch]):
@@ -87,21 +90,21 @@ def _close_all() -> None:
 def _batches(stream: Stream, start: State, cursor: Cursor, tally: Tally) -> Generator[Batch, None, None]:
     asked = time.perf_counter()
     delivery = Delivery(stream.arrival)
-    with closing(stream.runs(start, delivery)) as runs:
-        for prepared in runs:
+    with closing(stream.pieces(start, delivery)) as pieces:
+        for piece in pieces:
             arrived = time.perf_counter()
             tally.waited_seconds += arrived - asked
             if not tally.batches:
-                cursor.leave(start, prepared.fingerprint)
-            for step, batch in zip(prepared.run.steps, delivery.hand_out(prepared), strict=True):
-                if step.counters:
-                    tally.add_counters(step.counters)
+                cursor.leave(start, piece.fingerprint)
+            for (records, counters), batch in zip(piece.counts, delivery.hand_out(piece), strict=True):
+                if counters:
+                    tally.add_counters(counters)
                 tally.batches += 1
-                tally.delivered += step.records
+                tally.delivered += records
                 cursor.place = batch.info
                 yield batch
-            if prepared.run.counters:
-                tally.add_counters(prepared.run.counters)
+            if piece.counters:
+                tally.add_counters(piece.counters)
             asked = time.perf_counter()
-            if steps := len(prepared.run.steps):
-                stream.arrival.hurried = (asked - arrived) / steps < _HURRIED_STEP_SECONDS
+            if piece.counts:
+                stream.arrival.hurried = (asked - arrived) / len(piece.counts) < _HURRIED_STEP_SECONDS

@@ -28,7 +28,7 @@ RUN = Run(
 
 
 def batches_of(run):
-    return list(Delivery(Arrival(0, None, False)).prepare(run, {"seed": "0"}).batches)
+    return list(next(Delivery(Arrival(0, None, False)).prepare(run, {"seed": "0"})).batches)
 
 
 @pytest.mark.parametrize(

@@ -23,7 +23,7 @@ def run_of(shapes, dtype="int64", **tensors):
 
 def deliver(run, device=None, pin_memory=False):
     delivery = Delivery(Arrival(0, device and torch.device(device), pin_memory))
-    return list(delivery.hand_out(delivery.prepare(run, {})))
+    return [batch for piece in delivery.prepare(run, {}) for batch in delivery.hand_out(piece)]
 
 
 def cut(rng, size):

@@ -25,15 +25,23 @@ _TIME_TO_LIVE = 3600
 # A run is sent while it is stored, unless this many are on their way to the cache.
 _STORING = 64
 _CONVOY_SIZE = 16
+_LOOKS_AGAIN = 8
 # A stored run is its message, its end position, and these: the position's size, its tokens and its pads.
 _TRAILER = struct.Struct("<IQQ")
 
 
-@dataclass(frozen=True)
-class _Request:
+@dataclass
+class _Stream:
     job: Job
     world_size: int
     rank: int
+    # How many of its latest runs in a row were built and not found.
+    misses: int = 0
+
+    @property
+    def looks_in_cache(self) -> bool:
+        """Where no job has been before, every look is in vain, and waits for the last run to be stored."""
+        return self.misses < 2 or self.misses % _LOOKS_AGAIN == 0
 
 
 class Runs:
@@ -50,15 +58,15 @@ class Runs:
 
     async def stream(self, job: Job, start: bytes, world_size: int, rank: int) -> AsyncGenerator[bytes]:
         """Serialized `StreamBatchesResponse`s. The next one is fetched while this one is sent."""
-        request = _Request(job, world_size, rank)
-        coming = asyncio.ensure_future(self._get(request, start))
+        stream = _Stream(job, world_size, rank)
+        coming = asyncio.ensure_future(self._get(stream, start))
         try:
             while start:
                 stored = memoryview(await coming)
                 size, tokens, pads = _TRAILER.unpack(stored[-_TRAILER.size :])
                 border = len(stored) - _TRAILER.size - size
                 if start := bytes(stored[border : border + size]):
-                    coming = asyncio.ensure_future(self._get(request, start))
+                    coming = asyncio.ensure_future(self._get(stream, start))
                 metrics.SERVED_TOKENS.inc(tokens)
                 metrics.SERVED_PADDING.inc(pads)
                 metrics.SERVED_BYTES.inc(border)
@@ -73,17 +81,18 @@ class Runs:
             storing.cancel()
         self._threads.close()
 
-    async def _get(self, request: _Request, start: bytes) -> bytes | memoryview:
+    async def _get(self, stream: _Stream, start: bytes) -> bytes | memoryview:
         # The whole position is in the key, so a forged one can't poison the run of another stream.
-        plan_key = digest(request.job.key, request.world_size, start)
-        key = f"run:{plan_key}:{request.rank}"
-        found = await self._cache.get(key)
+        plan_key = digest(stream.job.key, stream.world_size, start)
+        key = f"run:{plan_key}:{stream.rank}"
+        found = await self._cache.get(key) if stream.looks_in_cache else None
+        stream.misses = stream.misses + 1 if found is None else 0
         metrics.CACHE_REQUESTS.labels("runs", "miss" if found is None else "hit").inc()
         if found is not None:
             return found
-        plan = await self._plans.get(plan_key, lambda: self._plan(request, start))
+        plan = await self._plans.get(plan_key, lambda: self._plan(stream, start))
         build = metrics.timed("batch", _build)
-        stored = await self._threads.run(build, request, plan)
+        stored = await self._threads.run(build, stream, plan)
         await self._store_turns.acquire()
         self._storing.add(storing := asyncio.create_task(self._cache.put(key, stored, _TIME_TO_LIVE)))
         storing.add_done_callback(self._stored)
@@ -93,10 +102,10 @@ class Runs:
         self._storing.remove(storing)
         self._store_turns.release()
 
-    async def _plan(self, request: _Request, start: bytes) -> Plan:
-        job, spec = request.job, request.job.spec
+    async def _plan(self, stream: _Stream, start: bytes) -> Plan:
+        job, spec = stream.job, stream.job.spec
         position = load_position(start, len(job.sources))
-        step_rows = spec.batch_size * request.world_size
+        step_rows = spec.batch_size * stream.world_size
         walks = await gather(
             Walk.start(
                 index,
@@ -111,7 +120,7 @@ class Runs:
         supply = list(zip(job.sources, walks, _rows_a_run(job, walks, step_rows), strict=True))
         if any(walk.would_wait(rows) for _, walk, rows in supply):
             await self._let_windows_catch_up(job)
-        plan = await plan_run(position, walks, spec, request.world_size)
+        plan = await plan_run(position, walks, spec, stream.world_size)
         for source, walk, rows in supply:
             for at in walk.passed if plan.end else [*walk.passed, walk.cursor.at]:
                 self._windows.release(source, at)
@@ -135,10 +144,10 @@ def _rows_a_run(job: Job, walks: list[Walk], step_rows: int) -> list[int]:
     return [int(weight / total * rows) for weight in weights]
 
 
-def _build(request: _Request, plan: Plan) -> bytes:
-    job, response = request.job, StreamBatchesResponse()
+def _build(stream: _Stream, plan: Plan) -> bytes:
+    job, response = stream.job, StreamBatchesResponse()
     response.run.SetInParent()
     listings = [source.order.listing for source in job.sources]
-    tokens, pads = fill_run(response.run, plan, request.rank, job.task, listings)
+    tokens, pads = fill_run(response.run, plan, stream.rank, job.task, listings)
     end = b"" if plan.end is None else dump_position(plan.end)
     return b"".join([response.SerializeToString(), end, _TRAILER.pack(len(end), tokens, pads)])

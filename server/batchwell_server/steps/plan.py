@@ -18,6 +18,8 @@ from batchwell_server.windows.window import ROW_TOTALS, Window, count_dropped_st
 # A rank's run of full rows has at most this many slots, a message of about 1 MiB, and this many steps.
 _RUN_SLOTS = 1 << 19
 _RUN_STEPS = 32
+# The trainer waits for an epoch's first run, and these cover the time that the second takes.
+_FIRST_RUN_STEPS = 4
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,6 +57,8 @@ async def plan_run(start: Position, walks: Sequence[Walk], spec: Spec, world_siz
     It also ends before a step whose window is not built, so that no batch waits for a window after its own.
     """
     step_rows, run_steps = spec.batch_size * world_size, steps_a_run(spec, walks)
+    if start.step == 0 and all(len(walk.window) > run_steps * step_rows for walk in walks):
+        run_steps = min(run_steps, _FIRST_RUN_STEPS)
     draw = _Draw(spec, step_rows, whole_steps=walks[0].window.layout.arrange is not None)
     slices: list[Slice] = []
     turns: list[int] = []
