@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 
 from batchwell.v1.run_pb2 import File, Origins, Run
+from batchwell.v1.service_pb2 import StreamBatchesResponse
+from batchwell_server.batches.finished import FinishedRun
 from batchwell_server.core.arrays import Bools, Ints, sum_each
 from batchwell_server.core.examples import Examples, concatenate
 from batchwell_server.core.tokens import Tokens, constant
@@ -14,6 +16,7 @@ from batchwell_server.layouts.layout import Layout, Rows
 from batchwell_server.sources.extents import Listing
 from batchwell_server.steps.deal import FILLER
 from batchwell_server.steps.plan import Plan
+from batchwell_server.steps.position import dump_position
 from batchwell_server.tasks.task import Task
 from batchwell_server.tensors.encodings import integers
 from batchwell_server.tensors.frame import Frame
@@ -29,10 +32,17 @@ def padding_for(task: Task[Any], layout: Layout) -> Padding:
     )
 
 
-def fill_run(
-    run: Run, plan: Plan, rank: int, task: Task[Any], listings: Sequence[Listing]
-) -> tuple[int, int]:
-    """Write into `run`, which saves a copy where it is part of another message. Gives its tokens and pads."""
+def build_run(plan: Plan, rank: int, task: Task[Any], listings: Sequence[Listing]) -> FinishedRun:
+    response = StreamBatchesResponse()
+    response.run.SetInParent()
+    tokens, pads = _fill(response.run, plan, rank, task, listings)
+    return FinishedRun(
+        response.SerializeToString(), dump_position(plan.end) if plan.end else b"", tokens, pads
+    )
+
+
+def _fill(run: Run, plan: Plan, rank: int, task: Task[Any], listings: Sequence[Listing]) -> tuple[int, int]:
+    """Write into `run`, which saves a copy of it. Gives its tokens and pads."""
     run.counters.update(plan.counts)
     run.last = plan.end is None
     if not plan.steps:

@@ -31,6 +31,13 @@ class Examples:
         """The first sequence, which for most tasks is the only one."""
         return self.parts[0]
 
+    @property
+    def nbytes(self) -> int:
+        """Roughly the memory that they hold on to, with what a window adds for each."""
+        columns = (column for part in self.parts for column in part.columns.values())
+        texts = 0 if self.references is None else sum(map(len, self.references))
+        return sum(column.nbytes for column in columns) + texts + 128 * (len(self) + 16)
+
     def take(self, which: Array) -> "Examples":
         """The examples at these indices, or where this mask is True."""
         return Examples(

@@ -11,9 +11,9 @@ from batchwell_server.jobs.concurrency import gather
 from batchwell_server.jobs.encoding import encode_chunks
 from batchwell_server.jobs.job import Job, JobSource
 from batchwell_server.sources.urls import scheme_of
+from batchwell_server.windows.content import Content, join_chunks
 from batchwell_server.windows.order import Pick, WindowId, least_bytes
 from batchwell_server.windows.tokenized import NO_EXAMPLES, TokenizedChunk, load_chunk
-from batchwell_server.windows.window import Content
 from batchwell_server.workers.pool import WorkerPool
 
 _KEPT_ENDS = 1 << 15
@@ -85,8 +85,9 @@ class Chunks:
         # First all that nobody else is working on, then the rest.
         for wait in (False, True):
             await gather(advance(parcel, wait) for parcel in parcels if any(one.missing for one in parcel))
-        return Content(
-            chunks=[(extent.pick.file_index, chunk) for extent in extents for chunk in extent.chunks],
+        return await asyncio.to_thread(
+            join_chunks,
+            [(extent.pick.file_index, chunk) for extent in extents for chunk in extent.chunks],
             ends_group=all(extent.ended for extent in extents),
             stored_bytes=sum(extent.stored_bytes for extent in extents),
         )

@@ -1,13 +1,12 @@
 """The second cache layer: a rank's runs, as the bytes that go on the wire."""
 
 import asyncio
-import struct
 import time
 from collections.abc import AsyncGenerator
 from dataclasses import dataclass
 
-from batchwell.v1.service_pb2 import StreamBatchesResponse
-from batchwell_server.batches.run import fill_run
+from batchwell_server.batches.finished import FinishedRun, dump_run, load_run
+from batchwell_server.batches.run import build_run
 from batchwell_server.cache.cache import Cache
 from batchwell_server.cache.convoys import Convoys
 from batchwell_server.cache.memo import Memo
@@ -17,7 +16,7 @@ from batchwell_server.jobs.concurrency import abandon, gather
 from batchwell_server.jobs.job import Job
 from batchwell_server.jobs.windows import SourceWindows, Windows
 from batchwell_server.steps.plan import Plan, plan_run, steps_a_run
-from batchwell_server.steps.position import dump_position, load_position
+from batchwell_server.steps.position import load_position
 from batchwell_server.steps.walk import Walk
 
 # A run is of use again only to a job that repeats or resumes, and is quick to build from cached chunks.
@@ -26,8 +25,6 @@ _TIME_TO_LIVE = 3600
 _STORING = 64
 _CONVOY_SIZE = 16
 _LOOKS_AGAIN = 8
-# A stored run is its message, its end position, and these: the position's size, its tokens and its pads.
-_TRAILER = struct.Struct("<IQQ")
 
 
 @dataclass
@@ -62,16 +59,12 @@ class Runs:
         coming = asyncio.ensure_future(self._get(stream, start))
         try:
             while start:
-                stored = memoryview(await coming)
-                size, tokens, pads = _TRAILER.unpack(stored[-_TRAILER.size :])
-                border = len(stored) - _TRAILER.size - size
-                if start := bytes(stored[border : border + size]):
+                message, start, tokens, pads = await coming
+                if start:
                     coming = asyncio.ensure_future(self._get(stream, start))
                 metrics.SERVED_TOKENS.inc(tokens)
                 metrics.SERVED_PADDING.inc(pads)
-                metrics.SERVED_BYTES.inc(border)
-                message = bytes(stored[:border])
-                del stored
+                metrics.SERVED_BYTES.inc(len(message))
                 yield message
         finally:
             abandon(coming)
@@ -81,7 +74,7 @@ class Runs:
             storing.cancel()
         self._threads.close()
 
-    async def _get(self, stream: _Stream, start: bytes) -> bytes | memoryview:
+    async def _get(self, stream: _Stream, start: bytes) -> FinishedRun:
         # The whole position is in the key, so a forged one can't poison the run of another stream.
         plan_key = digest(stream.job.key, stream.world_size, start)
         key = f"run:{plan_key}:{stream.rank}"
@@ -89,14 +82,15 @@ class Runs:
         stream.misses = stream.misses + 1 if found is None else 0
         metrics.CACHE_REQUESTS.labels("runs", "miss" if found is None else "hit").inc()
         if found is not None:
-            return found
+            return load_run(found)
         plan = await self._plans.get(plan_key, lambda: self._plan(stream, start))
-        build = metrics.timed("batch", _build)
-        stored = await self._threads.run(build, stream, plan)
+        listings = [source.order.listing for source in stream.job.sources]
+        build = metrics.timed("batch", build_run)
+        run = await self._threads.run(build, plan, stream.rank, stream.job.task, listings)
         await self._store_turns.acquire()
-        self._storing.add(storing := asyncio.create_task(self._cache.put(key, stored, _TIME_TO_LIVE)))
+        self._storing.add(storing := asyncio.create_task(self._cache.put(key, dump_run(run), _TIME_TO_LIVE)))
         storing.add_done_callback(self._stored)
-        return stored
+        return run
 
     def _stored(self, storing: asyncio.Task[None]) -> None:
         self._storing.remove(storing)
@@ -142,12 +136,3 @@ def _rows_a_run(job: Job, walks: list[Walk], step_rows: int) -> list[int]:
     weights = [source.weight for source in job.spec.sources]
     rows, total = steps_a_run(job.spec, walks) * step_rows, sum(weights)
     return [int(weight / total * rows) for weight in weights]
-
-
-def _build(stream: _Stream, plan: Plan) -> bytes:
-    job, response = stream.job, StreamBatchesResponse()
-    response.run.SetInParent()
-    listings = [source.order.listing for source in job.sources]
-    tokens, pads = fill_run(response.run, plan, stream.rank, job.task, listings)
-    end = b"" if plan.end is None else dump_position(plan.end)
-    return b"".join([response.SerializeToString(), end, _TRAILER.pack(len(end), tokens, pads)])

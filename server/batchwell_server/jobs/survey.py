@@ -15,8 +15,9 @@ from batchwell_server.jobs.chunks import Chunks
 from batchwell_server.jobs.concurrency import abandon
 from batchwell_server.jobs.job import Job
 from batchwell_server.layouts import layouts_for
+from batchwell_server.windows.content import Content
 from batchwell_server.windows.order import WindowId
-from batchwell_server.windows.window import Content, build_window
+from batchwell_server.windows.window import build_window
 
 # Windows that are being surveyed at once, over all jobs.
 _AT_ONCE = 4

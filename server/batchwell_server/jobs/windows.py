@@ -6,11 +6,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
+from batchwell_server.cache.lru import Lru
 from batchwell_server.cache.memo import Memo
 from batchwell_server.jobs.chunks import Chunks
 from batchwell_server.jobs.job import Job, JobSource
 from batchwell_server.jobs.metrics import timed
 from batchwell_server.steps.walk import Walk
+from batchwell_server.windows.content import Content
 from batchwell_server.windows.order import WindowId
 from batchwell_server.windows.window import Window, build_window
 
@@ -26,7 +28,9 @@ _Key = tuple[str, WindowId]
 class Windows:
     def __init__(self, chunks: Chunks, memory_bytes: int) -> None:
         self._chunks = chunks
-        self._kept: Memo[Window] = Memo(memory_bytes, lambda window: window.nbytes)
+        self._kept: Memo[Window] = Memo(memory_bytes * 3 // 4, lambda window: window.nbytes)
+        # Of sources that are one window, whose every epoch has the same content.
+        self._contents: Lru[Content] = Lru(memory_bytes // 4)
         # A window that is no longer kept is still found while a plan holds it.
         self._alive: WeakValueDictionary[_Key, Window] = WeakValueDictionary()
         self._ahead: dict[_Key, asyncio.Task[Window]] = {}
@@ -81,12 +85,20 @@ class Windows:
             return window
         job_turns = self._job_turns.setdefault(job.key, asyncio.Semaphore(_BUILDING_A_JOB))
         async with job_turns, self._turns:
-            content = await self._chunks.load(job, source, at)
+            content = await self._content(job, source, at)
             arguments = (content, job.task, job.layout, source.order.key(at))
             loop = asyncio.get_running_loop()
             built = await loop.run_in_executor(self._threads, timed("window", build_window), *arguments)
         self._alive[source.windows_key, at] = built
         return built
+
+    async def _content(self, job: Job, source: JobSource, at: WindowId) -> Content:
+        if source.windows_key in self._contents and at == WindowId(at.epoch):
+            return self._contents[source.windows_key]
+        content = await self._chunks.load(job, source, at)
+        if source.order.groups == 1 and at.window == 0 and content.ends_group:
+            self._contents.put(source.windows_key, content, content.examples.nbytes)
+        return content
 
 
 @dataclass(frozen=True)

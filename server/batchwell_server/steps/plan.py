@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from msgspec.structs import replace
 
 from batchwell.v1.run_pb2 import Step
 from batchwell_server.core.arrays import Array, Ints
@@ -69,20 +70,24 @@ async def plan_run(start: Position, walks: Sequence[Walk], spec: Spec, world_siz
         step_turns, needs, draws = draw(position.draws)
         if steps and any(map(Walk.would_wait, walks, needs)):
             break
+        # A single source gives at once all the steps that its open window has for this run.
+        count = 1
+        if len(walks) == 1:
+            count = max(min(walks[0].left // step_rows, run_steps - position.step % run_steps), 1)
         taken: list[Slice] = []
         for walk, need in zip(walks, needs, strict=True):
-            taken += await walk.take(need)
+            taken += await walk.take(need * count)
         if not taken and position.step == 0:
             raise walks[0].no_examples()
-        ended = sum([len(part.rows) for part in taken]) < step_rows
+        ended = sum(len(part.rows) for part in taken) < step_rows
         if ended and (not taken or spec.last_step == "drop"):
             for part in taken:
                 dropped += count_dropped_step(part.window.totals[part.rows])
             break
-        position = Position(position.step + 1, tuple([walk.cursor for walk in walks]), draws)
+        position = Position(position.step + count, tuple(walk.cursor for walk in walks), draws)
         slices += taken
         turns += step_turns
-        steps.append(_describe(position, walks))
+        steps += _describe(position, count, walks)
 
     windows, row_windows, rows, totals = _line_up(slices, turns)
     _add_totals(steps, totals, step_rows)
@@ -136,15 +141,19 @@ def _line_up(slices: list[Slice], turns: list[int]) -> tuple[list[tuple[int, Win
     return list(numbers), row_windows, rows, totals
 
 
-def _describe(end: Position, walks: Sequence[Walk]) -> Step:
-    """The step that leads to `end`, with the counts of the windows that it has opened."""
-    epoch = min([cursor.epoch for cursor in end.cursors])
-    step = Step(epoch=epoch, number=end.step - 1, position=dump_position(end))
+def _describe(end: Position, count: int, walks: Sequence[Walk]) -> list[Step]:
+    """The steps that lead to `end`. The first has the counts of the windows that were opened."""
+    epoch, last, rows = min(cursor.epoch for cursor in end.cursors), end.cursors[0], walks[0].step_rows
+    earlier = [
+        Position(end.step - back, (replace(last, row=last.row - back * rows),), end.draws)
+        for back in range(count - 1, 0, -1)
+    ]
+    steps = [Step(epoch=epoch, number=one.step - 1, position=dump_position(one)) for one in (*earlier, end)]
     for walk in walks:
         while walk.counts:
-            name, count = walk.counts.popitem()
-            step.counters[name] += count
-    return step
+            name, number = walk.counts.popitem()
+            steps[0].counters[name] += number
+    return steps
 
 
 def _add_totals(steps: Sequence[Step], totals: Array, step_rows: int) -> None:

@@ -74,11 +74,16 @@ class Walk:
             walk._enter(cursor.at, window, lead=0)
         return walk
 
+    @property
+    def left(self) -> int:
+        """The rows left in the open window."""
+        return max(len(self.window) - self.cursor.row, 0)
+
     async def take(self, count: int) -> list[Slice]:
         """The next `count` rows, or fewer where the epoch ends."""
         slices, last_fruitful = [], self.cursor.epoch
         while True:
-            if (rows := min(self._left, count)) > 0:
+            if (rows := min(self.left, count)) > 0:
                 slices.append(self._take_here(rows))
                 count, last_fruitful = count - rows, self.cursor.epoch
             if not count:
@@ -93,7 +98,7 @@ class Walk:
 
     def would_wait(self, count: int) -> bool:
         """Whether taking `count` rows needs a window that is not built."""
-        rows = self._left
+        rows = self.left
         for at, window in self._windows_ahead() if rows < count else ():
             if rows >= count or not self._reaches(at):
                 break
@@ -122,10 +127,6 @@ class Walk:
             f"No record of {names} gives an example: all were left out, as {', '.join(reasons)}. "
             "Check columns, max_length, overlong and split against the data."
         )
-
-    @property
-    def _left(self) -> int:
-        return max(len(self.window) - self.cursor.row, 0)
 
     def _reaches(self, at: WindowId) -> bool:
         return self.repeat or at.epoch == self.cursor.epoch

@@ -1,8 +1,7 @@
 """Inside a window: cut to length, add noise, shuffle, lay out in rows, shuffle the rows."""
 
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -10,28 +9,18 @@ import numpy as np
 import xxhash
 
 from batchwell_server.core.arrays import Array, Ints, sum_each
-from batchwell_server.core.examples import Examples, concatenate
+from batchwell_server.core.examples import Examples
 from batchwell_server.core.randomness import derive, permutation
 from batchwell_server.core.tokens import id_type
 from batchwell_server.layouts.layout import Layout, Rows
 from batchwell_server.tasks.task import Task
-from batchwell_server.windows.tokenized import NO_EXAMPLES, TokenizedChunk
+from batchwell_server.windows.content import Content
+from batchwell_server.windows.tokenized import NO_EXAMPLES
 
 # One a row. `cost` is what it takes of a batch, and `records` counts those that it is the first to hold.
 ROW_TOTALS = np.dtype([(name, np.int64) for name in ("cost", "tokens", "loss_tokens", "records")])
 
 _KEPT_ARRANGEMENTS = 4
-
-
-@dataclass(frozen=True)
-class Content:
-    """The chunks of a window in order, each with the index of its file."""
-
-    chunks: Sequence[tuple[int, TokenizedChunk]]
-    # Whether every extent of the group has ended.
-    ends_group: bool
-    # What the chunks take in the cache.
-    stored_bytes: int = 0
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -59,10 +48,7 @@ class Window:
 
     @cached_property
     def nbytes(self) -> int:
-        columns = (column for part in self.rows.examples.parts for column in part.columns.values())
-        references = self.rows.examples.references
-        texts = 0 if references is None else sum(map(len, references))
-        return sum(column.nbytes for column in columns) + texts + 128 * (len(self.rows.examples) + 16)
+        return self.rows.examples.nbytes
 
     def row_order(self, lead: int, step_rows: int) -> Ints:
         """The order in which steps take the rows, when the open step still needs `lead`."""
@@ -82,10 +68,7 @@ class Window:
 
 
 def build_window(content: Content, task: Task[Any], layout: Layout, key: int) -> Window:
-    counts: Counter[str] = Counter()
-    for _, chunk in content.chunks:
-        counts.update(chunk.counts)
-    read = _gather(content)
+    read, counts = content.examples, content.counts.copy()
     examples = _prepare(read, task, layout, key, counts) if len(read) else read
     rows = _lay_out(examples, task, layout, key)
     totals = _row_totals(rows, task)
@@ -109,12 +92,6 @@ def count_dropped_step(totals: Array) -> Counter[str]:
     """The counters for the rows of a last step that is left out."""
     records, tokens = int(totals["records"].sum()), int(totals["tokens"].sum())
     return Counter({"dropped.last_step": records, "cut.last_step_tokens": tokens})
-
-
-def _gather(content: Content) -> Examples:
-    groups = [chunk.examples for _, chunk in content.chunks]
-    files = np.repeat(np.array([file for file, _ in content.chunks], np.int64), list(map(len, groups)))
-    return replace(concatenate(groups or [NO_EXAMPLES]), files=files)
 
 
 def _digest(read: Examples, kept: Examples, task: Task[Any]) -> int:
