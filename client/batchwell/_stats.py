@@ -18,6 +18,19 @@ _NOTES = {
 _log = logging.getLogger("batchwell")
 
 
+def group_counters(counters: Mapping[str, int]) -> dict[str, dict[str, int]]:
+    """
+    >>> group_counters({"cut.tokens": 7, "read": 3})
+    {'dropped': {}, 'skipped': {}, 'cut': {'tokens': 7}, 'noted': {}}
+    """
+    groups: dict[str, dict[str, int]] = {group: {} for group in _GROUPS}
+    for key, count in sorted(counters.items()):
+        group, _, name = key.partition(".")
+        if name and count:
+            groups.setdefault(group, {})[name] = count
+    return groups
+
+
 @dataclass
 class Tally:
     warns: bool = False
@@ -35,11 +48,7 @@ class Tally:
                 _log.warning("So far, %s. Run `batchwell stats` on this spec for advice.", message)
 
     def report(self) -> dict[str, Any]:
-        groups: dict[str, dict[str, int]] = {group: {} for group in _GROUPS}
-        for key, count in sorted(self.counters.items()):
-            group, _, name = key.partition(".")
-            if name and count:
-                groups.setdefault(group, {})[name] = count
+        groups = group_counters(self.counters)
         return {
             "read": self.delivered + sum(groups["dropped"].values()) + sum(groups["skipped"].values()),
             "delivered": self.delivered,

@@ -1,5 +1,6 @@
 """Lightning on ready batches: `trainer.fit(module, datamodule=DataModule(train, validation))`."""
 
+import logging
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,6 +13,8 @@ from batchwell._progress import Progress, refuse_endless
 from batchwell.errors import SpecError
 
 __all__ = ["DataModule"]
+
+_log = logging.getLogger("batchwell")
 
 
 class DataModule(LightningDataModule):
@@ -73,6 +76,16 @@ class _Updates(Callback):
         self._progress = progress
         self._taken = 0  # Batches of the open update.
         self._weight = torch.tensor(1.0)
+
+    def on_load_checkpoint(
+        self, trainer: Trainer, module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        if (name := type(trainer.datamodule).__qualname__) not in checkpoint:
+            _log.warning(
+                "The checkpoint holds no position of a %s, so the data starts again with its epoch. "
+                "If the class had another name when it was saved, give it that name back.",
+                name,
+            )
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
         """Line up a resumed loop's counters with the position, which is always at the start of an update."""

@@ -277,6 +277,12 @@ def test_columns_that_do_not_fit_are_refused(tmp_path, columns, error, words):
         read(save(tmp_path / "a.jsonl", [{"pair": {"en": "a", "ro": "b"}}]), CHAT, columns=columns)
 
 
+@pytest.mark.parametrize("name", ["reasoning_content", "thinking", "reasoning"])
+def test_a_reply_may_hold_nothing_but_reasoning(tmp_path, name):
+    messages = [USER, {"role": "assistant", "content": None, name: "Hm."}]
+    assert len(read(save(tmp_path / "a.jsonl", [{"messages": messages}]), CHAT)) == 1
+
+
 @pytest.mark.parametrize(
     ("messages", "reason", "cause"),
     [

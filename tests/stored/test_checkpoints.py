@@ -62,7 +62,7 @@ def test_a_released_checkpoint_of_trainer_resumes(copy, tmp_path):
     assert trainer.state.global_step == trainer.state.max_steps == UPDATES
 
 
-def test_a_released_checkpoint_of_lightning_resumes(copy, tmp_path):
+def resume_lightning(data, tmp_path):
     model, saved = Recorder(), json.loads((STORED / "lightning.json").read_text())
     torch.save(saved | {"state_dict": model.state_dict()}, tmp_path / "last.ckpt")
     trainer = lightning.Trainer(
@@ -72,7 +72,19 @@ def test_a_released_checkpoint_of_lightning_resumes(copy, tmp_path):
         enable_checkpointing=False,
         logger=False,
     )
-    data = DataModule(BatchDataset(copy.address, **SPEC))
     trainer.fit(model, datamodule=data, ckpt_path=tmp_path / "last.ckpt")
-    assert summary(model.seen) == REST
-    assert trainer.global_step == UPDATES
+    return summary(model.seen), trainer.global_step
+
+
+def test_a_released_checkpoint_of_lightning_resumes(copy, tmp_path, caplog):
+    assert resume_lightning(DataModule(BatchDataset(copy.address, **SPEC)), tmp_path) == (REST, UPDATES)
+    assert "no position" not in caplog.text
+
+
+class Renamed(DataModule):
+    pass
+
+
+def test_a_position_that_lightning_does_not_find_is_in_the_log(copy, tmp_path, caplog):
+    resume_lightning(Renamed(BatchDataset(copy.address, **SPEC)), tmp_path)
+    assert "no position of a Renamed" in caplog.text

@@ -8,7 +8,8 @@ from functools import cache
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 
-from batchwell_server.tokenizer.loading import load_tokenizer
+from batchwell_server.tokenizer.bundle import Locator
+from batchwell_server.tokenizer.loading import load_candidates
 from batchwell_server.tokenizer.tokenizer import Tokenizer as ServerTokenizer
 
 ROBERTA = "FacebookAI/roberta-base"
@@ -38,6 +39,14 @@ def random_texts(seed, count, extra=()):
         return "".join(rng.choices(pieces, k=rng.randrange(30)))
 
     return [text() for _ in range(count)]
+
+
+def load_tokenizer(name, folder, added_tokens, trust_remote_code):
+    """What the loader and a worker do, in one process."""
+    locator = Locator(
+        name=name, folder=folder, added_tokens=added_tokens, trust_remote_code=trust_remote_code
+    )
+    return load_candidates(locator).choose()[0]
 
 
 @cache

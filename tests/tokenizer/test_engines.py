@@ -9,10 +9,18 @@ import pytest
 import tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-from batchwell_server.tokenizer.loading import load_tokenizer
 from batchwell_server.tokenizer.tokenizer import Tokenizer
 from tests.support.data import BERT, GPT2, SMOL, T5, read_jsonl, reference, shared
-from tests.support.tokenizers import KINDS, QWEN_SPLIT, ROBERTA, byte_level, load, random_texts, save_bpe
+from tests.support.tokenizers import (
+    KINDS,
+    QWEN_SPLIT,
+    ROBERTA,
+    byte_level,
+    load,
+    load_tokenizer,
+    random_texts,
+    save_bpe,
+)
 
 REAL = {SMOL: "fast", GPT2: "fast", ROBERTA: "fast", BERT: "tokenizers", T5: "tokenizers"}
 

@@ -10,12 +10,12 @@ import pytest
 from transformers import AutoTokenizer
 
 from batchwell.errors import SpecError
-from batchwell_server.tokenizer.bundle import Origin
-from batchwell_server.tokenizer.loading import load_candidates, load_tokenizer
+from batchwell_server.tokenizer.bundle import Locator
+from batchwell_server.tokenizer.loading import load_candidates
 from batchwell_server.tokenizer.tokenizer import Tokenizer
 from tests.support.data import BERT, GPT2, SMOL, T5, reference
 from tests.support.ports import free_port
-from tests.support.tokenizers import ROBERTA, byte_level, load, save_bpe
+from tests.support.tokenizers import ROBERTA, byte_level, load, load_tokenizer, save_bpe
 
 
 @pytest.fixture(scope="module")
@@ -165,10 +165,13 @@ def test_without_a_hub_its_cache_serves_and_torch_is_never_imported():
     reference(BERT)
     code = f"""
 import sys
-from batchwell_server.tokenizer.loading import load_tokenizer
-print(load_tokenizer({BERT!r}, None, (), False).vocabulary.size, "torch" in sys.modules)
+from batchwell_server.tokenizer.loading import load_pickled
+from batchwell_server.tokenizer.bundle import Locator
+def load(name):
+    return load_pickled(Locator(name=name, folder=None, added_tokens=(), trust_remote_code=False))[0]
+print(load({BERT!r}).size, "torch" in sys.modules)
 try:
-    load_tokenizer("openai-community/not-cached", None, (), False)
+    load("openai-community/not-cached")
 except Exception as error:
     print(type(error).__name__)
 """
@@ -179,8 +182,8 @@ except Exception as error:
 
 
 def test_a_worker_loads_only_its_engine_and_starts_no_thread(original, tmp_path):
-    origin = Origin(name="original", folder=original, added_tokens=(), trust_remote_code=False)
-    (tmp_path / "candidates").write_bytes(pickle.dumps(load_candidates(origin)))
+    locator = Locator(name="original", folder=original, added_tokens=(), trust_remote_code=False)
+    (tmp_path / "candidates").write_bytes(pickle.dumps(load_candidates(locator)))
     code = f"""
 import pickle, sys, psutil
 candidates = pickle.load(open({str(tmp_path / "candidates")!r}, "rb"))

@@ -6,9 +6,8 @@ import pytest
 from transformers import AutoTokenizer
 
 from batchwell.errors import SpecError
-from batchwell_server.tokenizer.loading import load_tokenizer
 from batchwell_server.tokenizer.tokenizer import Tokenizer
-from tests.support.tokenizers import load, random_texts, save_slow
+from tests.support.tokenizers import load, load_tokenizer, random_texts, save_slow
 
 
 @pytest.fixture(scope="module")

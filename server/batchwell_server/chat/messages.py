@@ -2,12 +2,10 @@
 
 from typing import Any
 
+from batchwell_server.sources.messages import REASONING_FIELDS
 from batchwell_server.sources.messages import Message as Message
 
 Tools = list[dict[str, Any]] | None
-
-# The names that reasoning goes by, the standard one first.
-REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 
 
 class Rejected(Exception):

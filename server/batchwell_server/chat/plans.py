@@ -11,10 +11,11 @@ from itertools import chain, count, islice
 from typing import Any
 
 from batchwell.errors import SpecError
-from batchwell_server.chat.messages import REASONING_FIELDS, Message, Rejected
+from batchwell_server.chat.messages import Message, Rejected
 from batchwell_server.chat.placeholders import Revealing, Stencil, constants_of, placeholder
 from batchwell_server.chat.tracing import Trace, Tracer
 from batchwell_server.chat.watching import WatchingSandbox
+from batchwell_server.sources.messages import REASONING_FIELDS
 
 _TEXT_FIELDS = frozenset(("content", *REASONING_FIELDS))
 _MAX_OUTLINES = 512

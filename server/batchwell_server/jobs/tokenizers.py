@@ -11,7 +11,7 @@ from batchwell_server.core.digests import digest
 from batchwell_server.core.spec import Spec
 from batchwell_server.jobs.encoding import prepare_tokenizer
 from batchwell_server.sources.roots import DataRoots
-from batchwell_server.tokenizer.bundle import Origin
+from batchwell_server.tokenizer.bundle import Locator
 from batchwell_server.tokenizer.loading import load_pickled
 from batchwell_server.tokenizer.vocabulary import Vocabulary
 from batchwell_server.workers.pool import WorkerPool
@@ -47,17 +47,17 @@ class Tokenizers:
     async def get(self, spec: Spec) -> LoadedTokenizer:
         folder = await asyncio.to_thread(self._roots.local_folder, spec.tokenizer)
         versions = await asyncio.to_thread(_versions, folder) if folder else []
-        origin = Origin(
+        locator = Locator(
             name=spec.tokenizer,
             folder=folder,
             added_tokens=spec.added_tokens,
             trust_remote_code=self._trust_remote_code,
         )
         key = digest(spec.tokenizer, str(folder), versions, spec.added_tokens)
-        return await self._loaded.get(key, lambda: self._load(key, origin))
+        return await self._loaded.get(key, lambda: self._load(key, locator))
 
-    async def _load(self, key: str, origin: Origin) -> LoadedTokenizer:
-        vocabulary, pickled = await self._loader.run(load_pickled, origin, job=key)
+    async def _load(self, key: str, locator: Locator) -> LoadedTokenizer:
+        vocabulary, pickled = await self._loader.run(load_pickled, locator, job=key)
         # A new name each time, so that a worker never holds a stale one.
         path = self._scratch / secrets.token_hex(16)
         loaded = LoadedTokenizer(vocabulary, path)

@@ -12,6 +12,8 @@ from batchwell_server.sources.limits import MAX_NESTING
 Message = dict[str, Any]
 
 MEDIA_KEYS = ("image", "images", "image_url", "image_path", "audio", "audios", "video", "videos")
+# The names that reasoning goes by, the standard one first.
+REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 
 _USUAL_ROLES = ("system", "user", "assistant")
 _SPEAKERS = {
@@ -99,11 +101,7 @@ def _read_message(given: Any) -> tuple[Message, bool]:
     calls += _listed(message.pop("function_call", None) or None)
     if is_call := role in _CALLERS:
         role, calls, content = "assistant", _listed(parsed(content, "has a function call that")), None
-    if (
-        content is None
-        and not calls
-        and not any(message.get(key) for key in ("reasoning_content", "thinking"))
-    ):
+    if content is None and not calls and not any(map(message.get, REASONING_FIELDS)):
         raise Fault(f'has no "content" (its keys: {quoted(given)})')
     if calls:
         message["tool_calls"] = list(map(_read_call, calls))

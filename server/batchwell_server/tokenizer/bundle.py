@@ -7,7 +7,7 @@ from batchwell_server.tokenizer.vocabulary import Vocabulary
 
 
 @dataclass(frozen=True, kw_only=True)
-class Origin:
+class Locator:
     """All that it takes to load a tokenizer."""
 
     name: str
@@ -20,9 +20,9 @@ class Origin:
 @dataclass(frozen=True, kw_only=True)
 class TokenizerBundle:
     vocabulary: Vocabulary
-    origin: Origin
+    locator: Locator
     # One of `tokenizer.ENGINES`.
     engine: str
     # The reference's `tokenizer.json`, with no padding, truncation or post-processor. The engine "python"
-    # loads the tokenizer again from `origin` instead, and this is the digest of what it must find there.
+    # loads the tokenizer again from `locator` instead, and this is the digest of what it must find there.
     content: str = field(repr=False)

@@ -1,7 +1,6 @@
 """Loads a tokenizer with `transformers`, and describes it to processes that don't import that library."""
 
 import pickle
-from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -9,7 +8,7 @@ import msgspec
 from batchwell.errors import SpecError
 from batchwell_server.core.digests import digest
 from batchwell_server.tokenizer import probe
-from batchwell_server.tokenizer.bundle import Origin, TokenizerBundle
+from batchwell_server.tokenizer.bundle import Locator, TokenizerBundle
 from batchwell_server.tokenizer.digits_engine import DigitsEngine
 from batchwell_server.tokenizer.fast_engine import FastEngine
 from batchwell_server.tokenizer.reference import Reference, open_reference
@@ -23,29 +22,21 @@ _ROBERTA_FAMILY = (
 )
 
 
-def load_tokenizer(
-    name: str, folder: Path | None, added_tokens: tuple[str, ...], trust_remote_code: bool
-) -> TokenizerBundle:
-    """Load and probe in one process."""
-    origin = Origin(name=name, folder=folder, added_tokens=added_tokens, trust_remote_code=trust_remote_code)
-    return load_candidates(origin).choose()[0]
-
-
-def load_pickled(origin: Origin) -> tuple[Vocabulary, bytes]:
+def load_pickled(locator: Locator) -> tuple[Vocabulary, bytes]:
     """The vocabulary, and the pickled `Candidates` for a process that only passes them on."""
-    candidates = load_candidates(origin)
+    candidates = load_candidates(locator)
     return candidates.fallback.vocabulary, pickle.dumps(candidates, pickle.HIGHEST_PROTOCOL)
 
 
-def load_candidates(origin: Origin) -> probe.Candidates:
-    if not all(origin.added_tokens):
+def load_candidates(locator: Locator) -> probe.Candidates:
+    if not all(locator.added_tokens):
         raise SpecError("added_tokens holds an empty string. Leave it out.")
-    reference = open_reference(origin)
-    definition = _definition(reference.tokenizer, origin.name)
-    vocabulary = _describe(reference, origin.name, definition)
+    reference = open_reference(locator)
+    definition = _definition(reference.tokenizer, locator.name)
+    vocabulary = _describe(reference, locator.name, definition)
 
     def bundle(engine: str, content: str) -> TokenizerBundle:
-        return TokenizerBundle(vocabulary=vocabulary, origin=origin, engine=engine, content=content)
+        return TokenizerBundle(vocabulary=vocabulary, locator=locator, engine=engine, content=content)
 
     fallback = bundle("python", reference.files_digest)
     if not definition:

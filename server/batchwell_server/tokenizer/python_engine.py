@@ -15,7 +15,7 @@ from batchwell_server.tokenizer.spelling import spell
 
 class PythonEngine:
     def __init__(self, bundle: TokenizerBundle) -> None:
-        self._reference = open_reference(bundle.origin)
+        self._reference = open_reference(bundle.locator)
         if self._reference.files_digest != bundle.content:
             raise SpecError(
                 f'The tokenizer "{bundle.vocabulary.name}" has changed since the server loaded it. '

@@ -16,7 +16,7 @@ from typing import Any
 
 from batchwell.errors import BatchwellError, SpecError
 from batchwell_server.core.digests import digest
-from batchwell_server.tokenizer.bundle import Origin
+from batchwell_server.tokenizer.bundle import Locator
 from batchwell_server.tokenizer.confinement import confine
 from batchwell_server.tokenizer.hub import hub_error, pin_commit
 
@@ -52,30 +52,35 @@ def import_transformers() -> None:
         del sys.modules["torch"]
 
 
-def open_reference(origin: Origin) -> Reference:
+def open_reference(locator: Locator) -> Reference:
     """It changes the working folder for a moment, so no other thread should depend on that."""
     import_transformers()
     from transformers import AutoTokenizer
     from transformers.utils import cached_file
 
     try:
-        location, options = (str(origin.folder.absolute()), {}) if origin.folder else pin_commit(origin.name)
+        location, options = (
+            (str(locator.folder.absolute()), {}) if locator.folder else pin_commit(locator.name)
+        )
         find = partial(cached_file, location, _raise_exceptions_for_missing_entries=False, **options)
         # `transformers` prefers a local path to a hub name. In an empty folder there is none.
         with tempfile.TemporaryDirectory() as empty, contextlib.chdir(empty):
             tokenizer = AutoTokenizer.from_pretrained(
-                location, trust_remote_code=origin.trust_remote_code, **options, **confine(origin.name, find)
+                location,
+                trust_remote_code=locator.trust_remote_code,
+                **options,
+                **confine(locator.name, find),
             )
             # Whatever it has read is on this machine by now.
             find = partial(find, local_files_only=True)
             config, files_digest = find("config.json"), _digest_files(tokenizer, find)
-        tokenizer.add_tokens(list(origin.added_tokens))
+        tokenizer.add_tokens(list(locator.added_tokens))
         model_type = json.loads(Path(config).read_bytes()).get("model_type", "") if config else ""
         return Reference(tokenizer, model_type, files_digest)
     except BatchwellError:
         raise
     except Exception as error:
-        raise _explain(origin, error) from error
+        raise _explain(locator, error) from error
 
 
 def _digest_files(tokenizer: Any, find: Callable[[str], str | None]) -> str:
@@ -88,14 +93,14 @@ def _digest_files(tokenizer: Any, find: Callable[[str], str | None]) -> str:
     return digest(transformers.__version__, type(tokenizer).__name__, contents)
 
 
-def _explain(origin: Origin, error: Exception) -> BatchwellError:
-    name = origin.name[:200]
-    if "trust_remote_code" in str(error) and not origin.trust_remote_code:
+def _explain(locator: Locator, error: Exception) -> BatchwellError:
+    name = locator.name[:200]
+    if "trust_remote_code" in str(error) and not locator.trust_remote_code:
         return SpecError(
             f'The tokenizer "{name}" needs its own code, which this server may not run. If you trust that '
             "code, start the server with `batchwell serve --trust-remote-code`. A client can't allow it."
         )
-    if origin.folder is None and (explained := hub_error(name, error)):
+    if locator.folder is None and (explained := hub_error(name, error)):
         return explained
     fault = f"{type(error).__name__}: {str(error).strip()[:500]}"
     remedy = "Pass a hub name, or a folder that tokenizer.save_pretrained() wrote."

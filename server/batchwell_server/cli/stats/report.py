@@ -3,6 +3,7 @@
 from typing import Any
 
 from batchwell._connection import Connection
+from batchwell._stats import group_counters
 from batchwell.v1.service_pb2 import SurveyRequest
 from batchwell.v1.spec_pb2 import Spec
 from batchwell_server.cli.lengths import histogram, percentiles
@@ -15,11 +16,6 @@ _MOST_BINS = 12
 def take_report(connection: Connection, spec: Spec, world_size: int, epoch: int) -> dict[str, Any]:
     request = SurveyRequest(spec=spec, world_size=world_size, epoch=epoch, compare_layouts=True)
     totals = run_survey(connection, request, "Counting")
-    groups: dict[str, dict[str, int]] = {"dropped": {}, "skipped": {}, "cut": {}, "noted": {}}
-    for key, number in sorted(totals.counters.items()):
-        group, _, reason = key.partition(".")
-        if reason and number:
-            groups.setdefault(group, {})[reason] = number
     layouts = {
         name: {
             "steps": layout.steps,
@@ -32,7 +28,7 @@ def take_report(connection: Connection, spec: Spec, world_size: int, epoch: int)
     report = {
         "read": totals.counters.get("read", 0),
         "delivered": totals.counters.get("delivered", 0),
-        **groups,
+        **group_counters(totals.counters),
         "examples": totals.examples,
         "tokens": totals.tokens,
         "loss_tokens": totals.loss_tokens,
