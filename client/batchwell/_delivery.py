@@ -1,7 +1,8 @@
 """Runs to batches of tensors on their device.
 
-`prepare` works ahead of the trainer, in the prefetch thread. `hand_out` does the rest in the trainer's
-thread, a batch at a time: it builds the L x L masks, which are too large to build ahead or to copy.
+`prepare` runs in the prefetch thread, and makes the tensors unless the trainer is hurried. `hand_out` does
+the rest in the trainer's thread, a batch at a time. That includes the L x L masks, which are too large to
+build ahead or to copy.
 """
 
 import logging
@@ -17,8 +18,8 @@ from batchwell._expand import Intervals, expand_run
 from batchwell._origins import Contents
 from batchwell.v1.run_pb2 import Run, Tensor
 
-# A long run is prepared in pieces, so that its first batch does not wait for its last.
-_PIECE_BATCHES = 16
+# A long run is prepared in portions, so that its first batch does not wait for its last.
+_PORTION_BATCHES = 16
 
 _log = logging.getLogger("batchwell")
 
@@ -36,13 +37,13 @@ class Arrival:
 
 
 @dataclass(frozen=True)
-class Piece:
+class Portion:
     """Some batches of a run."""
 
     fingerprint: Mapping[str, str]
     batches: Iterable[Batch] = ()
     # One a batch: the records that its step delivers, and the step's counters.
-    counts: Sequence[tuple[int, Mapping[str, int]]] = ()
+    steps: Sequence[tuple[int, Mapping[str, int]]] = ()
     # The keys whose masks are still to be built.
     masks: Sequence[str] = ()
     copied: torch.cuda.Event | None = None
@@ -67,23 +68,23 @@ class Delivery:
         self._pins = pin_memory or self._stream is not None
         self._cuda_index = torch.cuda.current_device() if pin_memory and self._stream is None else -1
 
-    def prepare(self, run: Run, fingerprint: Mapping[str, str]) -> Iterator[Piece]:
+    def prepare(self, run: Run, fingerprint: Mapping[str, str]) -> Iterator[Portion]:
         batches = self._batches(run, fingerprint)
-        counts = [(step.records, dict(step.counters) if step.counters else {}) for step in run.steps]
+        steps = [(step.records, dict(step.counters) if step.counters else {}) for step in run.steps]
         masks = [tensor.name for tensor in run.tensors if tensor.HasField("intervals")]
         if self._pins or (self._arrival.prefetch and not self._arrival.hurried):
-            for start in range(0, len(counts), _PIECE_BATCHES):
-                made, copied = self._make(islice(batches, _PIECE_BATCHES))
-                yield Piece(fingerprint, made, counts[start : start + _PIECE_BATCHES], masks, copied)
+            for start in range(0, len(steps), _PORTION_BATCHES):
+                made, copied = self._make(islice(batches, _PORTION_BATCHES))
+                yield Portion(fingerprint, made, steps[start : start + _PORTION_BATCHES], masks, copied)
         else:
-            yield Piece(fingerprint, batches, counts, masks)
-        if run.last:
-            yield Piece(fingerprint, counters=dict(run.counters))
+            yield Portion(fingerprint, batches, steps, masks)
+        if run.last or run.counters:
+            yield Portion(fingerprint, counters=dict(run.counters))
 
-    def hand_out(self, piece: Piece) -> Iterable[Batch]:
-        if not piece.masks and piece.copied is None:
-            return piece.batches
-        return (self._finish(batch, piece.masks, piece.copied) for batch in piece.batches)
+    def hand_out(self, portion: Portion) -> Iterable[Batch]:
+        if not portion.masks and portion.copied is None:
+            return portion.batches
+        return (self._finish(batch, portion.masks, portion.copied) for batch in portion.batches)
 
     def _make(self, batches: Iterator[Batch]) -> tuple[list[Batch], torch.cuda.Event | None]:
         if self._stream is not None:

@@ -38,7 +38,10 @@ class Intervals(NamedTuple):
 
 
 def expand_run(run: run_pb2.Run, convert: Convert = lambda _, values: values) -> dict[str, Iterator[Any]]:
-    """For each key, its value in each batch in turn: a new array, a plain int or bool, or `Intervals`."""
+    """For each key, its value in each batch in turn: an array, a plain int or bool, or `Intervals`.
+
+    Each array is new, except that a key which is the `same_as` another has that one's.
+    """
     batches = len(run.steps)
     wholes: dict[str, Array] = {}
     values: dict[str, Iterator[Any]] = {}
@@ -67,7 +70,7 @@ def _read_int64(integers: run_pb2.Integers) -> Array:
 
 
 def _expand_tensor(tensor: run_pb2.Tensor, batches: int, wholes: dict[str, Array]) -> Iterator[Any]:
-    """`wholes` has the run's earlier tensors in one piece, and gets this one."""
+    """`wholes` keeps the run's tensors unsplit, for a selection to draw on."""
     dtype, encoding = _NUMPY_TYPES.get(tensor.dtype), tensor.WhichOneof("encoding")
     if dtype is None or encoding is None:
         raise BatchwellError(f'"{tensor.name}" came in a form that this client lacks. Upgrade batchwell.')
@@ -75,7 +78,9 @@ def _expand_tensor(tensor: run_pb2.Tensor, batches: int, wholes: dict[str, Array
         case "intervals":
             return _split_intervals(tensor, batches)
         case "selection":
-            return _split_selection(tensor, wholes[tensor.selection.tensor], _cuts_of(tensor, batches), dtype)
+            return _split_selection(
+                tensor, wholes[tensor.selection.tensor], _places_of(tensor, batches), dtype
+            )
         case "ramps":
             whole = _expand_ramps(tensor.ramps)
         case "scatter":
@@ -86,7 +91,7 @@ def _expand_tensor(tensor: run_pb2.Tensor, batches: int, wholes: dict[str, Array
     if tensor.dtype.startswith("python"):
         plain: list[int] = whole.astype(dtype).tolist()
         return iter(plain)
-    return _split(whole, _cuts_of(tensor, batches), dtype)
+    return _split(whole, _places_of(tensor, batches), dtype)
 
 
 def _expand_scatter(scatter: run_pb2.Scatter) -> Array:
@@ -129,7 +134,7 @@ def _count_up(count: int, dtype: DTypeLike) -> Array:
     return np.arange(count).astype(dtype)
 
 
-class _Cuts(NamedTuple):
+class _Places(NamedTuple):
     """Where each batch lies in a run's tensor."""
 
     shapes: list[list[int]]
@@ -137,25 +142,25 @@ class _Cuts(NamedTuple):
     alike: bool
 
     @classmethod
-    def of(cls, shapes: Array) -> "_Cuts":
+    def of(cls, shapes: Array) -> "_Places":
         listed = shapes.tolist()
         borders = [0, *itertools.accumulate(map(math.prod, listed))]
         return cls(listed, borders, alike=listed.count(listed[0]) == len(listed))
 
 
-def _cuts_of(tensor: run_pb2.Tensor, batches: int) -> _Cuts:
-    return _read_cuts(tensor.shapes.width, tensor.shapes.data, batches, tensor.dimensions)
+def _places_of(tensor: run_pb2.Tensor, batches: int) -> _Places:
+    return _read_places(tensor.shapes.width, tensor.shapes.data, batches, tensor.dimensions)
 
 
 @functools.lru_cache(maxsize=8)  # Most tensors of a run have the same shapes.
-def _read_cuts(width: int, data: bytes, batches: int, dimensions: int) -> _Cuts:
-    return _Cuts.of(read_integers(run_pb2.Integers(width=width, data=data)).reshape(batches, dimensions))
+def _read_places(width: int, data: bytes, batches: int, dimensions: int) -> _Places:
+    return _Places.of(read_integers(run_pb2.Integers(width=width, data=data)).reshape(batches, dimensions))
 
 
-def _split(whole: Array, cuts: _Cuts, dtype: str) -> Iterator[Array]:
-    shapes, borders, alike = cuts
+def _split(whole: Array, places: _Places, dtype: str) -> Iterator[Array]:
+    shapes, borders, alike = places
     if borders[-1] != len(whole):
-        raise BatchwellError(f"The server sent {len(whole)} values for a tensor's {borders[-1]} places.")
+        raise BatchwellError(f"The server sent {len(whole)} values for a tensor's {borders[-1]} slots.")
     parts: Iterable[Array]
     if alike:
         parts = whole.reshape(len(shapes), *shapes[0])
@@ -165,17 +170,17 @@ def _split(whole: Array, cuts: _Cuts, dtype: str) -> Iterator[Array]:
     return map(methodcaller("astype", np.dtype(dtype)), parts)
 
 
-def _split_selection(tensor: run_pb2.Tensor, source: Array, cuts: _Cuts, dtype: str) -> Iterator[Array]:
+def _split_selection(tensor: run_pb2.Tensor, source: Array, places: _Places, dtype: str) -> Iterator[Array]:
     lengths, fill = _read_int64(tensor.selection.lengths), tensor.selection.fill
     gaps = lengths[::2]
     if (missing := gaps.sum()) * 16 >= len(source):
         whole = source.astype(_type_for(source, fill))
         whole[_stretches(lengths, fill=True)] = fill
-        return _split(whole, cuts, dtype)
+        return _split(whole, places, dtype)
 
     # Nearly everything is selected: each batch is its source, with the fill written at a few indices.
     holes = (lengths.cumsum()[::2] - gaps.cumsum()).repeat(gaps) + np.arange(missing)
-    borders = np.array(cuts.borders)
+    borders = np.array(places.borders)
     firsts = holes.searchsorted(borders)
     holes -= borders[:-1].repeat(firsts[1:] - firsts[:-1])
 
@@ -183,13 +188,13 @@ def _split_selection(tensor: run_pb2.Tensor, source: Array, cuts: _Cuts, dtype: 
         batch.put(holes[start:stop], fill)
         return batch
 
-    return map(with_holes, _split(source, cuts, dtype), firsts.tolist(), firsts[1:].tolist())
+    return map(with_holes, _split(source, places, dtype), firsts.tolist(), firsts[1:].tolist())
 
 
 def _split_intervals(tensor: run_pb2.Tensor, batches: int) -> Iterator[Intervals]:
     shapes = _read_int64(tensor.shapes).reshape(batches, tensor.dimensions)
     keys = shapes[:, -1].tolist()
     shapes[:, -1] = 1
-    firsts = _split(_expand_ramps(tensor.intervals.firsts), _Cuts.of(shapes), "int32")
-    stops = _split(_expand_ramps(tensor.intervals.stops), _Cuts.of(shapes), "int32")
+    firsts = _split(_expand_ramps(tensor.intervals.firsts), _Places.of(shapes), "int32")
+    stops = _split(_expand_ramps(tensor.intervals.stops), _Places.of(shapes), "int32")
     return map(Intervals, firsts, stops, keys, itertools.repeat(tensor.dtype))

@@ -11,7 +11,7 @@ from typing import Any
 from batchwell._batch import Batch
 from batchwell._connection import Cancellation, Connection
 from batchwell._cursor import Cursor
-from batchwell._delivery import Arrival, Delivery, Piece
+from batchwell._delivery import Arrival, Delivery, Portion
 from batchwell._prefetch import prefetch
 from batchwell._state import State
 from batchwell._stats import Tally
@@ -28,21 +28,21 @@ class Stream:
     request: StreamBatchesRequest
     arrival: Arrival
 
-    def pieces(self, start: State, delivery: Delivery) -> Generator[Piece, None, None]:
+    def portions(self, start: State, delivery: Delivery) -> Generator[Portion, None, None]:
         cancellation = Cancellation()
-        pieces = self._receive(start, delivery, cancellation)
+        portions = self._receive(start, delivery, cancellation)
         if not self.arrival.prefetch:
-            return pieces
+            return portions
         return prefetch(
-            pieces,
+            portions,
             limit=self.arrival.prefetch,
-            size=lambda piece: len(piece.counts),
+            size=lambda portion: len(portion.steps),
             cancel=cancellation.cancel,
         )
 
     def _receive(
         self, start: State, delivery: Delivery, cancellation: Cancellation
-    ) -> Generator[Piece, None, None]:
+    ) -> Generator[Portion, None, None]:
         fingerprint = start.fingerprint
         request = StreamBatchesRequest(epoch=start.epoch, position=start.position, fingerprint=fingerprint)
         request.MergeFrom(self.request)
@@ -90,21 +90,21 @@ def _close_all() -> None:
 def _batches(stream: Stream, start: State, cursor: Cursor, tally: Tally) -> Generator[Batch, None, None]:
     asked = time.perf_counter()
     delivery = Delivery(stream.arrival)
-    with closing(stream.pieces(start, delivery)) as pieces:
-        for piece in pieces:
+    with closing(stream.portions(start, delivery)) as portions:
+        for portion in portions:
             arrived = time.perf_counter()
             tally.waited_seconds += arrived - asked
             if not tally.batches:
-                cursor.leave(start, piece.fingerprint)
-            for (records, counters), batch in zip(piece.counts, delivery.hand_out(piece), strict=True):
+                cursor.leave(start, portion.fingerprint)
+            for (records, counters), batch in zip(portion.steps, delivery.hand_out(portion), strict=True):
                 if counters:
                     tally.add_counters(counters)
                 tally.batches += 1
                 tally.delivered += records
                 cursor.place = batch.info
                 yield batch
-            if piece.counters:
-                tally.add_counters(piece.counters)
+            if portion.counters:
+                tally.add_counters(portion.counters)
             asked = time.perf_counter()
-            if piece.counts:
-                stream.arrival.hurried = (asked - arrived) / len(piece.counts) < _HURRIED_STEP_SECONDS
+            if portion.steps:
+                stream.arrival.hurried = (asked - arrived) / len(portion.steps) < _HURRIED_STEP_SECONDS

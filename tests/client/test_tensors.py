@@ -23,7 +23,7 @@ def run_of(shapes, dtype="int64", **tensors):
 
 def deliver(run, device=None, pin_memory=False):
     delivery = Delivery(Arrival(0, device and torch.device(device), pin_memory))
-    return [batch for piece in delivery.prepare(run, {}) for batch in delivery.hand_out(piece)]
+    return [batch for portion in delivery.prepare(run, {}) for batch in delivery.hand_out(portion)]
 
 
 def cut(rng, size):

@@ -68,7 +68,7 @@ class Cache:
             values = await compute()
             await asyncio.gather(*map(self.put, keys, values))
             return values
-        # Commands that are gathered travel to Redis together, and in order.
+        # Gathered commands mostly reach Redis in order, in one convoy. If not, work may be done twice.
         leased, found = await asyncio.gather(store.lease(keys[0]), self._find(keys))
         if not leased:
             return found

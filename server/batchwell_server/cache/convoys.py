@@ -39,7 +39,9 @@ class Convoys:
             await asyncio.wait([latest])
 
     def close(self) -> None:
-        """Wait for the calls that have left."""
+        """Wait for the calls that have left, and cancel the others."""
+        while self._waiting:
+            self._waiting.pop()[1].cancel()
         self._threads.shutdown()
 
     def _depart(self, loop: asyncio.AbstractEventLoop) -> None:

@@ -6,7 +6,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
-from batchwell_server.cache.lru import Lru
 from batchwell_server.cache.memo import Memo
 from batchwell_server.jobs.chunks import Chunks
 from batchwell_server.jobs.job import Job, JobSource
@@ -28,9 +27,10 @@ _Key = tuple[str, WindowId]
 class Windows:
     def __init__(self, chunks: Chunks, memory_bytes: int) -> None:
         self._chunks = chunks
-        self._kept: Memo[Window] = Memo(memory_bytes * 3 // 4, lambda window: window.nbytes)
-        # Of sources that are one window, whose every epoch has the same content.
-        self._contents: Lru[Content] = Lru(memory_bytes // 4)
+        self._kept: Memo[Window] = Memo(memory_bytes, self._weigh)
+        # A source that is one window has the same content in every epoch. It lives as long as a window of it.
+        self._contents: WeakValueDictionary[str, Content] = WeakValueDictionary()
+        self._made_of: WeakKeyDictionary[Window, Content] = WeakKeyDictionary()
         # A window that is no longer kept is still found while a plan holds it.
         self._alive: WeakValueDictionary[_Key, Window] = WeakValueDictionary()
         self._ahead: dict[_Key, asyncio.Task[Window]] = {}
@@ -85,20 +85,18 @@ class Windows:
             return window
         job_turns = self._job_turns.setdefault(job.key, asyncio.Semaphore(_BUILDING_A_JOB))
         async with job_turns, self._turns:
-            content = await self._content(job, source, at)
+            known = self._contents.get(source.windows_key) if at == WindowId(at.epoch) else None
+            content = known or await self._chunks.load(job, source, at)
             arguments = (content, job.task, job.layout, source.order.key(at))
             loop = asyncio.get_running_loop()
             built = await loop.run_in_executor(self._threads, timed("window", build_window), *arguments)
         self._alive[source.windows_key, at] = built
+        if source.order.groups == 1 and at.window == 0 and content.ends_group:
+            self._contents[source.windows_key] = self._made_of[built] = content
         return built
 
-    async def _content(self, job: Job, source: JobSource, at: WindowId) -> Content:
-        if source.windows_key in self._contents and at == WindowId(at.epoch):
-            return self._contents[source.windows_key]
-        content = await self._chunks.load(job, source, at)
-        if source.order.groups == 1 and at.window == 0 and content.ends_group:
-            self._contents.put(source.windows_key, content, content.examples.nbytes)
-        return content
+    def _weigh(self, window: Window) -> int:
+        return window.nbytes + (self._made_of[window].examples.nbytes if window in self._made_of else 0)
 
 
 @dataclass(frozen=True)

@@ -41,7 +41,8 @@ class Plan:
 
     @property
     def nbytes(self) -> int:
-        return sum(window.nbytes for _, window in self.windows) + 2 * self.rows.nbytes + 4096
+        own = 2 * self.rows.nbytes + 1024 * (len(self.steps) + 4)
+        return own + sum(window.nbytes for _, window in self.windows)
 
 
 def steps_a_run(spec: Spec, walks: Sequence[Walk]) -> int:
@@ -87,7 +88,7 @@ async def plan_run(start: Position, walks: Sequence[Walk], spec: Spec, world_siz
         position = Position(position.step + count, tuple(walk.cursor for walk in walks), draws)
         slices += taken
         turns += step_turns
-        steps += _describe(position, count, walks)
+        steps += _describe(position, count, step_rows, opened=_take_counts(walks))
 
     windows, row_windows, rows, totals = _line_up(slices, turns)
     _add_totals(steps, totals, step_rows)
@@ -98,7 +99,7 @@ async def plan_run(start: Position, walks: Sequence[Walk], spec: Spec, world_siz
         batch_rows=batch_rows,
         row_windows=np.where(dealt == FILLER, FILLER, row_windows[dealt]),
         rows=rows[dealt],
-        counts=sum((walk.counts for walk in walks), dropped),
+        counts=_take_counts(walks) + dropped,
         end=None if ended else position,
     )
 
@@ -141,18 +142,26 @@ def _line_up(slices: list[Slice], turns: list[int]) -> tuple[list[tuple[int, Win
     return list(numbers), row_windows, rows, totals
 
 
-def _describe(end: Position, count: int, walks: Sequence[Walk]) -> list[Step]:
-    """The steps that lead to `end`. The first has the counts of the windows that were opened."""
-    epoch, last, rows = min(cursor.epoch for cursor in end.cursors), end.cursors[0], walks[0].step_rows
+def _take_counts(walks: Sequence[Walk]) -> Counter[str]:
+    """Of the windows that were opened since the last call."""
+    counts: Counter[str] = Counter()
+    for walk in walks:
+        if walk.counts:
+            counts += walk.counts
+            walk.counts.clear()
+    return counts
+
+
+def _describe(end: Position, count: int, step_rows: int, opened: Counter[str]) -> list[Step]:
+    """The `count` steps that lead to `end`. Only the first can have opened a window."""
+    epoch, last = min(cursor.epoch for cursor in end.cursors), end.cursors[0]
     earlier = [
-        Position(end.step - back, (replace(last, row=last.row - back * rows),), end.draws)
+        Position(end.step - back, (replace(last, row=last.row - back * step_rows),), end.draws)
         for back in range(count - 1, 0, -1)
     ]
     steps = [Step(epoch=epoch, number=one.step - 1, position=dump_position(one)) for one in (*earlier, end)]
-    for walk in walks:
-        while walk.counts:
-            name, number = walk.counts.popitem()
-            steps[0].counters[name] += number
+    if opened:
+        steps[0].counters.update(opened)
     return steps
 
 

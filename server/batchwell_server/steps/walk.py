@@ -14,6 +14,7 @@ from batchwell_server.steps.position import Cursor, damaged_position
 from batchwell_server.windows.order import Order, WindowId
 from batchwell_server.windows.window import Window
 
+# Many ranks would want more for a whole run, but each takes memory, and is lost work if the job stops.
 _MOST_WINDOWS_AHEAD = 4
 
 
