@@ -160,7 +160,7 @@ def _read_places(width: int, data: bytes, batches: int, dimensions: int) -> _Pla
 def _split(whole: Array, places: _Places, dtype: str) -> Iterator[Array]:
     shapes, borders, alike = places
     if borders[-1] != len(whole):
-        raise BatchwellError(f"The server sent {len(whole)} values for a tensor's {borders[-1]} slots.")
+        raise BatchwellError(f"The server sent {len(whole)} values for a tensor's {borders[-1]} places.")
     parts: Iterable[Array]
     if alike:
         parts = whole.reshape(len(shapes), *shapes[0])

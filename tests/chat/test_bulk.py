@@ -1,9 +1,11 @@
 """Conversations that are rendered together come out as each does alone, or are left to be rendered alone."""
 
 import random
+from unittest.mock import patch
 
 import pytest
 
+from batchwell_server.chat.plans import Planner
 from tests.support.data import read_jsonl, shared
 from tests.support.templates import CHATML, TEMPLATES, chat_of, marked, say
 from tests.support.tokenizers import random_texts
@@ -30,8 +32,9 @@ def random_records(count):
 
 def share_in_bulk(chat, records):
     rendered = chat.render_most(records)
-    for index, one in rendered.items():
-        assert one == chat.render(*records[index]), records[index]
+    with patch.object(Planner, "trace", return_value=None):  # Jinja alone is the oracle.
+        for index, one in rendered.items():
+            assert one == chat.render(*records[index]), records[index]
     return len(rendered) / len(records)
 
 
@@ -47,7 +50,7 @@ def test_bulk_follows_the_options(options):
     assert share_in_bulk(chat_of(CHATML, **options), list(random_records(400))) > 0.2
 
 
-@pytest.mark.parametrize("name", ["smollm2", "qwen3"])
+@pytest.mark.parametrize("name", ["smollm2", "qwen3", "qwen3_training"])
 def test_bulk_equals_one_by_one_on_real_chats_and_serves_nearly_all(name):
     chats = [record["messages"] for record in read_jsonl(shared("data/bench/chats.jsonl")).values()][::8]
     assert share_in_bulk(chat_of(TEMPLATES[name]), [([], chat, None, None) for chat in chats]) > 0.95

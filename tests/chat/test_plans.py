@@ -1,6 +1,7 @@
 """A plan gives what Jinja gives, or leaves the conversation to Jinja."""
 
 import random
+from functools import partial
 
 import pytest
 
@@ -16,8 +17,8 @@ PIECES = ["<think>", "</think>", "<tool_response>", "<channel|>", "/nothink", "<
 PIECES += [*"xa& \n\t\u00a0\u2028\x1c\x85\0\ue000\ue001'\\"]
 
 
-def variables(messages):
-    return {"messages": messages, "tools": None, "bos_token": "<s>", "eos_token": "</s>"}
+def variables(messages, **more):
+    return {"messages": messages, "tools": None, "bos_token": "<s>", "eos_token": "</s>", **more}
 
 
 def random_text(rng):
@@ -43,7 +44,7 @@ def random_conversations(count):
         yield messages
 
 
-def count_planned(source, conversations):
+def count_planned(source, conversations, variables=variables):
     """Compare each conversation that has a plan with Jinja's trace."""
     planner, tracer, planned = Planner(source, variables), Tracer(source, Sandbox()), 0
     for messages in conversations:
@@ -56,6 +57,14 @@ def count_planned(source, conversations):
 @pytest.mark.parametrize("name", PLANNED)
 def test_plans_equal_jinja_on_random_unicode(name):
     assert count_planned(TEMPLATES[name], random_conversations(400)) > 80
+
+
+@pytest.mark.parametrize("name", PLANNED[:5])
+def test_plans_of_prompts_equal_jinja_on_real_chats_and_random_unicode(name):
+    chats = [record["messages"] for record in read_jsonl(shared("data/bench/chats.jsonl")).values()][::100]
+    for conversations in (chats, random_conversations(200)):
+        prompts = (messages[:-1] for messages in conversations)
+        assert count_planned(TEMPLATES[name], prompts, partial(variables, add_generation_prompt=True)) > 40
 
 
 @pytest.mark.parametrize("name", PLANNED[:4])

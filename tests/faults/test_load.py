@@ -97,8 +97,10 @@ def test_a_client_that_stops_reading_is_sent_only_a_few_runs_and_can_go_on(repli
     with narrow_channel(replica.address) as channel:
         stream = open_stream(channel, ENDLESS)
         _, first = next(stream), next(stream)
-        assert settled(replica, "batchwell_served_bytes_total") - before < 5 * first.ByteSize()
-        numbers = [step.number for one in [first, *itertools.islice(stream, 9)] for step in one.run.steps]
+        sent = settled(replica, "batchwell_served_bytes_total") - before
+        messages = [first, *itertools.islice(stream, 9)]
+        assert sent <= sum(one.ByteSize() for one in messages[:4])
+        numbers = [step.number for one in messages for step in one.run.steps]
         assert numbers == [*range(len(numbers))]
 
 

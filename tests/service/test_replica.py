@@ -4,6 +4,7 @@ import sys
 
 import grpc
 import psutil
+import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
 
@@ -31,19 +32,21 @@ def test_standard_health_checks_and_reflection_answer(server):
         assert "batchwell.v1.BatchService" in ProtoReflectionDescriptorDatabase(channel).get_services()
 
 
-def test_the_generated_stub_streams_several_batches_a_message(server, folder):
+@pytest.mark.parametrize(("max_length", "sizes"), [(3, [4, 28, 18]), (8, [50])])
+def test_the_generated_stub_streams_several_batches_a_message(server, folder, max_length, sizes):
     spec = spec_pb2.Spec(
         data=[write_jsonl(folder / "text.jsonl", [{"text": "one two"}] * 100)],
         tokenizer=GPT2,
         task=spec_pb2.Task(name="causal"),
-        max_length=8,
+        max_length=max_length,
         batch_size=2,
     )
     with grpc.insecure_channel(server.address) as channel:
         request = service_pb2.StreamBatchesRequest(spec=spec, world_size=1)
         first, *rest = service_pb2_grpc.BatchServiceStub(channel).StreamBatches(request)
     assert (first.resolution.files, first.resolution.bytes, first.resolution.vocab_size) == (1, 2000, 50257)
-    assert [(len(message.run.steps), message.run.last) for message in rest] == [(32, False), (18, True)]
+    assert [len(message.run.steps) for message in rest] == sizes
+    assert [message.run.last for message in rest] == [False] * (len(sizes) - 1) + [True]
 
 
 @asynchronous
@@ -52,7 +55,7 @@ async def test_a_tokenizers_file_stays_only_while_something_holds_the_tokenizer(
     async with WorkerPool(1, LOADER, timeout=120, memory_bytes=1 << 30) as pool:
         loaded = await Tokenizers(pool, pool, DataRoots([str(tmp_path)]), tmp_path, False).get(spec)
     gc.collect()
-    assert list(tmp_path.iterdir()) == [loaded.bundle_path]
+    assert list(tmp_path.iterdir()) == [loaded.candidates_path]
     del loaded
     assert not list(tmp_path.iterdir())
 

@@ -64,7 +64,7 @@ def test_a_released_checkpoint_of_trainer_resumes(copy, tmp_path):
 
 def resume_lightning(data, tmp_path):
     model, saved = Recorder(), json.loads((STORED / "lightning.json").read_text())
-    torch.save(saved | {"state_dict": model.state_dict()}, tmp_path / "last.ckpt")
+    torch.save(saved | {"state_dict": model.state_dict(), "callbacks": {}}, tmp_path / "last.ckpt")
     trainer = lightning.Trainer(
         accelerator="cpu",
         max_epochs=EPOCHS,

@@ -12,7 +12,7 @@ from batchwell_server.chat.chat import Chat
 from batchwell_server.tokenizer.tokenizer import Tokenizer
 from tests.support.tokenizers import load_tokenizer, token_a_byte
 
-_FOLDER = Path(find_spec("trl").locator).parent / "chat_templates"
+_FOLDER = Path(find_spec("trl").origin).parent / "chat_templates"
 TEMPLATES = {path.stem: path.read_text() for path in sorted(_FOLDER.glob("*.jinja"))}
 
 CHATML = (

@@ -46,7 +46,7 @@ def load_tokenizer(name, folder, added_tokens, trust_remote_code):
     locator = Locator(
         name=name, folder=folder, added_tokens=added_tokens, trust_remote_code=trust_remote_code
     )
-    return load_candidates(locator).choose()[0]
+    return load_candidates(locator).choose()._bundle
 
 
 @cache

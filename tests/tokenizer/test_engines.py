@@ -61,7 +61,7 @@ def test_ids_equal_the_reference_on_real_text(pair, corpus):
 
 def test_ids_equal_the_reference_on_random_unicode(pair):
     ours, theirs = pair
-    texts = random_texts(1, 1000) + hard_texts(theirs, 2, 1000)
+    texts = random_texts(1, 1000) + hard_texts(theirs, 2, 1000) + ["'ſſ", "'ſ한", "it'ſthe '\u212athe"]
     tokens = ours.encode(texts)
     assert tokens.tolist() == ids_of(theirs, texts)
     assert tokens.columns["ids"].dtype == np.uint16
@@ -90,8 +90,15 @@ def test_the_tokens_that_overlap_a_span_are_trained(pair):
     assert_overlapping_tokens_are_trained(*pair, texts, spans)
 
 
+def test_the_tokens_that_overlap_a_span_of_real_text_are_trained(pair, corpus):
+    texts = [text[:600] for text in corpus]
+    spans = [[(len(text) // 4, len(text) // 2)] for text in texts]
+    assert_overlapping_tokens_are_trained(*pair, texts, spans)
+
+
 @pytest.mark.parametrize(
-    ("prefix_space", "text"), [(True, "the<right>  whale"), (False, "\u0958 the whale<right>   the")]
+    ("prefix_space", "text"),
+    [(True, "the<right>  whale"), (True, "<right> the whale"), (False, "\u0958 the whale<right>   the")],
 )
 def test_spans_hold_where_a_tokenizer_adds_as_many_bytes_as_it_leaves_out(prefix_space, text, tmp_path):
     added = [tokenizers.AddedToken("<right>", rstrip=True)]
@@ -127,6 +134,14 @@ def test_a_wholly_literal_text_is_encoded_as_with_split_special_tokens(name):
     tokens = load(name).encode_spans(texts, whole, whole)
     assert tokens.tolist() == ids_of(reference(name), texts, split_special_tokens=True)
     assert tokens.flat("trained").all()
+
+
+@pytest.mark.parametrize("name", [SMOL, BERT])
+def test_a_real_literal_text_is_encoded_as_with_split_special_tokens(name, corpus):
+    texts = [f"{text[:200]}{reference(name).unk_token}{text[200:400]}" for text in corpus]
+    whole = [[(0, len(text))] for text in texts]
+    expected = ids_of(reference(name), texts, split_special_tokens=True)
+    assert load(name).encode_spans(texts, whole, whole).tolist() == expected
 
 
 def test_no_text_and_empty_texts_give_no_tokens(pair):

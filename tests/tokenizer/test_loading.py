@@ -4,6 +4,7 @@ import pickle
 import shutil
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ from transformers import AutoTokenizer
 from batchwell.errors import SpecError
 from batchwell_server.tokenizer.bundle import Locator
 from batchwell_server.tokenizer.loading import load_candidates
-from batchwell_server.tokenizer.tokenizer import Tokenizer
+from batchwell_server.tokenizer.tokenizer import ENGINES, Tokenizer
 from tests.support.data import BERT, GPT2, SMOL, T5, reference
 from tests.support.ports import free_port
 from tests.support.tokenizers import ROBERTA, byte_level, load, load_tokenizer, save_bpe
@@ -181,6 +182,19 @@ except Exception as error:
     assert output.split() == ["30522", "False", "UnavailableError"]
 
 
+class Panic(BaseException):
+    """As Rust's reaches Python."""
+
+
+def test_an_engine_that_panics_is_passed_over_but_a_workers_own_trouble_is_raised(original, monkeypatch):
+    locator = Locator(name="original", folder=original, added_tokens=(), trust_remote_code=False)
+    candidates = load_candidates(locator)
+    monkeypatch.setitem(ENGINES, "fast", Mock(side_effect=[Panic, MemoryError]))
+    assert candidates.choose()._bundle.engine == "tokenizers"
+    with pytest.raises(MemoryError):
+        candidates.choose()
+
+
 def test_a_worker_loads_only_its_engine_and_starts_no_thread(original, tmp_path):
     locator = Locator(name="original", folder=original, added_tokens=(), trust_remote_code=False)
     (tmp_path / "candidates").write_bytes(pickle.dumps(load_candidates(locator)))
@@ -188,7 +202,7 @@ def test_a_worker_loads_only_its_engine_and_starts_no_thread(original, tmp_path)
 import pickle, sys, psutil
 candidates = pickle.load(open({str(tmp_path / "candidates")!r}, "rb"))
 threads = psutil.Process().num_threads()
-_, tokenizer = candidates.choose()
+tokenizer = candidates.choose()
 tokenizer.encode_spans(["the whale " * 1000] * 100, [[(3, 9)]] * 100)
 print(psutil.Process().num_threads() - threads, *{{"tokenizers", "transformers", "torch"}} & set(sys.modules))
 """

@@ -26,7 +26,7 @@ class Recipe:
     name: str
     spec: Spec = field(compare=False)
     # The pickled `Candidates`, which are too large to travel with every call.
-    bundle_path: Path
+    candidates_path: Path
 
 
 @dataclass(frozen=True)
@@ -37,17 +37,17 @@ class Encoded:
     encode_seconds: float
 
 
-def prepare_tokenizer(bundle_path: Path) -> None:
-    _tokenizer(bundle_path)
+def prepare_tokenizer(candidates_path: Path) -> None:
+    _tokenizer(candidates_path)
 
 
 def check_recipe(recipe: Recipe) -> None:
-    _task(recipe).check(_tokenizer(recipe.bundle_path))
+    _task(recipe).check(_tokenizer(recipe.candidates_path))
 
 
 def encode_chunks(recipe: Recipe, reading: Reading, wanted: Sequence[tuple[Extent, int]]) -> Encoded:
     """The chunk of each extent that has the given index."""
-    task, tokenizer = _task(recipe), _tokenizer(recipe.bundle_path)
+    task, tokenizer = _task(recipe), _tokenizer(recipe.candidates_path)
     started = time.perf_counter()
     chunks = [read_chunk(extent, index, reading) for extent, index in wanted]
     read = time.perf_counter()
@@ -65,10 +65,10 @@ def encode_chunks(recipe: Recipe, reading: Reading, wanted: Sequence[tuple[Exten
 
 @lru_cache(maxsize=32)
 def _task(recipe: Recipe) -> Task[Any]:
-    return make_task(recipe.spec, _tokenizer(recipe.bundle_path).vocabulary)
+    return make_task(recipe.spec, _tokenizer(recipe.candidates_path).vocabulary)
 
 
 @lru_cache(maxsize=4)
-def _tokenizer(bundle_path: Path) -> Tokenizer:
-    candidates: Candidates = pickle.loads(bundle_path.read_bytes())
-    return candidates.choose()[1]
+def _tokenizer(candidates_path: Path) -> Tokenizer:
+    candidates: Candidates = pickle.loads(candidates_path.read_bytes())
+    return candidates.choose()

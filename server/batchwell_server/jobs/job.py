@@ -76,7 +76,7 @@ def make_job(spec: Spec, tokenizer: LoadedTokenizer, listings: Sequence[Listing]
     return Job(
         task=task,
         layout=layout,
-        recipe=Recipe(digest(tokens_key, spec.options), replace(spec, sources=()), tokenizer.bundle_path),
+        recipe=Recipe(digest(tokens_key, spec.options), replace(spec, sources=()), tokenizer.candidates_path),
         tokenizer=tokenizer,
         sources=sources,
         resolution=Resolution(

@@ -12,7 +12,7 @@ from batchwell_server.steps.position import load_position
 from batchwell_server.steps.walk import Walk
 
 
-class Planner:
+class RunPlanner:
     def __init__(self, windows: Windows, builders: Convoys, memory_bytes: int) -> None:
         """`builders` turn the plans into messages."""
         self._windows = windows

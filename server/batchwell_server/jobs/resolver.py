@@ -46,7 +46,7 @@ class Resolver:
             for source in spec.sources
         )
         tokenizer = await self._tokenizers.get(spec)
-        key = (spec_key, tokenizer.bundle_path, *listings)
+        key = (spec_key, tokenizer.candidates_path, *listings)
         return await self._jobs.get(key, lambda: self._make(spec, tokenizer, listings))
 
     async def _make(self, spec: Spec, tokenizer: LoadedTokenizer, listings: list[Listing]) -> Job:

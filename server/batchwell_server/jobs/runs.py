@@ -12,7 +12,7 @@ from batchwell_server.core.digests import digest
 from batchwell_server.jobs import metrics
 from batchwell_server.jobs.concurrency import abandon
 from batchwell_server.jobs.job import Job
-from batchwell_server.jobs.planner import Planner
+from batchwell_server.jobs.planner import RunPlanner
 from batchwell_server.jobs.windows import Windows
 
 # A run is of use again only to a job that repeats or resumes, and is quick to build from cached chunks.
@@ -47,7 +47,7 @@ class Runs:
         self._store_turns = asyncio.Semaphore(_STORING)
         # A run is many small array operations, so a second thread would only wait for the interpreter.
         self._threads = Convoys("run", threads=1, size=_CONVOY_SIZE)
-        self._planner = Planner(windows, self._threads, memory_bytes)
+        self._planner = RunPlanner(windows, self._threads, memory_bytes)
 
     async def stream(self, job: Job, start: bytes, world_size: int, rank: int) -> AsyncGenerator[bytes]:
         """Serialized `StreamBatchesResponse`s. The next one is fetched while this one is sent."""

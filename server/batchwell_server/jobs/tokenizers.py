@@ -23,7 +23,7 @@ _KEPT_TOKENIZERS = 16
 class LoadedTokenizer:
     vocabulary: Vocabulary
     # Its pickled `Candidates`, for the workers. The file lasts as long as this object.
-    bundle_path: Path
+    candidates_path: Path
 
 
 class Tokenizers:
@@ -62,7 +62,7 @@ class Tokenizers:
         path = self._scratch / secrets.token_hex(16)
         loaded = LoadedTokenizer(vocabulary, path)
         weakref.finalize(loaded, path.unlink, missing_ok=True)
-        await asyncio.to_thread(path.write_bytes, pickled)
+        await asyncio.to_thread(lambda: loaded.candidates_path.write_bytes(pickled))  # It holds `loaded`.
         self._workers.broadcast(prepare_tokenizer, path, job=key)
         return loaded
 

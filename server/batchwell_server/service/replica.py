@@ -52,7 +52,7 @@ _GRPC_OPTIONS = (
 
 
 @asynccontextmanager
-async def replica(settings: Settings, loader: Child | None) -> AsyncIterator[asyncio.Event]:
+async def replica(settings: Settings, started_loader: Child | None) -> AsyncIterator[asyncio.Event]:
     """A replica that serves inside the block. The event is set by SIGTERM and SIGINT."""
     stop = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
@@ -64,7 +64,7 @@ async def replica(settings: Settings, loader: Child | None) -> AsyncIterator[asy
         if settings.metrics:
             where = stack.enter_context(monitoring(settings.metrics, lambda: not calls.draining))
             log.info("Metrics at http://%s/metrics", where)
-        servicer = await _assemble(settings, loader, calls, stack)
+        servicer = await _assemble(settings, started_loader, calls, stack)
         server.add_generic_rpc_handlers([servicer.handler()])
         checks = health.aio.HealthServicer()
         await checks.set(SERVICE_NAME, health_pb2.HealthCheckResponse.SERVING)
@@ -86,7 +86,7 @@ async def replica(settings: Settings, loader: Child | None) -> AsyncIterator[asy
 
 
 async def _assemble(
-    settings: Settings, started: Child | None, calls: Calls, stack: AsyncExitStack
+    settings: Settings, started_loader: Child | None, calls: Calls, stack: AsyncExitStack
 ) -> Servicer:
     memory = settings.memory_mib << 20
     cached = 0 if settings.redis else memory // 2
@@ -94,7 +94,7 @@ async def _assemble(
     stack.push_async_callback(cache.close)
     scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="batchwell-")))
     pool = partial(WorkerPool, timeout=_CALL_SECONDS, memory_bytes=_WORKER_BYTES)
-    loader = await stack.enter_async_context(pool(1, LOADER, started=started))
+    loader = await stack.enter_async_context(pool(1, LOADER, started=started_loader))
     workers = await stack.enter_async_context(pool(settings.workers, CHUNK_WORKER))
     chunks = Chunks(cache, workers)
     # Plans keep their windows alive, but mostly the same ones that are kept anyway.

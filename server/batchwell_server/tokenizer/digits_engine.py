@@ -3,7 +3,7 @@
 `Digits` sets every numeral apart, and `fastokens` has no fast path for it. It can be left out when no token
 joins an ASCII digit to anything. GPT-2's pattern already ends a word at a number, and what it adds to one
 (more digits, a space) no merge can use. One difference is left: the pattern splits the last character off
-white space before a digit, so the text is cut there, as `Digits` would. Other numerals go to the reference.
+white space before a digit, so the text is cut there, as `Digits` would. Other numerals go to `tokenizers`.
 """
 
 import re

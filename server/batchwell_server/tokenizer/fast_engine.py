@@ -19,6 +19,8 @@ from batchwell_server.tokenizer.tokenizers_engine import TokenizersEngine
 # that is white space only to the first, and the classes that are not defined by one Unicode property.
 _DISPUTED_CHARACTER = "\u180e"
 _DISPUTED_CLASS = re.compile(r"\\[wWbBhHRX]|\[:\^?[a-z]+:\]")
+# And, where a split ignores case, the long s and the Kelvin sign, which are an s and a k only to the second.
+_FOLDED_S, _FOLDED_K = "\u017f", "\u212a"
 
 
 class FastEngine:
@@ -35,6 +37,7 @@ class FastEngine:
 
         self._bundle = bundle
         self._names_bytes = "<0x41>" in bundle.vocabulary.ids
+        self._ignores_case = "(?i" in bundle.content
         self._backend = fastokens.Tokenizer.from_json_str(self._simplify(bundle.content))
 
     def encode(self, texts: Sequence[str]) -> Tokens:
@@ -46,7 +49,7 @@ class FastEngine:
             return replace_sequences(self.encode(trusted), doubted, exact)
         try:
             return self._run(texts)
-        except ValueError:  # Such as for a byte that the vocabulary lacks, which the reference leaves out.
+        except ValueError:  # Such as for a byte that the vocabulary lacks, which `tokenizers` leaves out.
             half = len(texts) // 2
             if not half:
                 return self._fallback.encode(texts)
@@ -69,6 +72,8 @@ class FastEngine:
         return definition
 
     def _trusts(self, text: str) -> bool:
+        if self._ignores_case and (_FOLDED_S in text or _FOLDED_K in text):
+            return False
         # With byte fallback, `fastokens` reads the name of a byte's token, such as <0x41>, as that token.
         return _DISPUTED_CHARACTER not in text and not (self._names_bytes and "<0x" in text)
 

@@ -25,7 +25,7 @@ _ROBERTA_FAMILY = (
 def load_pickled(locator: Locator) -> tuple[Vocabulary, bytes]:
     """The vocabulary, and the pickled `Candidates` for a process that only passes them on."""
     candidates = load_candidates(locator)
-    return candidates.fallback.vocabulary, pickle.dumps(candidates, pickle.HIGHEST_PROTOCOL)
+    return candidates.reference.vocabulary, pickle.dumps(candidates, pickle.HIGHEST_PROTOCOL)
 
 
 def load_candidates(locator: Locator) -> probe.Candidates:
@@ -38,14 +38,14 @@ def load_candidates(locator: Locator) -> probe.Candidates:
     def bundle(engine: str, content: str) -> TokenizerBundle:
         return TokenizerBundle(vocabulary=vocabulary, locator=locator, engine=engine, content=content)
 
-    fallback = bundle("python", reference.files_digest)
+    in_python = bundle("python", reference.files_digest)
     if not definition:
-        return probe.Candidates(fallback=fallback)
+        return probe.Candidates(reference=in_python)
     parsed = msgspec.json.decode(definition)
     return probe.Candidates(
         bundles=[bundle(engine, definition) for engine in _suitable_engines(parsed)],
         expected={text: reference.encode(text) for text in probe.texts(parsed)},
-        fallback=fallback,
+        reference=in_python,
     )
 
 

@@ -15,6 +15,7 @@ from batchwell_server.core.tokens import Tokens
 from batchwell_server.tokenizer.bundle import TokenizerBundle
 from batchwell_server.tokenizer.engine import Spans, lay_end_to_end
 from batchwell_server.tokenizer.spelling import spell
+from batchwell_server.tokenizer.vocabulary import Vocabulary
 
 # The components before the model that add nothing to ASCII text, and change none of it.
 _HARMLESS_COMPONENTS = {"Sequence", "NFC", "Split", "Digits"}
@@ -36,6 +37,7 @@ class _Definition(msgspec.Struct):
     normalizer: Any
     pre_tokenizer: Any
     model: _Model
+    added_tokens: list[dict[str, Any]]
 
 
 class Offsets:
@@ -43,7 +45,11 @@ class Offsets:
         spellings = spell(bundle.vocabulary)
         widths = np.fromiter(map(len, spellings), np.int64)
         self._spellings = Tokens.of(widths, bytes=np.frombuffer(b"".join(spellings), np.uint8))
-        self._adds_nothing = _adds_nothing_to_ascii(bundle, spellings)
+        definition = msgspec.json.decode(bundle.content, type=_Definition)
+        self._adds_nothing = _adds_nothing_to_ascii(definition, bundle.vocabulary, spellings)
+        # The space that such a token swallows may be put back as the next word's prefix, and so move unseen.
+        stripping = (token for token in definition.added_tokens if token["lstrip"] or token["rstrip"])
+        self._swallowing = [] if self._adds_nothing else [token["content"] for token in stripping]
 
     def mark(self, tokens: Tokens, texts: Sequence[str], spans: Sequence[Spans]) -> tuple[Bools, list[int]]:
         """The `trained` column, and the texts for which it is void as their tokens don't spell them."""
@@ -59,18 +65,18 @@ class Offsets:
         spelled = self._spellings.take(tokens.take(doubted).flat("ids")).flat("bytes").tobytes()
         byte_spans, misspelled, start = list(spans), [], 0
         for index, stop in zip(doubted.tolist(), sizes[doubted].cumsum().tolist(), strict=True):
-            if spelled[start:stop] != texts[index].encode():
+            text = texts[index]
+            if spelled[start:stop] != text.encode() or any(map(text.__contains__, self._swallowing)):
                 misspelled.append(index)
             elif not is_ascii[index]:
-                byte_spans[index] = _in_bytes(texts[index], spans[index])
+                byte_spans[index] = _in_bytes(text, spans[index])
             start = stop
         return _cover(offsets, lay_end_to_end(byte_spans, sizes)), misspelled
 
 
-def _adds_nothing_to_ascii(bundle: TokenizerBundle, spellings: list[bytes]) -> bool:
+def _adds_nothing_to_ascii(definition: _Definition, vocabulary: Vocabulary, spellings: list[bytes]) -> bool:
     """Whether it is a byte-level BPE whose tokens spell no more of an ASCII text than they stand for."""
-    definition = msgspec.json.decode(bundle.content, type=_Definition)
-    model, vocabulary = definition.model, bundle.vocabulary
+    model = definition.model
     components = msgspec.json.encode([definition.normalizer, definition.pre_tokenizer]).decode()
     others = [kind for kind in re.findall(r'"type":"(\w+)"', components) if kind not in _HARMLESS_COMPONENTS]
     return (

@@ -1,7 +1,6 @@
 """The probe: texts on which an engine must agree with the reference before it is used."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -32,23 +31,26 @@ _SAMPLED = 50
 
 @dataclass(frozen=True, kw_only=True)
 class Candidates:
-    """The ways to run one tokenizer. Each worker probes them itself, so no engine is built twice."""
+    """The ways to run one tokenizer. A worker probes the very engine that it will use."""
 
     # The fastest first.
     bundles: Sequence[TokenizerBundle] = ()
     # The reference's ids for each text of the probe.
     expected: Mapping[str, list[int]] = field(default_factory=dict, repr=False)
-    # The reference itself, which needs no probe.
-    fallback: TokenizerBundle
+    # It needs no probe.
+    reference: TokenizerBundle
 
-    def choose(self) -> tuple[TokenizerBundle, Tokenizer]:
-        """The first that passes the probe, and the tokenizer that passed it."""
-        for bundle in self.bundles:
-            tokenizer = Tokenizer(bundle)
-            with suppress(Exception):  # How an engine refuses a tokenizer is its own affair.
-                if tokenizer.encode(list(self.expected)).tolist() == list(self.expected.values()):
-                    return bundle, tokenizer
-        return self.fallback, Tokenizer(self.fallback)
+    def choose(self) -> Tokenizer:
+        """The first that passes the probe."""
+        return next(filter(self._passes, map(Tokenizer, self.bundles)), Tokenizer(self.reference))
+
+    def _passes(self, tokenizer: Tokenizer) -> bool:
+        try:
+            return tokenizer.encode(list(self.expected)).tolist() == list(self.expected.values())
+        except (MemoryError, OSError, KeyboardInterrupt, SystemExit):
+            raise  # The worker's trouble, which must not make it choose otherwise than the rest.
+        except BaseException:  # How an engine refuses a tokenizer is its own affair, even by a Rust panic.
+            return False
 
 
 def texts(definition: dict[str, Any]) -> list[str]:

@@ -21,10 +21,7 @@ ENGINES: dict[str, Callable[[TokenizerBundle], Engine]] = {
 
 
 class Tokenizer:
-    """Gives the ids of the `transformers` tokenizer with no special tokens added, end to end in one array.
-
-    Its engine is loaded by the first text, so work on cached tokens never pays for it.
-    """
+    """Gives the ids of the `transformers` tokenizer with no special tokens added, end to end in one array."""
 
     def __init__(self, bundle: TokenizerBundle) -> None:
         self.vocabulary = bundle.vocabulary
