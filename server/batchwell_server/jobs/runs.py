@@ -20,6 +20,8 @@ _TIME_TO_LIVE = 3600
 # A run is sent while it is stored, unless this many are on their way to the cache.
 _STORING = 64
 _CONVOY_SIZE = 16
+# With more streams, the others keep the replica busy, and a run ahead for each would only take memory.
+_STREAMS_THAT_FETCH_AHEAD = 128
 # A stream that keeps missing looks up one run in this many.
 _LOOK_EVERY = 8
 
@@ -43,6 +45,7 @@ class Runs:
 
     def __init__(self, cache: Cache, windows: Windows, memory_bytes: int) -> None:
         self._cache = cache
+        self._streams = 0
         self._storing: set[asyncio.Task[None]] = set()
         self._store_turns = asyncio.Semaphore(_STORING)
         # A run is many small array operations, so a second thread would only wait for the interpreter.
@@ -52,18 +55,21 @@ class Runs:
     async def stream(self, job: Job, start: bytes, world_size: int, rank: int) -> AsyncGenerator[bytes]:
         """Serialized `StreamBatchesResponse`s. The next one is fetched while this one is sent."""
         stream = _Stream(job, world_size, rank)
-        coming = asyncio.ensure_future(self._get(stream, start))
+        coming = None
+        self._streams += 1
         try:
             while start:
-                message, start, tokens, pads = await coming
-                if start:
-                    coming = asyncio.ensure_future(self._get(stream, start))
+                message, start, tokens, pads = await (coming or self._get(stream, start))
+                fetches_ahead = start and self._streams <= _STREAMS_THAT_FETCH_AHEAD
+                coming = asyncio.ensure_future(self._get(stream, start)) if fetches_ahead else None
                 metrics.SERVED_TOKENS.inc(tokens)
                 metrics.SERVED_PADDING.inc(pads)
                 metrics.SERVED_BYTES.inc(len(message))
                 yield message
         finally:
-            abandon(coming)
+            self._streams -= 1
+            if coming:
+                abandon(coming)
 
     def close(self) -> None:
         for storing in self._storing:
