@@ -11,6 +11,7 @@ from typing import Any, cast
 import grpc
 
 from batchwell._credentials import Credentials, Tls
+from batchwell._forks import note_closed_channel
 from batchwell._prefetch import has_threads_of
 from batchwell._replicas import Replica, Replicas
 from batchwell._status import to_error
@@ -195,6 +196,7 @@ class Connection:
         finally:
             if has_threads_of(process):
                 channel.close()
+                note_closed_channel()
 
     def _give_up_if_hopeless(self, failures: dict[Replica, str], deadline: float) -> None:
         # Where TLS has worked before, the fault may be a passing one, such as a certificate being renewed.

@@ -3,6 +3,7 @@
 import copy
 import itertools
 import multiprocessing
+import os
 import pickle
 
 import pytest
@@ -117,3 +118,18 @@ def test_copies_and_forked_ranks_each_resume_for_themselves(make):
     assert process.exitcode == 0
     for one in (copy.deepcopy(dataset), pickle.loads(pickle.dumps(dataset)), dataset):
         assert plain(one) == expected[3:]
+
+
+def test_a_child_that_is_forked_just_after_a_call_can_call(make):
+    """Without the wait for gRPC's shutdown, about one child in thirty hangs."""
+    for _ in range(8):
+        size = make().vocab_size
+        child = multiprocessing.get_context("fork").Process(target=_exit_with_vocab_size, args=(make, size))
+        child.start()
+        child.join(30)
+        child.kill()
+        assert child.exitcode == 0
+
+
+def _exit_with_vocab_size(make, size):
+    os._exit(make().vocab_size != size)

@@ -1,6 +1,7 @@
 """Real ranks that start at once: forks of a process that has imported the trainers and done nothing else."""
 
 import contextlib
+import faulthandler
 import gc
 import importlib
 import multiprocessing
@@ -92,6 +93,8 @@ def _rank(rank, world_size, port, call, file):
     os.environ.update({name: str(value) for name, value in numbers.items()})
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
     os.chdir(file.parent)
+    faulthandler.enable()
+    faulthandler.dump_traceback_later(SECONDS - 10)  # Where it hangs, if it does.
     function, positional, keywords = pickle.loads(call)
     try:
         result = function(*positional, **keywords)
