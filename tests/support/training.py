@@ -14,6 +14,8 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from tests.support.data import ROOT
 
 EXAMPLES = ROOT / "examples"
+# Never freed. Freeing a process group just after its last collective can deadlock with gloo's thread.
+_SCRIPT_VARIABLES = []
 VOCAB_SIZE = 400
 SCRIPTS = ["torch", "accelerate", "trainer", "trl_sft", "trl_dpo", "lightning"]
 
@@ -95,6 +97,7 @@ def run_script(script, model, output, edits=None, crash_at=None):
 
     sys.argv = [script, str(model), str(output)]
     variables = {"__file__": str(EXAMPLES / "script.py"), "__name__": "__main__"}
+    _SCRIPT_VARIABLES.append(variables)
     with contextlib.suppress(Crash), contextlib.redirect_stdout(io.StringIO()) as printed:
         exec(compile(edited(script, edits or {}), f"with_{script}.py", "exec"), variables)
     if loss := re.search(r"validation loss (\S+)", printed.getvalue()):
