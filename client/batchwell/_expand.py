@@ -118,12 +118,12 @@ def _stretches(lengths: Array, *, fill: bool) -> Array:
 
 def _expand_ramps(ramps: run_pb2.Ramps) -> Array:
     """In the narrowest type that holds the values. Sums on the way may wrap around, and come out right."""
-    lengths, slopes = _read_int64(ramps.lengths), read_integers(ramps.slopes)
+    lengths, slopes = _read_int64(ramps.lengths), read_integers(ramps.slopes).astype(bool)
     if not (rising := np.count_nonzero(slopes)):
         return read_integers(ramps.firsts).repeat(lengths)
-    stops = _read_int64(ramps.firsts) + slopes.astype(bool) * lengths
+    stops = _read_int64(ramps.firsts) + slopes * lengths
     narrow = np.min_scalar_type(stops.max())
-    values: Array = (stops - slopes.astype(bool) * lengths.cumsum()).astype(narrow).repeat(lengths)
+    values: Array = (stops - slopes * lengths.cumsum()).astype(narrow).repeat(lengths)
     indices = _count_up(1 << len(values).bit_length(), narrow)[: len(values)]
     values += indices if rising == len(slopes) else slopes.astype(narrow).repeat(lengths) * indices
     return values
@@ -195,6 +195,7 @@ def _split_intervals(tensor: run_pb2.Tensor, batches: int) -> Iterator[Intervals
     shapes = _read_int64(tensor.shapes).reshape(batches, tensor.dimensions)
     keys = shapes[:, -1].tolist()
     shapes[:, -1] = 1
-    firsts = _split(_expand_ramps(tensor.intervals.firsts), _Places.of(shapes), "int32")
-    stops = _split(_expand_ramps(tensor.intervals.stops), _Places.of(shapes), "int32")
+    places = _Places.of(shapes)
+    firsts = _split(_expand_ramps(tensor.intervals.firsts), places, "int32")
+    stops = _split(_expand_ramps(tensor.intervals.stops), places, "int32")
     return map(Intervals, firsts, stops, keys, itertools.repeat(tensor.dtype))
