@@ -6,7 +6,7 @@ RUN python -m venv /opt/batchwell && /opt/batchwell/bin/pip install --no-cache-d
 
 FROM python:3.11-slim
 COPY --from=build /opt/batchwell /opt/batchwell
-RUN useradd --uid 10001 --create-home batchwell && install -d -o batchwell /home/batchwell/.cache /data
+RUN useradd --uid 10001 --create-home batchwell && install -d -o batchwell /home/batchwell/.cache /data /store
 ENV PATH=/opt/batchwell/bin:$PATH PYTHONUNBUFFERED=1
 USER 10001
 WORKDIR /data

@@ -10,6 +10,8 @@ services:
       - --listen=0.0.0.0:50051
       - --metrics=0.0.0.0:9090
       - --redis=redis://redis:6379
+      - --store=/store
+      - --store-size=${BATCHWELL_STORE_SIZE:-10240}
       - --data-root=/data
       # The ports below reach only this machine. Set BATCHWELL_AUTH_TOKEN before you publish them further.
       - --insecure
@@ -22,6 +24,7 @@ services:
       - 127.0.0.1:9090:9090
     volumes:
       - ${BATCHWELL_DATA:-.}:/data:ro
+      - store:/store
       - tokenizers:/home/batchwell/.cache
     healthcheck:
       test: [CMD, batchwell, health, --server=127.0.0.1:50051]
@@ -47,4 +50,5 @@ services:
     restart: unless-stopped
 
 volumes:
+  store:
   tokenizers:

@@ -4,6 +4,7 @@
 #     DATA=/shared/data sbatch --nodes=16 --gpus-per-node=8 deploy/slurm.sbatch torchrun ... train.py
 #
 # The command finds BATCHWELL_ADDRESS and BATCHWELL_AUTH_TOKEN in its environment.
+# To keep tokens for later jobs, also set BATCHWELL_STORE to a shared folder. The replicas inherit it.
 #SBATCH --job-name=batchwell
 #SBATCH --ntasks-per-node=1
 #SBATCH --exclusive

@@ -13,6 +13,23 @@ from tests.support.servers import Server
 os.environ["OMP_NUM_THREADS"] = "1"
 
 
+@pytest.fixture(scope="session", autouse=True)
+def user_cache(tmp_path_factory):
+    """Keeps the stores of private servers out of the real cache folder, and leaves downloads in it.
+
+    BATCHWELL_STORE would not do, since some tests clear batchwell's variables.
+    """
+    real = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    folder = tmp_path_factory.mktemp("user-cache")
+    with pytest.MonkeyPatch.context() as patch:
+        for name, subfolder in {"HF_HOME": "huggingface", "PIP_CACHE_DIR": "pip"}.items():
+            patch.setenv(name, os.environ.get(name, str(real / subfolder)))
+        patch.setenv("XDG_CACHE_HOME", str(folder))
+        patch.delenv("BATCHWELL_STORE", raising=False)
+        patch.delenv("BATCHWELL_STORE_SIZE", raising=False)
+        yield folder
+
+
 @pytest.fixture(scope="session")
 def server(tmp_path_factory):
     """A real server with a real Redis (`server.redis`). It can also read `../shared`, by absolute paths."""

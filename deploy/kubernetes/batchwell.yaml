@@ -40,6 +40,9 @@ spec:
             - --metrics=0.0.0.0:9090
             - --data-root=/data
             - --workers=4
+          # BATCHWELL_STORE and the credentials for it, if there is a store.
+          envFrom:
+            - secretRef: {name: batchwell-store, optional: true}
           env:
             - name: BATCHWELL_AUTH_TOKEN
               valueFrom:

@@ -36,9 +36,16 @@ def test_ports_stay_on_loopback_and_data_is_read_only(services, tmp_path):
     assert int(instruction("USER")) != 0
 
 
+def test_the_store_is_on_a_volume_that_the_images_user_owns(services):
+    [store] = [volume for volume in services["batchwell"]["volumes"] if volume["source"] == "store"]
+    assert store["type"] == "volume" and f"--store={store['target']}" in services["batchwell"]["command"]
+    assert store["target"] in instruction("RUN").partition("install -d -o batchwell")[2].split()
+
+
 def test_the_services_become_healthy_and_run_the_main_job(services, tmp_path):
     ports = {port: free_port() for port in ("50051", "9090", "6379")}
     local = {**ports, "0.0.0.0": "127.0.0.1", "//redis:": "//127.0.0.1:", "/data": tmp_path}
+    local["/store"] = tmp_path / "store"
 
     def here(words):
         return [re.sub("|".join(local), lambda found: str(local[found[0]]), word) for word in words]

@@ -10,14 +10,17 @@ from typing import Annotated, Any
 
 import typer
 
+from batchwell.errors import SpecError
 from batchwell_server.service.settings import (
     DEFAULT_LISTEN,
     DEFAULT_MAX_STREAMS,
     DEFAULT_MEMORY_MIB,
+    PRIVATE_STORE_MIB,
     Settings,
     usable_cores,
 )
 from batchwell_server.sources.roots import DataRoots
+from batchwell_server.sources.urls import scheme_of
 from batchwell_server.workers.child import Child
 
 
@@ -26,10 +29,20 @@ def _flag(name: str, text: str, **more: Any) -> Any:
     return typer.Option(f"--{name}", envvar=variable, help=text, **more)
 
 
+StoreFlag = Annotated[
+    str | None, _flag("store", "Where tokens outlive the cache. Default: off.", metavar="DIR_OR_URL")
+]
+StoreSizeFlag = Annotated[
+    int | None, _flag("store-size", "Bounds a store in a folder. Default: no bound.", metavar="MIB", min=1)
+]
+
+
 def serve(
     context: typer.Context,
     listen: Annotated[str, _flag("listen", "Where to listen.", metavar="HOST:PORT")] = DEFAULT_LISTEN,
     redis: Annotated[str | None, _flag("redis", "The cache. Default: this process.", metavar="URL")] = None,
+    store: StoreFlag = None,
+    store_size: StoreSizeFlag = None,
     data_root: Annotated[
         list[str] | None,
         _flag("data-root", "What clients may read. Repeatable. Default: this folder.", metavar="DIR_OR_URL"),
@@ -53,10 +66,16 @@ def serve(
 ) -> None:
     """Serve batches until SIGTERM or Ctrl-C."""
     _start_logging(logging.INFO)
+    if store_size and not store:
+        raise SpecError(
+            "--store-size (BATCHWELL_STORE_SIZE) has no store to bound. Name a folder with --store."
+        )
     settings = Settings(
         roots=DataRoots(data_root or ["."]),
         listen=listen,
         redis=redis,
+        store=_unless_off(store),
+        store_bytes=store_size and store_size << 20,
         workers=workers or usable_cores(),
         metrics=metrics,
         auth_token=auth_token and auth_token.strip(),
@@ -71,12 +90,20 @@ def serve(
     asyncio.run(_serve(settings, context.obj, private=False))
 
 
-def private(context: typer.Context, socket: Path) -> None:
+def private(
+    context: typer.Context, socket: Path, store: StoreFlag = None, store_size: StoreSizeFlag = None
+) -> None:
     """Serve the process that started this one, until it closes our stdin."""
     _start_logging(logging.WARNING)
+    store = _unless_off(store) if store else _store_in_user_cache()
+    if store and not scheme_of(store):
+        store_size = store_size or PRIVATE_STORE_MIB
     settings = Settings(
         roots=DataRoots(["."], unrestricted=True),
         listen=f"unix:{socket}",
+        store=store,
+        store_bytes=store_size and store_size << 20,
+        store_private=True,
         # Every rank on a machine starts a server of its own.
         workers=max(usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE") or 1), 1),
         # The owner of this process is its operator.
@@ -87,6 +114,24 @@ def private(context: typer.Context, socket: Path) -> None:
     if os.getppid() != owner:  # It was killed, and can't clean up.
         with contextlib.suppress(OSError):
             socket.parent.rmdir()
+
+
+def _unless_off(store: str | None) -> str | None:
+    word = (store or "off").strip().lower()
+    if word in ("", "0", "1", "false", "true", "no", "yes", "none", "on"):
+        raise SpecError(
+            f'--store (BATCHWELL_STORE) is "{store}", but takes a folder, a URL or "off". '
+            f"For a folder of that name, write ./{store}."
+        )
+    return None if word == "off" else store
+
+
+def _store_in_user_cache() -> str | None:
+    cache = os.environ.get("XDG_CACHE_HOME", "")
+    if not os.path.isabs(cache):
+        cache = os.path.expanduser("~/Library/Caches" if sys.platform == "darwin" else "~/.cache")
+    # A user in a container may have no home folder.
+    return os.path.join(cache, "batchwell") if os.path.isabs(cache) else None
 
 
 async def _serve(settings: Settings, loader: Child | None, private: bool) -> None:

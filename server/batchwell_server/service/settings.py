@@ -9,6 +9,7 @@ from batchwell_server.sources.roots import DataRoots
 DEFAULT_LISTEN = "127.0.0.1:50051"
 DEFAULT_MAX_STREAMS = 1024
 DEFAULT_MEMORY_MIB = 1024
+PRIVATE_STORE_MIB = 10 * 1024
 
 
 def usable_cores() -> int:
@@ -24,6 +25,10 @@ class Settings:
     listen: str
     workers: int
     redis: str | None = field(default=None, repr=False)
+    store: str | None = field(default=None, repr=False)
+    store_bytes: int | None = None
+    # Whether the store's folder is closed to all but its owner.
+    store_private: bool = False
     metrics: str | None = None
     auth_token: str | None = field(default=None, repr=False)
     tls_cert: Path | None = None

@@ -1,0 +1,43 @@
+"""What a store needs from the place where its entries lie."""
+
+import hashlib
+from typing import Protocol
+
+
+class Backend(Protocol):
+    """The methods run on several threads at once. Any of them may raise, or never return."""
+
+    # How many calls to make at once, for reading and again for writing.
+    threads: int
+    # How many entries to hand to a thread together. Handing over costs more than reading a small file.
+    batch_size: int
+
+    def read(self, key: str) -> bytes | None:
+        """None if there is no such entry. Marks it as recently used."""
+
+    def write(self, key: str, data: bytes) -> None:
+        """A reader sees all of the entry or none of it."""
+
+    def touch(self, key: str) -> bool:
+        """Whether the entry is there. Marks it as recently used."""
+
+    def may_have_group(self, group: str) -> bool:
+        """False only if no entry's key is in this group."""
+
+    def explain(self, error: Exception) -> str:
+        """The cause and the remedy, with no secret."""
+
+    def finish(self) -> None:
+        """Wait for any work in the background."""
+
+
+def group_of(key: str) -> str:
+    """
+    >>> group_of("chunk:5f2c:17")
+    'chunk:5f2c'
+    """
+    return key.rpartition(":")[0]
+
+
+def file_name(key: str) -> str:
+    return hashlib.sha256(key.encode()).hexdigest()[:32]
