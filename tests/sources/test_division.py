@@ -147,13 +147,14 @@ def test_extents_that_are_read_in_turn_are_read_once_and_hold_no_descriptor(tmp_
 
 def test_a_full_pool_changes_nothing(tmp_path, monkeypatch):
     monkeypatch.setattr(pool, "MAX_READERS", 2)
+    monkeypatch.setattr(reader, "_pool", pool.Pool())
     for number in range(5):
         save(tmp_path / f"{number}.jsonl.gz", documents(40, number * 40))
     extents, reading = plan(tmp_path, chunk_bytes=200)
     expected = [records_of(chunks_of(extent, reading)[:5]) for extent in extents]
     turns = [[read_chunk(extent, index, reading) for extent in extents] for index in range(5)]
     assert list(map(records_of, zip(*turns, strict=True))) == expected
-    assert len(reader._pool._readers) == 2
+    assert len(reader._pool._returned_at) == 2
 
 
 def test_among_very_many_files_one_of_another_form_is_refused(tmp_path, monkeypatch):

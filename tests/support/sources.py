@@ -15,6 +15,7 @@ import pyarrow.parquet as pq
 
 from batchwell_server.core.spec import Source
 from batchwell_server.sources.chunk import Reading, Shape
+from batchwell_server.sources.extents import ChunkSizes
 from batchwell_server.sources.listing import list_source
 from batchwell_server.sources.reader import read_chunk
 from batchwell_server.sources.roots import DataRoots
@@ -33,13 +34,16 @@ COMPRESS = {
 }
 
 
-def plan(data, shapes=TEXT, *, roots=None, chunk_bytes=256 << 10, on_error="raise", **keywords):
+def plan(
+    data, shapes=TEXT, *, roots=None, chunk_bytes=256 << 10, first_parts=1, on_error="raise", **keywords
+):
     """The extents and the reading. Without `roots`, `data` is a path, and its folder is the root."""
     roots = roots or DataRoots([str(Path(data).parent)])
     names = tuple(map(str, data if isinstance(data, list) else [data]))
     listing = list_source(Source(data=names, **keywords), roots, chunk_bytes)
     extents = [extent for _, extent in listing.extents(np.arange(listing.first_extents[-1]))]
-    return extents, Reading(shapes=shapes, chunk_bytes=chunk_bytes, on_error=on_error, **keywords)
+    sizes = ChunkSizes(chunk_bytes, first_parts)
+    return extents, Reading(shapes=shapes, sizes=sizes, on_error=on_error, **keywords)
 
 
 def chunks_of(extent, reading):

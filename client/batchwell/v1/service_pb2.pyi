@@ -85,24 +85,36 @@ class StreamBatchesRequest(_message.Message):
     def __init__(self, spec: _Optional[_Union[_spec_pb2.Spec, _Mapping]] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., epoch: _Optional[int] = ..., position: _Optional[bytes] = ...) -> None: ...
 
 class StreamBatchesResponse(_message.Message):
-    __slots__ = ("resolution", "run")
+    __slots__ = ("resolution", "run", "indexing", "warning")
     RESOLUTION_FIELD_NUMBER: _ClassVar[int]
     RUN_FIELD_NUMBER: _ClassVar[int]
+    INDEXING_FIELD_NUMBER: _ClassVar[int]
+    WARNING_FIELD_NUMBER: _ClassVar[int]
     resolution: Resolution
     run: _run_pb2.Run
-    def __init__(self, resolution: _Optional[_Union[Resolution, _Mapping]] = ..., run: _Optional[_Union[_run_pb2.Run, _Mapping]] = ...) -> None: ...
+    indexing: Indexing
+    warning: str
+    def __init__(self, resolution: _Optional[_Union[Resolution, _Mapping]] = ..., run: _Optional[_Union[_run_pb2.Run, _Mapping]] = ..., indexing: _Optional[_Union[Indexing, _Mapping]] = ..., warning: _Optional[str] = ...) -> None: ...
+
+class Indexing(_message.Message):
+    __slots__ = ("progress",)
+    PROGRESS_FIELD_NUMBER: _ClassVar[int]
+    progress: float
+    def __init__(self, progress: _Optional[float] = ...) -> None: ...
 
 class SurveyRequest(_message.Message):
-    __slots__ = ("spec", "world_size", "epoch", "compare_layouts")
+    __slots__ = ("spec", "world_size", "epoch", "compare_layouts", "totals_only")
     SPEC_FIELD_NUMBER: _ClassVar[int]
     WORLD_SIZE_FIELD_NUMBER: _ClassVar[int]
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     COMPARE_LAYOUTS_FIELD_NUMBER: _ClassVar[int]
+    TOTALS_ONLY_FIELD_NUMBER: _ClassVar[int]
     spec: _spec_pb2.Spec
     world_size: int
     epoch: int
     compare_layouts: bool
-    def __init__(self, spec: _Optional[_Union[_spec_pb2.Spec, _Mapping]] = ..., world_size: _Optional[int] = ..., epoch: _Optional[int] = ..., compare_layouts: bool = ...) -> None: ...
+    totals_only: bool
+    def __init__(self, spec: _Optional[_Union[_spec_pb2.Spec, _Mapping]] = ..., world_size: _Optional[int] = ..., epoch: _Optional[int] = ..., compare_layouts: bool = ..., totals_only: bool = ...) -> None: ...
 
 class SurveyResponse(_message.Message):
     __slots__ = ("progress", "counters", "examples", "tokens", "loss_tokens", "lengths", "layouts", "cache_bytes", "cache_capacity", "steps", "cache_failed")

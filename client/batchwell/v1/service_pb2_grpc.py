@@ -35,6 +35,9 @@ class BatchServiceStub(object):
 
     Only UNAVAILABLE is worth a retry. A wrong spec or state is INVALID_ARGUMENT, data that can't be read is
     FAILED_PRECONDITION, and a refusal of access is UNAUTHENTICATED or PERMISSION_DENIED.
+
+    A server refuses a spec with a field that it doesn't know, and says that it does so with the response header
+    "batchwell-checks-fields". The first release sends no such header, and ignores the fields after `on_error`.
     """
 
     def __init__(self, channel):
@@ -70,6 +73,9 @@ class BatchServiceServicer(object):
 
     Only UNAVAILABLE is worth a retry. A wrong spec or state is INVALID_ARGUMENT, data that can't be read is
     FAILED_PRECONDITION, and a refusal of access is UNAUTHENTICATED or PERMISSION_DENIED.
+
+    A server refuses a spec with a field that it doesn't know, and says that it does so with the response header
+    "batchwell-checks-fields". The first release sends no such header, and ignores the fields after `on_error`.
     """
 
     def Resolve(self, request, context):
@@ -136,6 +142,9 @@ class BatchService(object):
 
     Only UNAVAILABLE is worth a retry. A wrong spec or state is INVALID_ARGUMENT, data that can't be read is
     FAILED_PRECONDITION, and a refusal of access is UNAUTHENTICATED or PERMISSION_DENIED.
+
+    A server refuses a spec with a field that it doesn't know, and says that it does so with the response header
+    "batchwell-checks-fields". The first release sends no such header, and ignores the fields after `on_error`.
     """
 
     @staticmethod

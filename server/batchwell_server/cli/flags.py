@@ -43,6 +43,7 @@ _HELP = {
     "repeat": "Go on without end, as a mixture must.",
     "last_step": "fill (default) or drop a short last step.",
     "on_error": "raise (default) or skip a record that can't be read.",
+    "order": "streaming (default), global or legacy.",
 }
 _SCALARS = {
     FieldDescriptor.CPPTYPE_STRING: (str, "TEXT"),

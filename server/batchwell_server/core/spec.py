@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from google.protobuf import json_format, struct_pb2
+from google.protobuf.unknown_fields import UnknownFieldSet
 
 from batchwell.errors import SpecError
 from batchwell.v1 import spec_pb2
@@ -62,6 +63,8 @@ class Spec:
     repeat: bool = False
     last_step: str = "fill"
     on_error: str = "raise"
+    # What an unset field means. Clients have another default, which they send.
+    order: str = "legacy"
 
 
 def read_spec(message: spec_pb2.Spec) -> Spec:
@@ -69,6 +72,11 @@ def read_spec(message: spec_pb2.Spec) -> Spec:
         raise SpecError(
             f"The spec takes {message.ByteSize():,} bytes and the limit is {MAX_SPEC_BYTES:,}. "
             "Name many files by their folder or a glob."
+        )
+    if any(len(UnknownFieldSet(part)) for part in (message, message.task, *message.mixture.values())):
+        raise SpecError(
+            "The spec has a keyword that this server doesn't know, so the client is of a newer release. "
+            "Upgrade the server, or leave the new keywords out."
         )
     given = {described.name: value for described, value in message.ListFields()}
     for keyword, example in (
@@ -111,6 +119,7 @@ def _check(spec: Spec) -> None:
         ("padding_side", ("right", "left")),
         ("last_step", ("fill", "drop")),
         ("on_error", ("raise", "skip")),
+        ("order", ("streaming", "global", "legacy")),
     ):
         if value := getattr(spec, keyword):
             check_choice(keyword, value, choices)

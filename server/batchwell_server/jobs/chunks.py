@@ -81,7 +81,7 @@ class Chunks:
                     if not await self._compute_next(job, source, parcel, wait):
                         break
 
-        parcels = _parcels(extents, source.reading.chunk_bytes) if take_cached(extents) else []
+        parcels = _parcels(extents, source.reading.sizes.usual) if take_cached(extents) else []
         # First all that nobody else is working on, then the rest.
         for wait in (False, True):
             await gather(advance(parcel, wait) for parcel in parcels if any(one.missing for one in parcel))

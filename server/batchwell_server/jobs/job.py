@@ -16,7 +16,7 @@ from batchwell_server.jobs.tokenizers import LoadedTokenizer
 from batchwell_server.layouts import choose_layout
 from batchwell_server.layouts.layout import Layout
 from batchwell_server.sources.chunk import Reading
-from batchwell_server.sources.extents import Listing
+from batchwell_server.sources.extents import ChunkSizes, Listing
 from batchwell_server.tasks import make_task
 from batchwell_server.tasks.task import Task
 from batchwell_server.windows.order import Order
@@ -100,7 +100,7 @@ def _open_source(
         split=source.split,
         validation_share=source.validation_share,
         on_error=task.spec.on_error,
-        chunk_bytes=listing.chunk_bytes,
+        sizes=ChunkSizes(listing.chunk_bytes),
     )
     return JobSource(
         order=Order(listing, task.spec),

@@ -7,6 +7,7 @@ from typing import Any
 
 from batchwell.errors import DataError
 from batchwell_server.core.arrays import Ints
+from batchwell_server.sources.extents import ChunkSizes
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ class Reading:
     split: str = ""
     validation_share: float = 0.0
     on_error: str = "raise"
-    chunk_bytes: int
+    sizes: ChunkSizes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,6 +57,8 @@ class Chunk:
     records: Ints
     # Whether the extent has no further chunk.
     last: bool
+    # As `Block.progress`.
+    progress: float = 1
     # "read" is all records met, and "skipped.<reason>" those left out. A task adds what it finds.
     counts: Counter[str]
     on_error: str

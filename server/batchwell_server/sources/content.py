@@ -9,7 +9,7 @@ import re
 import sys
 import zlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from typing import Any
 
@@ -26,6 +26,10 @@ else:
 
 _PIECE_BYTES = 64 << 10
 _MAX_FETCH_BYTES = 512 << 10
+# An archive is fed in steps of this size, and each step's output is taken whole, up to the second size. How
+# much of it has been read is then a fact of the file, whatever a library buffers. The order depends on that.
+_FEED_BYTES = 4 << 10
+_MAX_OUTPUT_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,8 @@ class Compression:
     # About the most that an open reader remembers of what it has read.
     lookback_bytes: int
 
+
+_ZSTD_FRAME = b"\x28\xb5\x2f\xfd"
 
 COMPRESSIONS = (
     Compression("gzip", (".gz", ".gzip"), rb"\x1f\x8b", gzip.open, 0),
@@ -112,6 +118,20 @@ class _Joined(io.RawIOBase):
         return size
 
 
+class Feed(io.RawIOBase):
+    """The stored bytes of an archive, as its decompressor gets them."""
+
+    def __init__(self, pieces: Iterator[bytes]) -> None:
+        self._stream = joined(pieces)
+        self.offset = 0
+
+    def read(self, size: int = -1) -> bytes:
+        is_header = 0 <= size < _FEED_BYTES
+        data = self._stream.read(size if is_header else _FEED_BYTES - self.offset % _FEED_BYTES)
+        self.offset += len(data)
+        return data
+
+
 def joined(pieces: Iterator[bytes]) -> io.BufferedReader:
     return io.BufferedReader(_Joined(pieces), _PIECE_BYTES)
 
@@ -138,13 +158,17 @@ def stored_pieces(file: File, start: int = 0) -> Iterator[bytes]:
 
 
 def compression_of(head: bytes) -> Compression | None:
-    return next((one for one in COMPRESSIONS if re.match(one.magic, head)), None)
+    found = next((one for one in COMPRESSIONS if re.match(one.magic, head)), None)
+    if found and head.startswith(_ZSTD_FRAME) and len(head) > 5 and not head[4] & 0x20:
+        # The frame states its window (RFC 8878). That is mostly 2 MiB, so many more readers can stay open.
+        return replace(found, lookback_bytes=1 << 10 + (head[5] >> 3))
+    return found
 
 
-def decompress(pieces: Iterator[bytes], compression: Compression, name: str) -> Iterator[bytes]:
+def decompress(feed: Feed, compression: Compression, name: str) -> Iterator[bytes]:
     try:
-        with compression.open(joined(pieces)) as stream:
-            while piece := stream.read(_PIECE_BYTES):
+        with compression.open(feed) as stream:
+            while piece := stream.read1(_MAX_OUTPUT_BYTES):
                 yield piece
     except EOFError:
         raise DataError(

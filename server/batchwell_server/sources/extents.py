@@ -11,6 +11,24 @@ from batchwell_server.core.arrays import Ints
 CHUNK_BYTES = 256 << 10
 
 
+@dataclass(frozen=True)
+class ChunkSizes:
+    """How many bytes of records the chunks of an extent hold. Each runs on to the end of its last record.
+
+    The first `usual` bytes can be divided further, so that a little of many files is quick to get.
+
+    >>> sizes = ChunkSizes(128, first_parts=4)
+    >>> [sizes.of(index) for index in range(6)]
+    [32, 32, 32, 32, 128, 128]
+    """
+
+    usual: int
+    first_parts: int = 1
+
+    def of(self, index: int) -> int:
+        return self.usual // self.first_parts if index < self.first_parts else self.usual
+
+
 class File(msgspec.Struct, frozen=True, kw_only=True, cache_hash=True, gc=False, array_like=True):
     """Not a dataclass, which is many times slower to make, compare and hash: a source may have a million."""
 
@@ -19,7 +37,7 @@ class File(msgspec.Struct, frozen=True, kw_only=True, cache_hash=True, gc=False,
     # What opens it. It may differ between replicas, and never reaches a client.
     url: str
     size: int
-    # Changes whenever the content may have: times and inode, or an ETag.
+    # Changes whenever the content may have: its times, or an ETag. It is the same on every machine.
     version: str
     # The file divides into ranges of this many stored bytes. At least `size` where it doesn't divide.
     extent_bytes: int
@@ -29,10 +47,18 @@ class File(msgspec.Struct, frozen=True, kw_only=True, cache_hash=True, gc=False,
     expansion: int = 1
     # The URLs under which an HTTP redirect must stay. None allows any.
     redirects: tuple[str, ...] | None = ()
+    # Of a local file, to notice a link put in its place. It differs between mounts, so no key holds it.
+    inode: int = 0
 
     @classmethod
     def undivided(
-        cls, name: str, url: str, size: int, version: str, redirects: tuple[str, ...] | None = ()
+        cls,
+        name: str,
+        url: str,
+        size: int,
+        version: str,
+        redirects: tuple[str, ...] | None = (),
+        inode: int = 0,
     ) -> "File":
         """As a place finds it."""
         return cls(
@@ -43,6 +69,7 @@ class File(msgspec.Struct, frozen=True, kw_only=True, cache_hash=True, gc=False,
             extent_bytes=max(size, 1),
             single_chunk=False,
             redirects=redirects,
+            inode=inode,
         )
 
     def __repr__(self) -> str:

@@ -1,11 +1,11 @@
 """The form in which a file was saved, as its first bytes tell it."""
 
-import io
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from batchwell_server.sources.content import Compression, decompress, joined, stored_pieces, transcode
+from batchwell_server.sources.content import Compression, Feed, decompress, stored_pieces, transcode
 from batchwell_server.sources.extents import File
+from batchwell_server.sources.meter import Meter
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,15 +21,16 @@ class Form:
         """Whether the stored bytes are the content."""
         return self == Form(format=self.format)
 
-    def pieces(self, file: File) -> Iterator[bytes]:
+    def pieces(self, file: File, meter: Meter) -> Iterator[bytes]:
         pieces = stored_pieces(file)
-        if self.compression:
-            pieces = decompress(pieces, self.compression, file.name)
-        if self.encoding != "utf-8":
-            pieces = transcode(pieces, self.encoding)
+        if self.compression or self.encoding != "utf-8":
+            feed = Feed(pieces)
+            pieces = (
+                decompress(feed, self.compression, file.name) if self.compression else iter(feed.read, b"")
+            )
+            if self.encoding != "utf-8":
+                pieces = transcode(pieces, self.encoding)
+            pieces = meter.measure(pieces, feed)
         if self.carriage_returns:
             pieces = (piece.replace(b"\r", b"\n") for piece in pieces)
         return pieces
-
-    def open(self, file: File) -> io.BufferedReader:
-        return joined(self.pieces(file))

@@ -6,8 +6,12 @@ from dataclasses import dataclass
 
 from batchwell_server.sources.formats.blocks import Block
 
-MAX_READERS = 300
-MAX_BYTES = 384 << 20
+# A reader that is closed too early has to decompress its file from the start, so these leave room for all
+# that one job opens, even on a single worker.
+MAX_READERS = 2048
+MAX_BYTES = 1 << 30
+# A reader that has not been used while so many others were is taken to be abandoned: sooner if room is short.
+_IDLE_RETURNS = 8192
 
 
 @dataclass(eq=False)
@@ -18,34 +22,48 @@ class Reader:
     index: int = 0
     # An estimate of the memory that it holds, apart from pyarrow's.
     held_bytes: int = 0
-    returned_at: int = 0
 
 
 class Pool:
     def __init__(self) -> None:
-        # The one that was used longest ago comes first.
-        self._readers: list[Reader] = []
+        self._by_key: dict[Hashable, list[Reader]] = {}
+        # The count of returns at which each came back. The one that was used longest ago comes first.
+        self._returned_at: dict[Reader, int] = {}
         self._returns = 0
+        self._held_bytes = 0
 
     def take(self, key: Hashable, index: int) -> Reader | None:
         """The furthest reader that is not past `index`."""
-        fitting = [reader for reader in self._readers if reader.index <= index and reader.key == key]
+        fitting = [reader for reader in self._by_key.get(key, ()) if reader.index <= index]
         best = max(fitting, key=lambda reader: reader.index, default=None)
         if best:
-            self._readers.remove(best)
+            self._remove(best)
         return best
 
     def put(self, reader: Reader) -> None:
         self._returns += 1
-        reader.returned_at = self._returns
-        self._readers.append(reader)
-        while len(self._readers) > 1 and (len(self._readers) > MAX_READERS or self._held_bytes() > MAX_BYTES):
-            # Extents are read in turn, so the oldest reader is needed next, unless it was abandoned.
-            abandoned = self._returns - self._readers[0].returned_at > 2 * MAX_READERS
-            del self._readers[0 if abandoned else -2]
+        while self._returned_at:
+            oldest = next(iter(self._returned_at))
+            idle, is_full = self._returns - self._returned_at[oldest], self._is_full(reader)
+            if idle > (2 * len(self._returned_at) + _IDLE_RETURNS // 16 if is_full else _IDLE_RETURNS):
+                self._remove(oldest)
+            elif is_full:
+                # Extents are read in turn, so the oldest reader is needed next and the newest last.
+                self._remove(next(reversed(self._returned_at)))
+            else:
+                break
+        self._by_key.setdefault(reader.key, []).append(reader)
+        self._returned_at[reader] = self._returns
+        self._held_bytes += reader.held_bytes
 
-    def _held_bytes(self) -> int:
+    def _is_full(self, coming: Reader) -> bool:
         pyarrow = sys.modules.get("pyarrow")
-        return sum(reader.held_bytes for reader in self._readers) + (
-            pyarrow.total_allocated_bytes() if pyarrow else 0
-        )
+        held = self._held_bytes + coming.held_bytes + (pyarrow.total_allocated_bytes() if pyarrow else 0)
+        return len(self._returned_at) >= MAX_READERS or held > MAX_BYTES
+
+    def _remove(self, reader: Reader) -> None:
+        del self._returned_at[reader]
+        self._held_bytes -= reader.held_bytes
+        self._by_key[reader.key].remove(reader)
+        if not self._by_key[reader.key]:
+            del self._by_key[reader.key]

@@ -12,11 +12,11 @@ from batchwell.errors import DataError
 from batchwell_server.sources.chunk import Chunk, Reading, Shape, record_error
 from batchwell_server.sources.columns import Column, Field, find_attachments, pick, read_field
 from batchwell_server.sources.content import check_unchanged
-from batchwell_server.sources.extents import Extent, File
+from batchwell_server.sources.extents import ChunkSizes, Extent, File
 from batchwell_server.sources.faults import Fault
 from batchwell_server.sources.form import Form
 from batchwell_server.sources.formats import FORMATS
-from batchwell_server.sources.formats.blocks import Parsed, Record, Scan
+from batchwell_server.sources.formats.blocks import Block, Parsed, Record, Scan
 from batchwell_server.sources.limits import MAX_RECORD_BYTES
 from batchwell_server.sources.pool import Pool, Reader
 from batchwell_server.sources.shapes import Sample, detect, known_columns, possible_shapes
@@ -31,7 +31,7 @@ _SAMPLE_BLOCK_BYTES = 16 << 10
 _MAX_FIRST_FAULTS = 10_000
 
 _BUFFER_BYTES = 1 << 20
-_NO_RECORDS = Parsed([], np.zeros(0, np.int64), str)
+_NO_RECORDS = Block(lambda: Parsed([], np.zeros(0, np.int64), str), last=True)
 
 _pool = Pool()
 
@@ -47,12 +47,11 @@ def read_chunk(extent: Extent, index: int, reading: Reading) -> Chunk:
     scan = Scan(
         extent=extent,
         form=form,
-        chunk_bytes=MAX_RECORD_BYTES if file.single_chunk else reading.chunk_bytes,
+        sizes=ChunkSizes(MAX_RECORD_BYTES) if file.single_chunk else reading.sizes,
         known=known,
         needed=frozenset(top for field in fields for top in field.tops),
     )
-    parsed, last = _read_records(scan, index)
-    return _assemble(parsed, last, fields, reading)
+    return _assemble(_read_block(scan, index), fields, reading)
 
 
 def _check_division(file: File, form: Form) -> None:
@@ -73,7 +72,7 @@ def _detect(
     scan = Scan(
         extent=Extent(file, 0, file.size),
         form=form,
-        chunk_bytes=_SAMPLE_BLOCK_BYTES,
+        sizes=ChunkSizes(_SAMPLE_BLOCK_BYTES),
         known=known,
         needed=known,
     )
@@ -96,7 +95,7 @@ def _sample(scan: Scan, on_error: str) -> Sample:
                 faults.append((parsed, at, record))
             else:
                 records.append(record)
-        read = number * scan.chunk_bytes
+        read = number * _SAMPLE_BLOCK_BYTES
         if block.last or len(records) >= _SAMPLE_RECORDS or (records and read >= _SAMPLE_BYTES):
             break
         if faults and not records and (on_error == "raise" or len(faults) > _MAX_FIRST_FAULTS):
@@ -112,7 +111,7 @@ def _sample(scan: Scan, on_error: str) -> Sample:
     return Sample(scan.name, records, list(dict.fromkeys(chain(parsed.unread, *records))))
 
 
-def _read_records(scan: Scan, index: int) -> tuple[Parsed, bool]:
+def _read_block(scan: Scan, index: int) -> Block:
     file = scan.extent.file
     reader = _pool.take(scan, index) or Reader(scan, FORMATS[scan.form.format].read(scan))
     for block in reader.blocks:
@@ -124,15 +123,16 @@ def _read_records(scan: Scan, index: int) -> tuple[Parsed, bool]:
         if reader.index > index:
             if not block.last:
                 lookback = scan.form.compression.lookback_bytes if scan.form.compression else 0
-                reader.held_bytes = _BUFFER_BYTES + min(lookback, reader.index * scan.chunk_bytes)
+                reader.held_bytes = _BUFFER_BYTES + min(lookback, reader.index * scan.sizes.usual)
                 _pool.put(reader)
-            return block.parse(), block.last
+            return block
         if block.last:
             break
-    return _NO_RECORDS, True
+    return _NO_RECORDS
 
 
-def _assemble(parsed: Parsed, last: bool, fields: tuple[Field, ...], reading: Reading) -> Chunk:
+def _assemble(block: Block, fields: tuple[Field, ...], reading: Reading) -> Chunk:
+    parsed = block.parse()
     records, faults = cast(list[Record], parsed.records), dict[int, Fault]()
     if Fault in set(map(type, records)):
         faults = {index: record for index, record in enumerate(parsed.records) if isinstance(record, Fault)}
@@ -151,7 +151,8 @@ def _assemble(parsed: Parsed, last: bool, fields: tuple[Field, ...], reading: Re
     chunk = Chunk(
         columns=columns,
         records=parsed.numbers,
-        last=last,
+        last=block.last,
+        progress=block.progress,
         counts=Counter(read=len(records)),
         on_error=reading.on_error,
         locate=parsed.locate,

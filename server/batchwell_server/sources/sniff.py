@@ -8,6 +8,7 @@ from itertools import chain
 from batchwell.errors import DataError
 from batchwell_server.sources.content import (
     COMPRESSIONS,
+    Feed,
     compression_of,
     decompress,
     encoding_of,
@@ -58,7 +59,7 @@ def sniff(file: File, format: str, encoding: str) -> Form:
     pieces = stored_pieces(file)
     head = next(pieces, b"")
     if compression := compression_of(head):
-        head = joined(decompress(chain([head], pieces), compression, file.name)).read(_HEAD_BYTES)
+        head = joined(decompress(Feed(chain([head], pieces)), compression, file.name)).read(_HEAD_BYTES)
     for name, candidate in FORMATS.items():
         if candidate.magic and re.match(candidate.magic, head):
             return Form(format=name, compression=compression)

@@ -1,5 +1,6 @@
 """Arrow IPC, as a file (Feather) or as a stream, which is what `datasets` saves."""
 
+import io
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,16 +13,19 @@ def read(scan: Scan) -> Iterator[Block]:
 
     with opened(scan, "Arrow") as source:
         is_file = source.read(6) == b"ARROW1"
+        size = source.seek(0, io.SEEK_END)
         source.seek(0)
         options = pa.ipc.IpcReadOptions(use_threads=False)
         reader = (pa.ipc.open_file if is_file else pa.ipc.open_stream)(source, options=options)
         names = reader.schema.names
         columns = needed_columns(scan, names)
 
-        def batches() -> Iterator[Any]:
+        def batches() -> Iterator[tuple[Any, float]]:
+            rows = 0
             for batch in map(reader.get_batch, range(reader.num_record_batches)) if is_file else reader:
                 needed = batch.select(columns)
                 needed.validate(full=True)  # Offsets come straight from the file, and may point anywhere.
-                yield needed
+                rows += len(batch)
+                yield needed, rows * size / source.tell()
 
         yield from read_blocks(scan, batches(), names)

@@ -2,14 +2,16 @@
 
 import io
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeVar
 
 from batchwell_server.core.arrays import Ints
-from batchwell_server.sources.extents import Extent
+from batchwell_server.sources.content import joined
+from batchwell_server.sources.extents import ChunkSizes, Extent
 from batchwell_server.sources.faults import Fault
 from batchwell_server.sources.form import Form
+from batchwell_server.sources.meter import Meter
 
 Item = TypeVar("Item")
 
@@ -23,17 +25,22 @@ class Scan:
 
     extent: Extent
     form: Form
-    chunk_bytes: int
+    sizes: ChunkSizes
     # Columns by which a header is recognised, and those that must be read. Names are folded.
     known: frozenset[str | int]
     needed: frozenset[str | int]
+    meter: Meter = field(default_factory=Meter, compare=False)
 
     @property
     def name(self) -> str:
         return self.extent.file.name
 
     def open(self) -> io.BufferedReader:
-        return self.form.open(self.extent.file)
+        return joined(self.form.pieces(self.extent.file, self.meter))
+
+    def progress(self, offset: int) -> float:
+        """The share of the file that lies before this offset in what `open` gave."""
+        return self.meter.stored_offset(offset) / max(self.extent.file.size, 1)
 
 
 @dataclass(frozen=True)
@@ -56,6 +63,8 @@ class Block:
 
     parse: Callable[[], Parsed]
     last: bool
+    # About what share of the extent has been read with this block. It paces the extents of a window.
+    progress: float = 1
 
 
 def fold(name: str | int) -> str | int:
@@ -68,15 +77,17 @@ def fold(name: str | int) -> str | int:
 
 
 def cut(
-    items: Iterable[tuple[int, Item]], chunk_bytes: int, parse: Callable[[list[Item], int], Parsed]
+    items: Iterable[tuple[int, Item]], scan: Scan, parse: Callable[[list[Item], int], Parsed]
 ) -> Iterator[Block]:
     """Blocks of items that come with their sizes. `parse` gets a block's items, and how many came before."""
     held: list[Item] = []
-    held_bytes = before = 0
+    index = before = offset = 0
+    border = scan.sizes.of(0)
     for size, item in items:
-        if held_bytes >= chunk_bytes:
-            yield Block(partial(parse, held, before), last=False)
-            held, held_bytes, before = [], 0, before + len(held)
+        if offset >= border:
+            yield Block(partial(parse, held, before), last=False, progress=scan.progress(offset))
+            held, before, index = [], before + len(held), index + 1
+            border = offset + scan.sizes.of(index)
         held.append(item)
-        held_bytes += size
+        offset += size
     yield Block(partial(parse, held, before), last=True)

@@ -29,7 +29,7 @@ def opened(scan: Scan, kind: str) -> Iterator[Any]:
             yield Stored(scan.extent.file)
             return
         with tempfile.TemporaryFile() as copy:
-            for piece in scan.form.pieces(scan.extent.file):
+            for piece in scan.form.pieces(scan.extent.file, scan.meter):
                 if copy.write(piece) and copy.tell() > MAX_COPY_BYTES:
                     raise DataError(f"{scan.name} holds more than {MAX_COPY_BYTES >> 30} GiB. Decompress it.")
             copy.seek(0)
@@ -47,8 +47,13 @@ def needed_columns(scan: Scan, names: Sequence[str]) -> list[str]:
     return needed or list(names[:1])
 
 
-def read_blocks(scan: Scan, batches: Iterable[Any], names: Sequence[str], first: int = 0) -> Iterator[Block]:
-    """Chunks end by the size of the values, so neither the batches' borders nor the encoding counts."""
+def read_blocks(
+    scan: Scan, batches: Iterable[tuple[Any, float]], names: Sequence[str], first: int = 0
+) -> Iterator[Block]:
+    """Chunks end by the size of the values, so neither the batches' borders nor the encoding counts.
+
+    Each batch comes with the number of rows that the whole extent is expected to have.
+    """
 
     def parse(parts: list[tuple[Any, Ints]], first: int) -> Parsed:
         records = [record for batch, sizes in parts for record in _records(batch, sizes)]
@@ -63,14 +68,15 @@ def read_blocks(scan: Scan, batches: Iterable[Any], names: Sequence[str], first:
         )
 
     held: list[tuple[Any, Ints]] = []
-    room, upcoming = scan.chunk_bytes, first
-    for batch in batches:
+    index, room, upcoming, extent_first = 0, scan.sizes.of(0), first, first
+    for batch, expected_rows in batches:
         sizes = sum(map(_sizes, batch.columns), np.ones(len(batch), np.int64))
         ends, start = np.cumsum(sizes), 0
         while start < len(batch):
             if room <= 0:
-                yield Block(partial(parse, held, first), last=False)
-                held, room, first = [], scan.chunk_bytes, upcoming
+                yield Block(partial(parse, held, first), False, (upcoming - extent_first) / expected_rows)
+                index += 1
+                held, room, first = [], scan.sizes.of(index), upcoming
             before = int(ends[start] - sizes[start])
             stop = min(int(np.searchsorted(ends, before + room)) + 1, len(batch))
             held.append((batch.slice(start, stop - start), sizes[start:stop]))

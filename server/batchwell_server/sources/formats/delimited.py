@@ -79,7 +79,7 @@ def _read(scan: Scan, usual: str) -> Iterator[Block]:
     # Files that were joined repeat their header.
     header = table.names if len(table.names) > 1 else None
     records = ((entry.size, entry) for entry in entries if entry.line > table.line and entry.values != header)
-    return cut(records, scan.chunk_bytes, parse)
+    return cut(records, scan, parse)
 
 
 def _split(lines: Iterable[str], separator: str, name: str, spaced: bool = False) -> Iterator[_Entry]:

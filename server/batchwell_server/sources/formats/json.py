@@ -93,7 +93,7 @@ def read(scan: Scan) -> Iterator[Block]:
         numbers = before + np.arange(len(texts))
         return parse_records(texts, numbers, lambda index: f"{scan.name}, record {index + 1}")
 
-    return cut(((len(text), text) for text in _records(scan)), scan.chunk_bytes, parse)
+    return cut(((len(text), text) for text in _records(scan)), scan, parse)
 
 
 def refine(head: bytes) -> str:

@@ -1,6 +1,7 @@
 """Line-based files. A line belongs to the extent, and to the chunk, that holds its first byte."""
 
 import io
+import itertools
 from codecs import BOM_UTF8
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -38,10 +39,10 @@ def read_blocks(scan: Scan, parse: Parse) -> Iterator[Block]:
         yield Block(partial(parse_lines, *_read_range(scan)), last=True)
         return
     stream, offset = scan.open(), 0
-    while True:
-        data = stream.read(scan.chunk_bytes)
+    for index in itertools.count():
+        data = stream.read(scan.sizes.of(index))
         data += b"" if data.endswith(b"\n") else stream.readline(MAX_RECORD_BYTES + 1)
-        yield Block(partial(parse_lines, data, offset), last=not stream.peek(1))
+        yield Block(partial(parse_lines, data, offset), not stream.peek(1), scan.progress(offset + len(data)))
         offset += len(data) + (0 if data.endswith(b"\n") else _pass_line(stream, scan.name))
 
 

@@ -30,14 +30,16 @@ def read(scan: Scan) -> Iterator[Block]:
         names = table.schema_arrow.names
         columns = needed_columns(scan, names)
         groups, first = _row_groups(scan, footer)
+        total_rows = sum(footer.row_group(index).num_rows for index in groups)
 
-        def batches() -> Iterator[Any]:
+        def batches() -> Iterator[tuple[Any, float]]:
             for index in groups:
                 row_bytes = _row_bytes(footer.row_group(index), columns)
                 if row_bytes > MAX_RECORD_BYTES:
                     raise oversized(f"{scan.name}, row group {index + 1}")
                 rows = min(_BUFFER_BYTES // row_bytes + 1, _MAX_BATCH_ROWS)
-                yield from table.iter_batches(rows, [index], columns, use_threads=False)
+                for batch in table.iter_batches(rows, [index], columns, use_threads=False):
+                    yield batch, total_rows
 
         yield from read_blocks(scan, batches(), names, first)
 

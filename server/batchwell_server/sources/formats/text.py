@@ -28,7 +28,7 @@ def read_paragraphs(scan: Scan) -> Iterator[Block]:
             lambda index: f"{scan.name}, line {paragraphs[index - before][0]}",
         )
 
-    return cut(((len(text), (line, text)) for line, text in _paragraphs(scan)), scan.chunk_bytes, parse)
+    return cut(((len(text), (line, text)) for line, text in _paragraphs(scan)), scan, parse)
 
 
 def read_whole(scan: Scan) -> Iterator[Block]:

@@ -60,14 +60,14 @@ def fetch(file: File, start: int, stop: int) -> bytes:
         try:
             data = os.pread(descriptor, stop - start, start)
             # Taken after the read, and of what was opened: a link put in its place has another inode.
-            version = _version(os.fstat(descriptor))
+            status = os.fstat(descriptor)
         finally:
             os.close(descriptor)
     except FileNotFoundError:
         raise changed(file.name) from None
     except OSError as error:
         raise _unreadable(file.name, error) from None
-    if version != file.version or len(data) != stop - start:
+    if (_version(status), status.st_ino) != (file.version, file.inode) or len(data) != stop - start:
         raise changed(file.name)
     return data
 
@@ -79,11 +79,11 @@ def _describe(name: str, real: str) -> File | None:
         raise _unreadable(name, error) from None
     if not stat.S_ISREG(status.st_mode):
         return None
-    return File.undivided(name, real, status.st_size, _version(status))
+    return File.undivided(name, real, status.st_size, _version(status), inode=status.st_ino)
 
 
 def _version(status: os.stat_result) -> str:
-    return f"{status.st_size}-{status.st_mtime_ns}-{status.st_ctime_ns}-{status.st_ino}"
+    return f"{status.st_size}-{status.st_mtime_ns}-{status.st_ctime_ns}"
 
 
 def _unreadable(name: str, error: OSError) -> DataError:
