@@ -11,6 +11,7 @@ from typing import Any
 import grpc
 
 from batchwell import BatchDataset
+from batchwell._releases import with_order
 from batchwell._spec import to_spec
 from batchwell.v1.service_pb2 import StreamBatchesRequest
 from benchmarks.cluster import count_tokens, cpu_seconds, new_redis, new_server, peak_memory, started
@@ -154,5 +155,7 @@ def _open(
     channel: grpc.Channel, spec: dict[str, Any], rank: int, world_size: int, epoch: int = 0
 ) -> Iterator[bytes]:
     """A rank's messages as bytes, since one machine can't expand those of so many."""
-    request = StreamBatchesRequest(spec=to_spec(spec), rank=rank, world_size=world_size, epoch=epoch)
+    request = StreamBatchesRequest(
+        spec=with_order(to_spec(spec)), rank=rank, world_size=world_size, epoch=epoch
+    )
     return channel.unary_stream("/batchwell.v1.BatchService/StreamBatches")(request.SerializeToString())

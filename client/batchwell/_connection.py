@@ -13,6 +13,7 @@ import grpc
 from batchwell._credentials import Credentials, Tls
 from batchwell._forks import note_closed_channel
 from batchwell._prefetch import has_threads_of
+from batchwell._releases import OldServerError, checked_responses, checked_result
 from batchwell._replicas import Replica, Replicas
 from batchwell._status import to_error
 from batchwell.errors import AccessError, SpecError, UnavailableError
@@ -105,7 +106,8 @@ class Connection:
         rest.CopyFrom(request)
 
         def attempt(stub: Any) -> Iterator[service_pb2.StreamBatchesResponse]:
-            for response in cancellation.watch(stub.StreamBatches(rest, metadata=self._credentials.metadata)):
+            call = cancellation.watch(stub.StreamBatches(rest, metadata=self._credentials.metadata))
+            for response in checked_responses(call, rest.spec):
                 if response.HasField("resolution"):
                     rest.fingerprint.update(response.resolution.fingerprint)
                 elif response.run.steps:
@@ -124,7 +126,8 @@ class Connection:
         furthest = 0.0
 
         def attempt(stub: Any) -> Iterator[service_pb2.SurveyResponse]:
-            for response in stub.Survey(request, metadata=self._credentials.metadata):
+            call = stub.Survey(request, metadata=self._credentials.metadata)
+            for response in checked_responses(call, request.spec):
                 yield response
                 if response.progress >= 1:
                     return
@@ -139,7 +142,7 @@ class Connection:
 
     def _ask(self, method: str, request: Any, rank: int) -> Any:
         def attempt(stub: Any) -> Iterator[Any]:
-            yield getattr(stub, method)(request, metadata=self._credentials.metadata)
+            yield checked_result(getattr(stub, method), request, self._credentials.metadata)
 
         [response] = self._with_failover(attempt, rank, Cancellation())
         return response
@@ -154,7 +157,7 @@ class Connection:
         """Try every replica, then pause and go round again, until `timeout` passes with no progress."""
         deadline, pause = time.monotonic() + self._timeout, _FIRST_PAUSE
         while True:
-            failures: dict[Replica, str] = {}
+            failures: dict[Replica, UnavailableError] = {}
             for replica in self._replicas.in_order(rank):
                 began, answered, advanced = time.monotonic(), False, False
                 try:
@@ -164,7 +167,7 @@ class Connection:
                         yield response
                     return
                 except UnavailableError as error:
-                    failures[replica] = str(error)
+                    failures[replica] = error.with_traceback(None)
                 if cancellation.event.is_set():
                     return
                 self._replicas.shun(replica)
@@ -198,10 +201,17 @@ class Connection:
                 channel.close()
                 note_closed_channel()
 
-    def _give_up_if_hopeless(self, failures: dict[Replica, str], deadline: float) -> None:
+    def _give_up_if_hopeless(self, failures: dict[Replica, UnavailableError], deadline: float) -> None:
+        # Where a replica has worked before, it may only be restarting.
+        if (
+            not self._has_worked
+            and failures
+            and all(isinstance(one, OldServerError) for one in failures.values())
+        ):
+            raise SpecError(f"The server at {self} can't run this spec: {next(iter(failures.values()))}")
         # Where TLS has worked before, the fault may be a passing one, such as a certificate being renewed.
         for replica, details in () if self._has_worked else failures.items():
-            if remedy := self._credentials.explain(replica.target, details):
+            if remedy := self._credentials.explain(replica.target, str(details)):
                 raise AccessError(f"No secure connection to {replica}. {remedy}\n({details})")
         if time.monotonic() >= deadline:
             reasons = "".join(f"\n  {replica}: {details}" for replica, details in list(failures.items())[:8])

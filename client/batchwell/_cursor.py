@@ -16,10 +16,10 @@ class Cursor:
 
     place: State | Info  # The info of the last batch handed out, if there is one.
 
-    def __init__(self) -> None:
+    def __init__(self, start: State) -> None:
         self._shared = SharedNote()
         self._overruled_epoch = -1
-        self._move_to(State())
+        self._move_to(start)
 
     @property
     def start(self) -> State:

@@ -16,6 +16,7 @@ from batchwell._credentials import Tls
 from batchwell._cursor import Cursor
 from batchwell._delivery import Arrival
 from batchwell._iteration import Iteration, Stream
+from batchwell._releases import with_order
 from batchwell._spec import to_spec
 from batchwell._state import State
 from batchwell._stats import Tally
@@ -64,9 +65,9 @@ class BatchDataset(IterableDataset[Batch]):
         self._known_coordinates = _ranks.given_coordinates(rank, world_size, group)
         self._arrival = Arrival(_whole_number("prefetch", prefetch), _read_device(device), pin_memory)
         self._connection = Connection(address, auth_token=auth_token, tls=tls, timeout=timeout)
-        self._cursor = Cursor()
+        self._cursor = Cursor(State(starts_legacy=self._spec.order == "legacy"))
         self._vocab_size: int | None = None
-        self._counts: dict[int, int] = {}
+        self._counts: dict[tuple[int, bool], int] = {}
         self._tally = Tally()
 
     def __iter__(self) -> Iterator[Batch]:
@@ -104,7 +105,7 @@ class BatchDataset(IterableDataset[Batch]):
         """Make the next iteration start at a saved place, under any world size and batch size.
 
         A changed spec or changed data is refused, unless `strict` is False: then every source that is
-        unchanged keeps its position.
+        unchanged keeps its position. Unless the spec names an order, a state of the legacy one goes on in it.
         """
         state = State.from_dict(state_dict)
         if (worker := get_worker_info()) and worker.id:
@@ -113,11 +114,13 @@ class BatchDataset(IterableDataset[Batch]):
             resume = service_pb2.Resume(
                 fingerprint=state.fingerprint, position=state.position, allow_changes=not strict
             )
-            response = self._resolve(resume)
+            response = self._resolve(state, resume)
             for warning in response.warnings:
                 _log.warning("%s", warning)
             position = response.position if state.position else b""
             state = State(state.epoch, state.step, position, dict(response.resolution.fingerprint))
+        elif self._spec.order:
+            state = State(state.epoch, starts_legacy=self._spec.order == "legacy")
         if state.fingerprint != self._cursor.start.fingerprint and self._cursor.start.fingerprint:
             self._counts.clear()
         self._cursor.load(state)
@@ -126,12 +129,15 @@ class BatchDataset(IterableDataset[Batch]):
         """The exact steps of the current epoch. The server passes over the data once, and caches it."""
         if self._spec.repeat:
             raise SpecError("An endless stream has no count. Ask a dataset with repeat=False.")
-        epoch, (rank, world_size) = self._cursor.start.epoch, self._coordinates
-        if epoch not in self._counts:
-            request = service_pb2.SurveyRequest(spec=self._spec, world_size=world_size, epoch=epoch)
+        start, (rank, world_size) = self._cursor.start, self._coordinates
+        if (key := (start.epoch, start.is_legacy)) not in self._counts:
+            spec = with_order(self._spec, legacy_state=start.is_legacy)
+            request = service_pb2.SurveyRequest(
+                spec=spec, world_size=world_size, epoch=start.epoch, totals_only=True
+            )
             [totals] = deque(self._connection.survey(request, rank), maxlen=1)
-            self._counts[epoch] = totals.steps
-        return self._counts[epoch]
+            self._counts[key] = totals.steps
+        return self._counts[key]
 
     def stats(self) -> dict[str, Any]:
         """What became of the records, from the start of the latest iteration to the last batch handed out.
@@ -145,7 +151,7 @@ class BatchDataset(IterableDataset[Batch]):
     @property
     def vocab_size(self) -> int:
         """The tokenizer's full length, added tokens included."""
-        return self._vocab_size or self._resolve(None).resolution.vocab_size
+        return self._vocab_size or self._resolve(self._cursor.start).resolution.vocab_size
 
     def __repr__(self) -> str:
         return f"<BatchDataset of {self._spec.task.name or 'no'} batches from {self._connection}>"
@@ -170,10 +176,11 @@ class BatchDataset(IterableDataset[Batch]):
                 f"A DataLoader worker streams this dataset, so {method} is unknown here. {remedy}"
             )
 
-    def _resolve(self, resume: service_pb2.Resume | None) -> service_pb2.ResolveResponse:
+    def _resolve(self, state: State, resume: service_pb2.Resume | None = None) -> service_pb2.ResolveResponse:
         # This may come before the process group does, so it must not settle the coordinates.
         rank, _ = self._known_coordinates or _ranks.distributed_coordinates() or (0, 1)
-        response = self._connection.resolve(service_pb2.ResolveRequest(spec=self._spec, resume=resume), rank)
+        spec = with_order(self._spec, legacy_state=state.is_legacy)
+        response = self._connection.resolve(service_pb2.ResolveRequest(spec=spec, resume=resume), rank)
         self._vocab_size = response.resolution.vocab_size
         return response
 

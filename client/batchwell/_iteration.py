@@ -1,6 +1,7 @@
 """One pass of a trainer over a dataset."""
 
 import atexit
+import logging
 import time
 import weakref
 from collections.abc import Generator, Iterator, Mapping
@@ -12,12 +13,16 @@ from batchwell._batch import Batch
 from batchwell._connection import Cancellation, Connection
 from batchwell._cursor import Cursor
 from batchwell._delivery import Arrival, Delivery, Portion
+from batchwell._indexing import IndexingBar
 from batchwell._prefetch import prefetch
+from batchwell._releases import with_order
 from batchwell._state import State
 from batchwell._stats import Tally
 from batchwell.v1.service_pb2 import StreamBatchesRequest
 
 _HURRIED_STEP_SECONDS = 0.001
+
+_log = logging.getLogger("batchwell")
 
 
 @dataclass(frozen=True)
@@ -46,12 +51,18 @@ class Stream:
         fingerprint = start.fingerprint
         request = StreamBatchesRequest(epoch=start.epoch, position=start.position, fingerprint=fingerprint)
         request.MergeFrom(self.request)
+        request.spec.CopyFrom(with_order(self.request.spec, legacy_state=start.is_legacy))
+        bar = IndexingBar()
         with closing(self.connection.stream_batches(request, cancellation)) as responses:
             for response in responses:
                 if response.HasField("resolution"):
                     fingerprint = dict(response.resolution.fingerprint)
                 elif response.HasField("run"):
                     yield from delivery.prepare(response.run, fingerprint)
+                elif request.rank == 0 and response.HasField("indexing"):
+                    bar.show(response.indexing.progress)
+                elif request.rank == 0 and response.warning:
+                    _log.warning("%s", response.warning)
 
 
 class Iteration(Iterator[Batch]):

@@ -8,7 +8,8 @@ from typing import Any, Self
 
 from batchwell.errors import SpecError
 
-VERSION = 1
+# Version 1 is of the legacy order, which was the only one at first. Version 2 is of the other orders.
+VERSION = 2
 
 _TYPES = {"version": int, "epoch": int, "step": int, "position": str, "fingerprint": str}
 _REMEDY = "Pass what state_dict() or batch.info.state gave, unchanged."
@@ -20,9 +21,15 @@ class State:
     step: int = 0  # The number of the next step.
     position: bytes = b""  # Empty at the start of the epoch.
     fingerprint: Mapping[str, str] = field(default_factory=dict)  # Empty before the first batch ever.
+    # Whether it is of the legacy order, while it has no fingerprint to say so.
+    starts_legacy: bool = False
+
+    @property
+    def is_legacy(self) -> bool:
+        return "order" not in self.fingerprint if self.fingerprint else self.starts_legacy
 
     def at_start_of(self, epoch: int) -> "State":
-        return State(epoch, fingerprint=self.fingerprint)
+        return State(epoch, fingerprint=self.fingerprint, starts_legacy=self.starts_legacy)
 
     def to_dict(self) -> dict[str, Any]:
         """
@@ -30,7 +37,7 @@ class State:
         {'version': 1, 'epoch': 1, 'step': 7, 'position': 'YWJj', 'fingerprint': '{"seed":"0"}'}
         """
         return {
-            "version": VERSION,
+            "version": 1 if self.is_legacy else VERSION,
             "epoch": self.epoch,
             "step": self.step,
             "position": base64.b64encode(self.position).decode(),
@@ -64,7 +71,7 @@ class State:
         is_flat = isinstance(fingerprint, dict) and all(isinstance(one, str) for one in fingerprint.values())
         if not is_flat or (position and not fingerprint):
             raise _damaged("fingerprint")
-        return cls(saved["epoch"], saved["step"], position, fingerprint)
+        return cls(saved["epoch"], saved["step"], position, fingerprint, not fingerprint and version == 1)
 
 
 def _damaged(key: str) -> SpecError:

@@ -1,8 +1,11 @@
-"""Errors to gRPC statuses and back."""
+"""What client and server say beside their messages: errors as gRPC statuses, and a header."""
 
 import grpc
 
 from batchwell.errors import AccessError, BatchwellError, DataError, SpecError, UnavailableError
+
+# The response header of a server that refuses the fields of a spec that it doesn't know.
+CHECKS_FIELDS = "batchwell-checks-fields"
 
 # An error is sent with the first status that it has here.
 _ERRORS: dict[grpc.StatusCode, type[BatchwellError]] = {

@@ -9,6 +9,8 @@ import msgspec
 import pytest
 
 from batchwell import AccessError, BatchDataset, DataError, SpecError
+from batchwell._spec import to_spec
+from batchwell_server.core.spec import read_spec
 from batchwell_server.steps.position import dump_position, load_position
 from tests.support.data import write_jsonl
 from tests.support.glm import save_glm_tokenizer
@@ -107,12 +109,18 @@ def test_a_made_up_position_with_a_sound_checksum_harms_no_other_stream(server, 
     sound = load_position(position, sources=1)
     [cursor] = sound.cursors
     server.redis.client.flushall()
-    refused = 0
+    refused, checked = 0, read_spec(to_spec(spec | {"order": "streaming"}))
+    offsets = [
+        b"?",
+        *map(msgspec.msgpack.encode, [(0, [], []), (1 << 48, [], []), (0, [1], [1]), (0, [], [1])]),
+    ]
     for field in cursor.__struct_fields__:
-        for value in (0, 1, 7, 1 << 48):
-            cursors = (msgspec.structs.replace(cursor, **{field: value}),)
+        for value in offsets if field == "offsets" else (0, 1, 7, 1 << 48):
+            made_up = msgspec.structs.replace(
+                sound, cursors=(msgspec.structs.replace(cursor, **{field: value}),)
+            )
             try:
-                resumed(server, spec, state, dump_position(msgspec.structs.replace(sound, cursors=cursors)))
+                resumed(server, spec, state, dump_position(made_up, checked))
             except (SpecError, DataError):
                 refused += 1
     assert refused

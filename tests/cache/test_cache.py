@@ -63,9 +63,21 @@ async def test_callers_share_a_computation_even_if_its_value_is_not_stored():
 
 
 @asynchronous
-async def test_values_that_are_computed_together_are_computed_again_if_any_is_missing():
+async def test_values_that_are_computed_together_are_found_up_to_the_first_that_is_missing():
     cache = open_cache(None, 1_000_000)
-    await cache.put("a", b"old")
+    await cache.put("d", b"old")
     for values in ([b"1", b"2"], [b"3", b"4"]):
-        assert await cache.get_or_compute(["a", "b"], partial(asyncio.sleep, 0, values)) == [b"1", b"2"]
+        assert await cache.get_or_compute([*"abcd"], partial(asyncio.sleep, 0, values)) == [b"1", b"2"]
     assert await cache.get_each(["b", "c", "a"]) == [b"2", None, b"1"]
+
+
+@asynchronous
+async def test_batches_in_memory_get_only_the_room_that_tokens_leave():
+    cache, tokens = open_cache(None, 1_000_000), [f"chunk:{number}" for number in range(9)]
+    kept = []
+    for key in tokens:
+        await cache.put(key, bytes(99_000))
+        for number in range(20):
+            await cache.put_batches(f"run:{number}", bytes(99_000), ttl=99)
+        kept.append(sum([await cache.get(f"run:{number}") is not None for number in range(20)]))
+    assert kept == [9, 8, 7, 6, 5, 4, 3, 2, 1] and all(await cache.get_each(tokens))

@@ -60,7 +60,7 @@ def test_flags_override_the_file(tmp_path, flags, changes):
     (tmp_path / "spec.yaml").write_text(FILE)
     with mock.patch("batchwell_server.cli.warming.warm_cache") as warm_cache:
         output("warm", tmp_path / "spec.yaml", *flags.split(), server="127.0.0.1:1")
-    assert warm_cache.call_args.args[1] == to_spec(FILED | changes)
+    assert warm_cache.call_args.args[1] == to_spec({"order": "streaming"} | FILED | changes)
 
 
 @pytest.mark.parametrize(

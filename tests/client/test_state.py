@@ -10,7 +10,7 @@ import torch.distributed.checkpoint as dcp
 from batchwell import BatchDataset, SpecError
 from tests.support.small_job import epoch_of, plain, write_job
 
-START = {"version": 1, "epoch": 0, "step": 0, "position": "", "fingerprint": "{}"}
+START = {"version": 2, "epoch": 0, "step": 0, "position": "", "fingerprint": "{}"}
 
 
 @pytest.fixture
@@ -103,7 +103,7 @@ def test_a_distributed_checkpoint_restores_the_dataset(make, tmp_path):
 @pytest.mark.parametrize(
     ("state", "words"),
     [
-        ({"version": 2}, "version 2, and this batchwell reads up to 1. Upgrade"),
+        ({"version": 3}, "version 3, and this batchwell reads up to 2. Upgrade"),
         (json.dumps(START), "not a dict"),
         ({"data": START}, 'has no "version"'),
         (START | {"epoch": -1}, '"epoch" is damaged'),

@@ -82,8 +82,9 @@ def test_the_order_of_rows_does_not_depend_on_the_batch_size(server, spec, layou
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_dropped_last_step_is_the_only_loss_and_is_counted(server, spec, layout):
-    spec = spec | {"layout": layout, "batch_size": 11}
+    spec = spec | {"layout": layout, "batch_size": 13}
     filled = list(steps(server.address, 3, **spec))
+    assert len(filled[-1][0]["input_ids"]) < 13
     datasets = ranks(server.address, 3, last_step="drop", **spec)
     dropped = list(zip(*datasets, strict=True))
     assert [list(map(content, step)) for step in dropped] == [list(map(content, s)) for s in filled[:-1]]

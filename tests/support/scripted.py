@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 import numpy as np
 
+from batchwell._status import CHECKS_FIELDS
 from batchwell.v1 import run_pb2, service_pb2, service_pb2_grpc
 
 RESOLUTION = service_pb2.StreamBatchesResponse(
@@ -55,7 +56,8 @@ def counting(steps):
 
 
 class Scripted(service_pb2_grpc.BatchServiceServicer):
-    def __init__(self, script, *, listen="127.0.0.1:0", credentials=None):
+    def __init__(self, script, *, listen="127.0.0.1:0", credentials=None, is_current=True):
+        self.is_current = is_current
         self.script, self.requests, self.contexts, self.metadata = script, [], [], []
         self.server = grpc.server(ThreadPoolExecutor(8), options=[("grpc.http2.max_ping_strikes", 0)])
         service_pb2_grpc.add_BatchServiceServicer_to_server(self, self.server)
@@ -70,6 +72,7 @@ class Scripted(service_pb2_grpc.BatchServiceServicer):
         self.requests.append(request)
         self.contexts.append(context)
         self.metadata.append(dict(context.invocation_metadata()))
+        context.send_initial_metadata([(CHECKS_FIELDS, "1")] * self.is_current)
         return self.script(request, context)
 
     def __enter__(self):

@@ -17,5 +17,6 @@ def serving_a_copy():
     with tempfile.TemporaryDirectory() as scratch:
         root = shutil.copytree(STORED / "data", Path(scratch, "data"))
         save_glm_tokenizer(root / "glm")
-        with Server(data_root=root) as server:
+        with Server("--store", store := Path(scratch, "store"), data_root=root) as server:
+            server.store = store
             yield server

@@ -2,6 +2,7 @@
 
 import grpc
 
+from batchwell._releases import with_order
 from batchwell._spec import to_spec
 from batchwell.v1.service_pb2 import StreamBatchesRequest
 from batchwell.v1.service_pb2_grpc import BatchServiceStub
@@ -15,5 +16,5 @@ def narrow_channel(address):
 
 
 def open_stream(channel, spec, rank=0, world_size=1, **fields):
-    request = StreamBatchesRequest(spec=to_spec(spec), rank=rank, world_size=world_size, **fields)
+    request = StreamBatchesRequest(spec=with_order(to_spec(spec)), rank=rank, world_size=world_size, **fields)
     return BatchServiceStub(channel).StreamBatches(request, timeout=200)

@@ -41,7 +41,7 @@ async def test_calls_of_one_affinity_share_a_worker():
     async with workers(2) as pool:
         homes = [
             set(await asyncio.gather(*(pool.run(os.getpid, job="a", affinity=name) for _ in range(9))))
-            for name in "abcdefgh"
+            for name in range(8)
         ]
         assert all(len(home) == 1 for home in homes)
         assert set.union(*homes) == set(pool.pids)
@@ -51,7 +51,7 @@ async def test_calls_of_one_affinity_share_a_worker():
 async def test_a_broadcast_reaches_every_worker():
     async with workers(2) as pool:
         pool.broadcast(chores.mark, job="a")
-        marks = (pool.run(os.getenv, "PRELOADED", job="a", affinity=name) for name in "abcdefgh")
+        marks = (pool.run(os.getenv, "PRELOADED", job="a", affinity=name) for name in range(8))
         assert await asyncio.gather(*marks) == ["yes"] * 8
 
 
@@ -111,7 +111,7 @@ async def test_calls_fail_when_no_worker_can_start():
 @asynchronous
 async def test_a_slow_call_holds_up_no_other_while_a_second_worker_runs(tmp_path):
     async with workers(2) as pool:
-        await asyncio.gather(*(pool.run(os.getpid, job="a", affinity=name) for name in "abcdefgh"))
+        await asyncio.gather(*(pool.run(os.getpid, job="a", affinity=name) for name in range(8)))
         slow = asyncio.create_task(pool.run(chores.hold, tmp_path / "held", job="a"))
         assert await asyncio.gather(*(pool.run(abs, -number, job="b") for number in range(9))) == [*range(9)]
         assert not slow.done()

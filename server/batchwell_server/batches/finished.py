@@ -1,4 +1,4 @@
-"""A run that is ready for the wire, and its form in the second cache layer."""
+"""A run that is ready for the wire, and its form in the cache."""
 
 import struct
 from typing import NamedTuple

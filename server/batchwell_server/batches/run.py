@@ -1,7 +1,6 @@
-"""Build one rank's run from the plan for all ranks."""
+"""Build one rank's run, from the plan for all ranks and its own rows."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,16 +10,16 @@ from batchwell.v1.service_pb2 import StreamBatchesResponse
 from batchwell_server.batches.finished import FinishedRun
 from batchwell_server.core.arrays import Bools, Ints, sum_each
 from batchwell_server.core.examples import Examples, concatenate
-from batchwell_server.core.tokens import Tokens, constant
+from batchwell_server.core.tokens import constant
 from batchwell_server.layouts.layout import Layout, Rows
 from batchwell_server.sources.extents import Listing
 from batchwell_server.steps.deal import FILLER
 from batchwell_server.steps.plan import Plan
-from batchwell_server.steps.position import dump_position
 from batchwell_server.tasks.task import Task
 from batchwell_server.tensors.encodings import integers
 from batchwell_server.tensors.frame import Frame
 from batchwell_server.tensors.grid import Padding
+from batchwell_server.windows.payload import Schema
 
 
 def padding_for(task: Task[Any], layout: Layout) -> Padding:
@@ -32,19 +31,22 @@ def padding_for(task: Task[Any], layout: Layout) -> Padding:
     )
 
 
-def build_run(plan: Plan, rank: int, task: Task[Any], listings: Sequence[Listing]) -> FinishedRun:
+def build_run(
+    plan: Plan, rank: int, groups: Sequence[Rows], task: Task[Any], listings: Sequence[Listing]
+) -> FinishedRun:
+    """`groups` are the rows that `plan.rows_of(rank)` names."""
     response = StreamBatchesResponse()
     response.run.SetInParent()
-    tokens, pads = _fill(response.run, plan, rank, task, listings)
-    return FinishedRun(
-        response.SerializeToString(), dump_position(plan.end) if plan.end else b"", tokens, pads
-    )
+    tokens, pads = _fill(response.run, plan, rank, groups, task, listings)
+    return FinishedRun(response.SerializeToString(), plan.end, tokens, pads)
 
 
-def _fill(run: Run, plan: Plan, rank: int, task: Task[Any], listings: Sequence[Listing]) -> tuple[int, int]:
+def _fill(
+    run: Run, plan: Plan, rank: int, groups: Sequence[Rows], task: Task[Any], listings: Sequence[Listing]
+) -> tuple[int, int]:
     """Write into `run`, which saves a copy of it. Gives its tokens and pads."""
     run.counters.update(plan.counts)
-    run.last = plan.end is None
+    run.last = not plan.end
     if not plan.steps:
         return 0, 0
     row_windows = plan.row_windows[rank]
@@ -54,8 +56,10 @@ def _fill(run: Run, plan: Plan, rank: int, task: Task[Any], listings: Sequence[L
     for step, *counts in zip(run.steps, plan.batch_rows.tolist(), filler_rows.tolist(), strict=True):
         step.rows, step.filler_rows = counts
 
-    rows = _collect(plan, row_windows, plan.rows[rank], task.pad_id)
-    layout = plan.windows[0][1].layout
+    _, window = plan.windows[0]
+    if filler.any():
+        groups = [_filler(window.facts.schema, int(filler.sum()), task.pad_id), *groups]
+    rows, layout = _in_order(groups, row_windows), window.layout
     frame = Frame(
         examples=rows.examples,
         batch_rows=plan.batch_rows,
@@ -77,35 +81,26 @@ def _fill(run: Run, plan: Plan, rank: int, task: Task[Any], listings: Sequence[L
     return tokens, sum(frame.padding.slots(lengths, plan.batch_rows) for lengths in needs) - tokens
 
 
-def _collect(plan: Plan, row_windows: Ints, rows: Ints, pad_id: int) -> Rows:
-    """The rows in their order, out of their windows."""
-    groups = []
-    for number in sorted(set(row_windows.tolist())):
-        if number == FILLER:
-            count = int((row_windows == FILLER).sum())
-            like = plan.windows[0][1].rows.examples
-            groups.append(Rows(_filler(like, count, pad_id), np.ones(count, np.int64)))
-        else:
-            groups.append(plan.windows[number][1].rows.take(rows[row_windows == number]))
+def _in_order(groups: Sequence[Rows], row_windows: Ints) -> Rows:
+    """The rank's rows in their order, from those of each window in turn."""
     if len(groups) == 1:
         return groups[0]
     order = np.argsort(np.argsort(row_windows, kind="stable"))
     sizes = np.concatenate([group.sizes for group in groups])
-    examples = concatenate([group.examples for group in groups])
-    return Rows(examples, sizes).take(order)
+    return Rows(concatenate([group.examples for group in groups]), sizes).take(order)
 
 
-def _filler(like: Examples, count: int, pad_id: int) -> Examples:
+def _filler(schema: Schema, count: int, pad_id: int) -> Rows:
     """Rows of one pad token, which is attended to so that no softmax is over nothing, and has no label."""
-
-    def part_like(part: Tokens) -> Tokens:
-        zeros = {
-            name: np.zeros(count, column.dtype) for name, column in part.columns.items() if name != "ids"
-        }
-        return constant([pad_id], count, trained=False).with_columns(**zeros)
-
-    blank = like.take(np.zeros(count, np.int64)).with_parts(*map(part_like, like.parts))
-    return blank if like.references is None else replace(blank, references=np.full(count, "", object))
+    parts = tuple(
+        constant([pad_id], count, trained=False).with_columns(
+            **{name: np.zeros(count, dtype) for name, dtype in types.items() if name != "ids"}
+        )
+        for types in schema.parts
+    )
+    nowhere = np.zeros(count, np.int64)
+    references = np.full(count, "", object) if schema.has_references else None
+    return Rows(Examples(parts, nowhere, nowhere, references), np.ones(count, np.int64))
 
 
 def _origins(

@@ -11,7 +11,8 @@ from batchwell_server.core.arrays import Array, sum_each
 from batchwell_server.layouts.layout import Layout
 from batchwell_server.steps.deal import FILLER, deal_steps
 from batchwell_server.tasks.task import Task
-from batchwell_server.windows.window import ROW_TOTALS, Window, count_dropped_step
+from batchwell_server.windows.index import ROW_TOTALS, count_dropped_step
+from batchwell_server.windows.window import Window
 
 
 class EpochTotals:
@@ -31,13 +32,13 @@ class EpochTotals:
         self._widths = np.zeros((0, 0), np.int64)
 
     def add(self, window: Window) -> None:
-        if not len(window):
+        if not len(window.index):
             return
-        order = window.row_order(-len(self._totals) % self._step_rows, self._step_rows)
+        order = window.index.row_order(-len(self._totals) % self._step_rows, self._step_rows)
         parts = self._task.slot_lengths(window.rows.examples)
         widths = np.stack([sum_each(lengths, window.rows.sizes) for lengths in parts], axis=1)
         widths = np.concatenate([self._widths.reshape(-1, len(parts)), widths[order]])
-        totals = np.concatenate([self._totals, window.totals[order]])
+        totals = np.concatenate([self._totals, window.index.totals[order]])
         whole = len(totals) - len(totals) % self._step_rows
         self._count(totals[:whole], widths[:whole])
         self._totals, self._widths = totals[whole:], widths[whole:]
@@ -52,7 +53,7 @@ class EpochTotals:
     def _count(self, totals: Array, widths: Array) -> None:
         if not len(totals):
             return
-        dealt, batch_rows = deal_steps(totals["cost"], self._step_rows, self._world_size)
+        dealt, batch_rows = deal_steps(totals, self._task.spec, self._world_size)
         self.message.steps += len(batch_rows)
         self.message.slots += self._padding.slots(
             np.where(dealt == FILLER, 1, widths.T[:, dealt]), batch_rows

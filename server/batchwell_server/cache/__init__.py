@@ -1,1 +1,1 @@
-"""Bytes that were computed once, kept in Redis or in memory. Losing them costs only time."""
+"""Bytes that were computed once, kept in Redis or in memory, over the store. Losing them costs only time."""

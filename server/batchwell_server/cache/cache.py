@@ -1,97 +1,154 @@
-"""Compute a value once, for all the streams of this replica and all the replicas of its Redis."""
+"""Compute a value once, for all the streams of this replica and all the replicas of its Redis.
+
+A value with no time to live is *lasting*: it also goes to the store, where there is one.
+"""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Sequence
+import secrets
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from itertools import takewhile
 from typing import TYPE_CHECKING
 
+from batchwell_server.cache.lru import Lru
 from batchwell_server.cache.memo import Memo
-from batchwell_server.cache.memory import MemoryStore
+from batchwell_server.cache.memory import MemoryCache
+from batchwell_server.store.store import Store
 
 if TYPE_CHECKING:
-    from batchwell_server.cache.redis import RedisStore
+    from batchwell_server.cache.redis import RedisCache
 
 Values = Sequence[bytes | memoryview]
 Compute = Callable[[], Awaitable[list[bytes]]]
 
 # Seconds between two looks at a value that another replica is computing. They grow from one to the other.
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.004, 0.1
+_KEYS_KNOWN_TO_BE_STORED = 1 << 16
+
+
+def pauses() -> Iterator[float]:
+    pause = _FIRST_PAUSE
+    while True:
+        yield pause
+        pause = min(pause * 1.5, _LONGEST_PAUSE)
 
 
 class Cache:
-    """Whatever goes wrong with the store is a miss, so nothing here raises but `compute`."""
+    """Whatever goes wrong with Redis or the store is a miss, so nothing here raises but `compute`."""
 
-    def __init__(self, store: "MemoryStore | RedisStore") -> None:
+    def __init__(self, fast: "MemoryCache | RedisCache", store: Store | None) -> None:
+        self._fast = fast
         self._store = store
+        # What other replicas can read too, if there is such a thing.
+        self.shared = None if isinstance(fast, MemoryCache) else fast
         self._attempts: Memo[Values | None] = Memo(0)
+        self._stored: Lru[None] = Lru(_KEYS_KNOWN_TO_BE_STORED)
 
     def __str__(self) -> str:
         """Where values are kept, with no secret."""
-        return str(self._store)
+        return f"{self._fast}, over the store at {self._store}" if self._store else str(self._fast)
 
     async def get(self, key: str) -> memoryview | None:
-        return await self._store.get(key)
+        """Of a value that is not lasting."""
+        return await self._fast.get(key)
 
     async def get_each(self, keys: Sequence[str]) -> list[memoryview | None]:
-        return await self._store.get_each(keys)
+        """Of lasting values. One that only the cache or only the store has is copied to the other."""
+        cached = await self._fast.get_each(keys)
+        if not self._store:
+            return cached
+        found = {key: value for key, value in zip(keys, cached, strict=True) if value is not None}
+        for key, value in found.items():
+            if key not in self._stored:
+                self._store.backfill(key, value)
+            self._stored.put(key, None, weight=1)
+        missing = [key for key in keys if key not in found]
+        answers = zip(missing, await self._store.get_each(missing), strict=True)
+        stored = {key: value for key, value in answers if value is not None}
+        for key in stored:
+            self._stored.put(key, None, weight=1)
+        await asyncio.gather(*(self._fast.put(key, value, None) for key, value in stored.items()))
+        return list(map((found | stored).get, keys))
 
     async def put(self, key: str, value: bytes, ttl: float | None = None) -> None:
         """Keep a value for `ttl` seconds, or until it is evicted. One that is too large is left out."""
-        await self._store.put(key, value, ttl)
+        await self._fast.put(key, value, ttl)
+        if self._store and ttl is None:
+            await self._store.put(key, value)
+            self._stored.put(key, None, weight=1)
 
-    async def get_or_compute(self, keys: Sequence[str], compute: Compute, wait: bool = True) -> Values | None:
+    async def put_batches(self, key: str, value: bytes, ttl: float) -> None:
+        """As `put`, but only into room that no other value needs. The key must start with "run:"."""
+        await self._fast.put_batches(key, value, ttl)
+
+    async def get_or_compute(
+        self, keys: Sequence[str], compute: Compute, wait: bool = True, ttl: float | None = None
+    ) -> Values | None:
         """Values that are computed together, here or by whoever is at it. Without `wait`, the latter is None.
 
-        It takes the first key's lease as it looks, so try `get` first for values that are likely to be there.
+        It may give only the first few: as many as `compute` gave, or as were found. It takes the first key's
+        lease as it looks, and doesn't ask the store, so try `get_each` first for values that may be there.
         """
-        pause, attempt = _FIRST_PAUSE, tuple(keys)
+        attempt, waits = tuple(keys), pauses()
         while True:
             if attempt in self._attempts and not wait:
                 return None
-            values = await self._attempts.get(attempt, lambda: self._attempt(keys, compute))
+            values = await self._attempts.get(attempt, lambda: self._attempt(keys, compute, ttl))
             if values is not None or not wait:
                 return values
-            await asyncio.sleep(pause)
-            pause = min(pause * 1.5, _LONGEST_PAUSE)
+            await asyncio.sleep(next(waits))
 
     async def capacity(self) -> int:
-        """The bytes that the cache can hold. 0: unlimited or unknown."""
-        return await self._store.capacity()
+        """The bytes of lasting values that can be kept. 0: unlimited or unknown."""
+        sizes = [await self._fast.capacity(), *([self._store.capacity] if self._store else [])]
+        return max(sizes) if all(sizes) else 0
+
+    async def keeps_values(self) -> bool:
+        """Whether a lasting value that is put now stays. A store then has the earlier ones too."""
+        if self._store:
+            return await self._store.flush()
+        await self.put(key := f"probe:{secrets.token_hex(8)}", b"kept", ttl=5)
+        return await self.get(key) is not None
+
+    def check_store_again(self) -> None:
+        """From now on, take no value to be in the store because it was so earlier."""
+        self._stored.shrink(0)
 
     async def close(self) -> None:
-        await self._store.close()
+        await asyncio.gather(self._fast.close(), *([self._store.close()] if self._store else []))
 
-    async def _attempt(self, keys: Sequence[str], compute: Compute) -> Values | None:
-        store = self._store
-        if isinstance(store, MemoryStore):
+    async def _attempt(self, keys: Sequence[str], compute: Compute, ttl: float | None) -> Values | None:
+        def put_all(values: list[bytes]) -> list[Awaitable[None]]:
+            return [self.put(key, value, ttl) for key, value in zip(keys, values, strict=False)]
+
+        if not self.shared:
             if found := await self._find(keys):
                 return found
-            values = await compute()
-            await asyncio.gather(*map(self.put, keys, values))
+            await asyncio.gather(*put_all(values := await compute()))
             return values
         # Gathered commands mostly reach Redis in order, in one convoy. If not, work may be done twice.
-        leased, found = await asyncio.gather(store.lease(keys[0]), self._find(keys))
+        leased, found = await asyncio.gather(self.shared.lease(keys[0]), self._find(keys))
         if not leased:
             return found
-        renewal = asyncio.create_task(store.keep_renewing(keys[0]))
+        renewal = asyncio.create_task(self.shared.keep_renewing(keys[0]))
         values = []
         try:
             return found or (values := await compute())
         finally:
             renewal.cancel()
-            await asyncio.gather(*map(self.put, keys, values), store.release(keys[0]))
+            await asyncio.gather(*put_all(values), self.shared.release(keys[0]))
 
     async def _find(self, keys: Sequence[str]) -> Values | None:
-        """All of the values or none. Mostly they are missing, which one look tells."""
+        """The values up to the first that is missing. Mostly that is the first, which one look tells."""
         if (first := await self.get(keys[0])) is None:
             return None
-        found = [value for value in (first, *await self.get_each(keys[1:])) if value is not None]
-        return found if len(found) == len(keys) else None
+        later = takewhile(lambda value: value is not None, await self._fast.get_each(keys[1:]))
+        return [first, *(value for value in later if value is not None)]
 
 
-def open_cache(url: str | None, memory_bytes: int) -> Cache:
+def open_cache(url: str | None, memory_bytes: int, store: Store | None = None) -> Cache:
     """A cache in the Redis at `url`, which need not be up yet, or else in `memory_bytes` of this process."""
     if not url:
-        return Cache(MemoryStore(memory_bytes))
-    from batchwell_server.cache.redis import RedisStore  # Its client is slow to import.
+        return Cache(MemoryCache(memory_bytes), store)
+    from batchwell_server.cache.redis import RedisCache  # Its client is slow to import.
 
-    return Cache(RedisStore(url))
+    return Cache(RedisCache(url), store)

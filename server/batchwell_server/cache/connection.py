@@ -43,8 +43,9 @@ class Connection:
     def __init__(self, url: str) -> None:
         self._url = url
         self._address = _checked_address(url)
-        # The `maxmemory` of each primary, as last read. 0: none.
+        # The `maxmemory` of each primary (0: none), and how much of it the fullest uses, as last read.
         self.limits: list[int] = []
+        self.fullness = 0.0
         self._client: Client | None = None
         self._failure: tuple[str, Exception] | None = None
         self._tried, self._down, self._closed = threading.Event(), threading.Event(), threading.Event()
@@ -61,12 +62,19 @@ class Connection:
         result: Result | None = await self._threads.run(self._call, command, name)
         return result
 
+    @property
+    def is_up(self) -> bool:
+        return not self._down.is_set()
+
     def read_limits(self, client: Client) -> list[int]:
         with suppress(ResponseError):  # An ACL may forbid INFO.
             nodes: list[Any] = [client]
             if isinstance(client, RedisCluster):
                 nodes = [client.get_redis_connection(node) for node in client.get_primaries()]
-            self.limits = [node.info("memory").get("maxmemory", 0) for node in nodes]
+            memories = [node.info("memory") for node in nodes]
+            self.limits = [memory.get("maxmemory", 0) for memory in memories]
+            shares = (one["used_memory"] / one["maxmemory"] for one in memories if one.get("maxmemory"))
+            self.fullness = max(shares, default=0)
         return self.limits
 
     async def close(self) -> None:

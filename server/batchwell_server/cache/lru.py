@@ -1,7 +1,7 @@
 """A mapping of bounded weight that forgets what was used least recently."""
 
 from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Generic, TypeVar
 
 Value = TypeVar("Value")
@@ -17,10 +17,11 @@ class Lru(Generic[Value]):
     (False, 'second')
     """
 
-    def __init__(self, capacity: int) -> None:
+    def __init__(self, capacity: int, on_evict: Callable[[Value], None] = lambda _: None) -> None:
         self.capacity = capacity
+        self.weight = 0
+        self._on_evict = on_evict
         self._entries: OrderedDict[Hashable, tuple[Value, int]] = OrderedDict()
-        self._weight = 0
 
     def __contains__(self, key: Hashable) -> bool:
         return key in self._entries
@@ -32,10 +33,16 @@ class Lru(Generic[Value]):
     def put(self, key: Hashable, value: Value, weight: int) -> None:
         self.discard(key)
         self._entries[key] = value, weight
-        self._weight += weight
-        while self._weight > self.capacity and len(self._entries) > 1:
-            self.discard(next(iter(self._entries)))
+        self.weight += weight
+        self.shrink(max(self.capacity, weight))
+
+    def shrink(self, weight: int) -> None:
+        """Evict entries until the rest weigh no more than this."""
+        while self.weight > weight and self._entries:
+            key, (value, _) = next(iter(self._entries.items()))
+            self.discard(key)
+            self._on_evict(value)
 
     def discard(self, key: Hashable) -> None:
         if key in self._entries:
-            self._weight -= self._entries.pop(key)[1]
+            self.weight -= self._entries.pop(key)[1]

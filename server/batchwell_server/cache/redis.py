@@ -1,19 +1,23 @@
 """Values and leases as they lie in Redis.
 
-A value is 8 bytes of format, 8 of checksum over key and content, and the content. A lease is a key that
-expires. It only saves work, so it has no owner: renewing or deleting another replica's does no harm.
+Every value carries its format and a checksum (`store/framing.py`). A table is a hash of them by number.
+A lease is a key that expires. It only saves work, so it has no owner: renewing or deleting another replica's
+does no harm.
 """
 
 import asyncio
 import logging
 import math
+import time
 from collections.abc import Sequence
+from typing import Any
 
-import xxhash
 from redis import RedisCluster
 from redis.exceptions import ResponseError
 
 from batchwell_server.cache.connection import Client, Connection
+from batchwell_server.cache.room import Room
+from batchwell_server.store.framing import unwrap, wrap
 
 log = logging.getLogger(__name__)
 
@@ -21,25 +25,30 @@ log = logging.getLogger(__name__)
 LEASE_SECONDS = 1.5
 
 _LEASE_MILLISECONDS = int(LEASE_SECONDS * 1000)
-_FORMAT = b"bwell\0\0\1"
-_HEADER_BYTES = len(_FORMAT) + 8
 _LARGEST_VALUE = 32 << 20
 # Redis holds the answers to a pipeline in its own memory until they are read.
 _PIPELINED = 32
+_TABLE_BYTES_PER_COMMAND = 2 << 20
+_SECONDS_WITHOUT_TABLES = 60
 
 
-class RedisStore:
+class RedisCache:
     def __init__(self, url: str) -> None:
         self._connection = Connection(url)
+        self._room = Room(self._connection)
         self._refusing = False
+        self._no_tables_until = 0.0
 
     def __str__(self) -> str:
         return str(self._connection)
 
     async def get(self, key: str) -> memoryview | None:
         return await self._connection.call(
-            lambda client, name: _unwrap(name, client.get(name)), _value_name(key)
+            lambda client, name: unwrap(name, client.get(name)), _value_name(key)
         )
+
+    async def has(self, key: str) -> bool:
+        return await self._connection.call(lambda client, name: client.pttl(name), _value_name(key)) != -2
 
     async def get_each(self, keys: Sequence[str]) -> list[memoryview | None]:
         """In pipelines, but not in a cluster, where only a single command tells which node is away."""
@@ -51,23 +60,30 @@ class RedisStore:
                 some, pipeline = names[len(found) : len(found) + _PIPELINED], client.pipeline(False)
                 for name in some:
                     pipeline.get(name)
-                found += map(_unwrap, some, pipeline.execute(raise_on_error=False))
+                found += map(unwrap, some, pipeline.execute(raise_on_error=False))
             return found
 
         pipelined = await self._connection.call(read, names[0]) if names else None
         return pipelined or await asyncio.gather(*map(self.get, keys))
 
-    async def put(self, key: str, value: bytes, ttl: float | None) -> None:
+    async def put_batches(self, key: str, value: bytes, ttl: float) -> None:
+        await self.put(key, value, ttl, if_spare_room=True)
+
+    async def put(
+        self, key: str, value: bytes | memoryview, ttl: float | None, if_spare_room: bool = False
+    ) -> None:
         milliseconds = None if ttl is None else max(math.ceil(ttl * 1000), 1)
 
         def put(client: Client, name: str) -> bool | ResponseError | None:
+            self._room.update(client)
             # A value near `maxmemory` would evict every other.
-            limits = [limit // 4 for limit in self._connection.limits if limit]
-            if len(value) > min([_LARGEST_VALUE, *limits]):
+            too_large = len(value) > min(_LARGEST_VALUE, self._room.limit // 4 or _LARGEST_VALUE)
+            if too_large or (if_spare_room and not self._room.fits_batches(len(value))):
                 return None
+            self._room.count(len(value))
             try:
                 # The client sends a view as it is, and would copy bytes into its command.
-                return bool(client.set(name, memoryview(_header(name, value) + value), px=milliseconds))
+                return bool(client.set(name, memoryview(wrap(name, value)), px=milliseconds))
             except ResponseError as refusal:
                 return refusal
 
@@ -80,6 +96,50 @@ class RedisStore:
         elif outcome is True and self._refusing:
             self._refusing = False
             log.info("%s stores values again", self)
+
+    def takes_table(self, size: int) -> bool:
+        refused = time.monotonic() < self._no_tables_until
+        return self._connection.is_up and not refused and self._room.fits_window(size)
+
+    async def put_table(self, key: str, values: Sequence[bytes], ttl: float) -> bool:
+        """Gives whether all of them were stored."""
+
+        def put(client: Client, name: str) -> bool | ResponseError:
+            self._room.update(client)
+            self._room.count(size := sum(map(len, values)))
+            step = max(len(values) * _TABLE_BYTES_PER_COMMAND // size, 1)
+            try:
+                for start in range(0, len(values), step):
+                    numbered = enumerate(values[start : start + step], start)
+                    client.hset(name, mapping={at: wrap(f"{name}:{at}", value) for at, value in numbered})
+                    client.pexpire(name, math.ceil(ttl * 1000))
+            except ResponseError as refusal:
+                return refusal
+            return True
+
+        outcome = await self._connection.call(put, _value_name(key)) if values else True
+        if isinstance(outcome, ResponseError):
+            self._no_tables_until = time.monotonic() + _SECONDS_WITHOUT_TABLES
+            await self.delete(key)
+            log.warning(
+                "%s takes no window, so each replica builds its own: %s An ACL user needs +hset and +hmget.",
+                *(self, outcome),
+            )
+        return outcome is True
+
+    async def get_from_table(self, key: str, numbers: Sequence[int]) -> list[memoryview] | None:
+        """All of them or None."""
+
+        def get(client: Client, name: str) -> list[memoryview] | None:
+            stored: Any = client.hmget(name, numbers)
+            values = (unwrap(f"{name}:{at}", one) for at, one in zip(numbers, stored, strict=True))
+            found = [value for value in values if value is not None]
+            return found if len(found) == len(numbers) else None
+
+        return await self._connection.call(get, _value_name(key))
+
+    async def delete(self, key: str) -> None:
+        await self._connection.call(lambda client, name: client.delete(name), _value_name(key))
 
     async def lease(self, key: str) -> bool:
         """False only while another holds the lease: where Redis can't tell, everyone computes."""
@@ -112,17 +172,6 @@ class RedisStore:
 
     async def close(self) -> None:
         await self._connection.close()
-
-
-def _unwrap(name: str, stored: object) -> memoryview | None:
-    if not isinstance(stored, bytes):
-        return None
-    value = memoryview(stored)[_HEADER_BYTES:]
-    return value if stored.startswith(_header(name, value)) else None
-
-
-def _header(name: str, value: bytes | memoryview) -> bytes:
-    return _FORMAT + xxhash.xxh3_64_digest(value, seed=xxhash.xxh3_64_intdigest(name.encode()))
 
 
 def _value_name(key: str) -> str:

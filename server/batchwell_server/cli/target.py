@@ -73,6 +73,7 @@ def _make_target(
     **flags: Any,
 ) -> Target:
     # Here, so that the other commands don't wait for it.
+    from batchwell._releases import with_order
     from batchwell._spec import to_spec
 
     spec = to_spec(override(_read_file(files, flags["data"]) if files else {}, flags))
@@ -84,7 +85,7 @@ def _make_target(
         spec.batch_size = DEFAULT_BATCH_SIZE
     pem = {"ca": tls_ca, "cert": tls_cert, "key": tls_key}
     access = {"auth_token": auth_token, "tls": pem if any(pem.values()) else tls, "timeout": timeout}
-    return Target(spec=spec, address=server or None, access=access)
+    return Target(spec=with_order(spec), address=server or None, access=access)
 
 
 def _read_file(files: list[Path], data: list[str] | None) -> dict[str, Any]:

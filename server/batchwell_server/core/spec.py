@@ -66,6 +66,11 @@ class Spec:
     # What an unset field means. Clients have another default, which they send.
     order: str = "legacy"
 
+    @property
+    def is_legacy(self) -> bool:
+        """Whether every byte must be the first release's."""
+        return self.order == "legacy"
+
 
 def read_spec(message: spec_pb2.Spec) -> Spec:
     if message.ByteSize() > MAX_SPEC_BYTES:

@@ -52,6 +52,10 @@ class Tokens:
         """The same sequences, end to end, with nothing else in the columns."""
         return Tokens.of(self.lengths, **{name: self.flat(name) for name in self.columns})
 
+    def copy(self) -> "Tokens":
+        """As `compact`, and never a view."""
+        return Tokens.of(self.lengths, **{name: self.flat(name).copy() for name in self.columns})
+
     def with_columns(self, **columns: Array) -> "Tokens":
         """These sequences with new or replaced columns, given end to end."""
         kept = {name: self.flat(name) for name in self.columns if name not in columns}

@@ -1,7 +1,7 @@
 """Run awaitables side by side, and leave none behind."""
 
 import asyncio
-from collections.abc import Awaitable, Iterable
+from collections.abc import Awaitable, Coroutine, Iterable
 from typing import Any, TypeVar
 
 _Result = TypeVar("_Result")
@@ -15,6 +15,22 @@ async def gather(awaitables: Iterable[Awaitable[_Result]]) -> list[_Result]:
     finally:
         for future in futures:
             abandon(future)
+
+
+class Background:
+    """Tasks that nobody waits for."""
+
+    def __init__(self) -> None:
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    def start(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        self._tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    def cancel(self) -> None:
+        for task in self._tasks:
+            task.cancel()
 
 
 def abandon(future: asyncio.Future[Any]) -> None:

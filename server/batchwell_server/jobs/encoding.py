@@ -5,6 +5,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -46,13 +47,22 @@ def check_recipe(recipe: Recipe) -> None:
 
 
 def encode_chunks(recipe: Recipe, reading: Reading, wanted: Sequence[tuple[Extent, int]]) -> Encoded:
-    """The chunk of each extent that has the given index."""
+    """The chunk of each extent that has the given index, until one lies beyond its extent's end."""
     task, tokenizer = _task(recipe), _tokenizer(recipe.candidates_path)
     started = time.perf_counter()
-    chunks = [read_chunk(extent, index, reading) for extent, index in wanted]
+    chunks = [read_chunk(*wanted[0], reading)]
+    for (before, _), (extent, index) in pairwise(wanted):
+        if chunks[-1].last and extent == before:
+            break
+        chunks.append(read_chunk(extent, index, reading))
     read = time.perf_counter()
     tokenized = [
-        TokenizedChunk(task.encode(chunk, tokenizer) if len(chunk) else NO_EXAMPLES, chunk.counts, chunk.last)
+        TokenizedChunk(
+            task.encode(chunk, tokenizer) if len(chunk) else NO_EXAMPLES,
+            chunk.counts,
+            chunk.last,
+            chunk.progress,
+        )
         for chunk in chunks
     ]
     return Encoded(

@@ -58,9 +58,11 @@ def changed_entries(old: Mapping[str, str], new: Mapping[str, str]) -> list[str]
 
 
 def describe_changes(old: Mapping[str, str], new: Mapping[str, str]) -> str:
+    def show(fingerprint: Mapping[str, str], entry: str) -> str:
+        return fingerprint.get(entry, '"legacy"' if entry == "order" else "not set")
+
     return "; ".join(
-        f"{entry} was {old.get(entry, 'not set')} and is now {new.get(entry, 'not set')}"
-        for entry in changed_entries(old, new)
+        f"{entry} was {show(old, entry)} and is now {show(new, entry)}" for entry in changed_entries(old, new)
     )
 
 

@@ -1,44 +1,41 @@
 """A job: a spec, resolved against its files and its tokenizer as they are now."""
 
-import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-import batchwell_server
 from batchwell.v1.service_pb2 import Resolution
+from batchwell_server.cache.memo import Memo
 from batchwell_server.core.digests import digest
 from batchwell_server.core.spec import Source, Spec
+from batchwell_server.jobs import keys
 from batchwell_server.jobs.encoding import Recipe
 from batchwell_server.jobs.fingerprint import take_fingerprint
 from batchwell_server.jobs.tokenizers import LoadedTokenizer
 from batchwell_server.layouts import choose_layout
 from batchwell_server.layouts.layout import Layout
+from batchwell_server.orders import chunk_sizes
+from batchwell_server.orders.order import Order
 from batchwell_server.sources.chunk import Reading
-from batchwell_server.sources.extents import ChunkSizes, Listing
+from batchwell_server.sources.extents import ChunkSizes, Extent, Listing
 from batchwell_server.tasks import make_task
 from batchwell_server.tasks.task import Task
-from batchwell_server.windows.order import Order
+
+_KEPT_ORDERS = 2
 
 
-def _digest_code() -> str:
-    modules = sorted(Path(batchwell_server.__file__).parent.rglob("*.py"))
-    return hashlib.sha256(b"".join(module.read_bytes() for module in modules)).hexdigest()
-
-
-# It is in every cache key, so that what another release stored is a miss, whatever changed between them.
-_CODE_DIGEST = _digest_code()
-
-
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False)
 class JobSource:
-    order: Order
+    listing: Listing
     reading: Reading
-    # With a file's version and a range of it, this names a tokenized chunk.
-    chunks_key: str
-    # With a `WindowId`, this names a window.
+    # By `File.single_chunk`. The sizes of chunks matter only in the other files, so all orders share these.
+    reading_keys: dict[bool, str]
     windows_key: str
+    # By a cursor's salt and halvings.
+    orders: Memo[Order] = field(default_factory=lambda: Memo(_KEPT_ORDERS))
+
+    def extent_key(self, extent: Extent) -> str:
+        return keys.extent_key(self.reading_keys[extent.file.single_chunk], extent)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,40 +55,41 @@ class Job:
         return self.task.spec
 
 
+@dataclass(frozen=True)
+class OrderedSource:
+    """A source of a job, in the order that a position's cursor has it in."""
+
+    job: Job
+    source: JobSource
+    order: Order
+    # With a `WindowId`, this names a window.
+    key: str
+
+
 def make_job(spec: Spec, tokenizer: LoadedTokenizer, listings: Sequence[Listing]) -> Job:
     vocabulary = tokenizer.vocabulary
     task = make_task(spec, vocabulary)
     layout = choose_layout(task)
-    tokens_key = digest(
-        _CODE_DIGEST, vocabulary.content_digest, spec.task, task.token_settings(), task.fingerprint()
-    )
-    fingerprint = take_fingerprint(task, listings)
-    # Unlike the fingerprint, the keys hold every value whole, and the versions of the files.
-    rows_key = digest(tokens_key, replace(spec, batch_size=0), task.position_offset)
-    sources = [
-        _open_source(source, listing, task, tokens_key, rows_key)
-        for source, listing in zip(spec.sources, listings, strict=True)
-    ]
+    sources = [_open_source(*source, task) for source in zip(spec.sources, listings, strict=True)]
     files = [file for listing in listings for file in listing.files]
+    recipe_name = digest(keys.tokens_key(task), spec.options)
     return Job(
         task=task,
         layout=layout,
-        recipe=Recipe(digest(tokens_key, spec.options), replace(spec, sources=()), tokenizer.candidates_path),
+        recipe=Recipe(recipe_name, replace(spec, sources=()), tokenizer.candidates_path),
         tokenizer=tokenizer,
         sources=sources,
         resolution=Resolution(
-            fingerprint=fingerprint,
+            fingerprint=take_fingerprint(task, listings),
             vocab_size=vocabulary.size,
             files=len(files),
             bytes=sum(file.size for file in files),
         ),
-        key=digest(spec.batch_size, [source.windows_key for source in sources]),
+        key=digest(spec, [source.windows_key for source in sources]),
     )
 
 
-def _open_source(
-    source: Source, listing: Listing, task: Task[Any], tokens_key: str, rows_key: str
-) -> JobSource:
+def _open_source(source: Source, listing: Listing, task: Task[Any]) -> JobSource:
     reading = Reading(
         shapes=task.shapes,
         columns=source.columns,
@@ -100,11 +98,12 @@ def _open_source(
         split=source.split,
         validation_share=source.validation_share,
         on_error=task.spec.on_error,
-        sizes=ChunkSizes(listing.chunk_bytes),
+        sizes=chunk_sizes(task.spec, listing),
     )
+    unsized = replace(reading, sizes=ChunkSizes(0))
     return JobSource(
-        order=Order(listing, task.spec),
+        listing=listing,
         reading=reading,
-        chunks_key=digest(tokens_key, reading),
-        windows_key=digest(rows_key, source.name, listing.files),
+        reading_keys={False: keys.reading_key(task, reading), True: keys.reading_key(task, unsized)},
+        windows_key=keys.windows_key(task, source, listing),
     )

@@ -1,64 +1,145 @@
-"""The plans of runs, which all ranks of a job on this replica share."""
+"""The plans of a job's runs, which all its ranks on this replica share."""
 
 import time
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 from batchwell_server.cache.convoys import Convoys
 from batchwell_server.cache.memo import Memo
-from batchwell_server.jobs.concurrency import gather
-from batchwell_server.jobs.job import Job
-from batchwell_server.jobs.windows import SourceWindows, Windows
-from batchwell_server.steps.plan import Plan, plan_run, steps_a_run
+from batchwell_server.core.spec import Spec
+from batchwell_server.jobs.concurrency import Background, gather
+from batchwell_server.jobs.held import WindowKey
+from batchwell_server.jobs.job import OrderedSource
+from batchwell_server.jobs.prefetch import Goal, Prefetcher
+from batchwell_server.jobs.windows import IsSpread, Windows
+from batchwell_server.steps.plan import Plan, first_step_needs, plan_run, steps_per_run
 from batchwell_server.steps.position import load_position
 from batchwell_server.steps.walk import Walk
 
 
-class RunPlanner:
-    def __init__(self, windows: Windows, builders: Convoys, memory_bytes: int) -> None:
-        """`builders` turn the plans into messages."""
-        self._windows = windows
-        self._builders = builders
-        self._kept: Memo[Plan] = Memo(memory_bytes, lambda plan: plan.nbytes)
+@dataclass(eq=False)
+class SharedPlan:
+    plan: Plan
+    # The windows that no later run needs. They are released when every stream here has taken its rows.
+    used_up: list[WindowKey]
+    served: int = 0
+    released: bool = False
 
-    async def get(self, job: Job, start: bytes, world_size: int) -> Plan:
-        return await self._kept.get((job.key, start, world_size), lambda: self._plan(job, start, world_size))
 
-    async def _plan(self, job: Job, start: bytes, world_size: int) -> Plan:
-        position = load_position(start, len(job.sources))
-        step_rows = job.spec.batch_size * world_size
-        walks = await gather(
-            Walk.start(
-                index,
-                source.order,
-                SourceWindows(self._windows, job, source),
-                cursor,
-                step_rows=step_rows,
-                repeat=job.spec.repeat,
-            )
-            for index, (source, cursor) in enumerate(zip(job.sources, position.cursors, strict=True))
+@dataclass(frozen=True, kw_only=True)
+class Planning:
+    """What the planners of all jobs work with."""
+
+    windows: Windows
+    # The thread that turns plans into messages.
+    builders: Convoys
+    plans: Memo[SharedPlan]
+    background: Background
+
+
+class Planner:
+    """For one job on so many ranks. It loads the indexes that `plan_run` needs, and looks ahead."""
+
+    def __init__(self, planning: Planning, world_size: int) -> None:
+        self._planning = planning
+        self._windows = planning.windows
+        self._world_size = world_size
+        # The open streams of each rank.
+        self.streams: Counter[int] = Counter()
+        self.prefetcher = Prefetcher(planning.windows, planning.background)
+
+    async def get(self, sources: Sequence[OrderedSource], start: bytes) -> SharedPlan:
+        plans, key = self._planning.plans, (sources[0].job.key, self._world_size, start)
+        shared = await plans.get(key, lambda: self._plan(sources, start))
+        if shared.released and not all(map(self._windows.held.find, shared.used_up)):
+            # This stream is far behind the others, so it needs windows built ahead of its own.
+            plans.discard(key)
+            return await plans.get(key, lambda: self._plan(sources, start))
+        return shared
+
+    def note_served(self, shared: SharedPlan) -> None:
+        shared.served += 1
+        if shared.served >= self.streams.total():
+            shared.released = True
+            for key in shared.used_up:
+                self._windows.held.release(key)
+
+    async def _plan(self, sources: Sequence[OrderedSource], start: bytes) -> SharedPlan:
+        spec, position = sources[0].job.spec, load_position(start, len(sources))
+        step_rows = spec.batch_size * self._world_size
+        walks = [
+            Walk(number, source.order, cursor, step_rows=step_rows, repeat=spec.repeat)
+            for number, (source, cursor) in enumerate(zip(sources, position.cursors, strict=True))
+        ]
+        memory_per_byte = self._windows.held.capacity / sum(source.order.window_bytes for source in sources)
+        needs = first_step_needs(position, spec, self._world_size)
+        lacking = self._add_at_hand(sources, walks, needs)
+        await gather(self._wait_for(sources[n], walks[n], needs[n], memory_per_byte) for n in lacking)
+
+        run_steps = steps_per_run(spec, walks)
+        needs = _rows_per_source(spec, run_steps * step_rows)
+        if self._add_at_hand(sources, walks, needs):
+            await self._let_windows_catch_up()
+            self._add_at_hand(sources, walks, needs)
+        plan = plan_run(position, walks, spec, self._world_size, run_steps)
+
+        used_up = []
+        for source, walk, rows in zip(sources, walks, needs, strict=True):
+            passed = walk.passed if plan.end else [*walk.passed, walk.cursor.at]
+            used_up += [WindowKey(source.key, at) for at in passed]
+            self._look_ahead(source, walk, rows, memory_per_byte)
+        return SharedPlan(plan, used_up)
+
+    def _add_at_hand(
+        self, sources: Sequence[OrderedSource], walks: list[Walk], needs: list[int]
+    ) -> list[int]:
+        """Give the walks the windows for so many rows, without waiting. Gives those that still lack one."""
+        lacking = []
+        for source, walk, rows in zip(sources, walks, needs, strict=True):
+            while at := walk.missing(rows):
+                if (index := self._windows.find(source, at)) is None:
+                    lacking.append(walk.source)
+                    break
+                walk.add(index)
+        return lacking
+
+    async def _wait_for(self, source: OrderedSource, walk: Walk, rows: int, memory_per_byte: float) -> None:
+        while at := walk.missing(rows):
+            if walk.windows and len(self.streams) < self._world_size:
+                self._look_ahead(source, walk, rows, memory_per_byte)  # A step may need many.
+            walk.add(await self._windows.index(source, at, self._spread_test()))
+
+    def _look_ahead(self, source: OrderedSource, walk: Walk, rows: int, memory_per_byte: float) -> None:
+        goal = Goal(
+            open_at=walk.cursor.at,
+            open_window=walk.windows[0] if walk.windows else None,
+            rows=rows,
+            # About one for each replica, so that all have work.
+            windows=-(-self._world_size // max(len(self.streams), 1)) if self._windows.can_share else 1,
+            memory_bytes=int(memory_per_byte * source.order.window_bytes),
+            is_spread=self._spread_test(),
         )
-        needs = _rows_a_run(job, walks, step_rows)
-        if any(map(Walk.would_wait, walks, needs)):
-            await self._let_windows_catch_up(job)
-        plan = await plan_run(position, walks, job.spec, world_size)
-        for source, walk, rows in zip(job.sources, walks, needs, strict=True):
-            for at in walk.passed if plan.end else [*walk.passed, walk.cursor.at]:
-                self._windows.release(source, at)
-            self._windows.build_ahead(job, source, walk, rows)
-        return plan
+        self.prefetcher.aim(source, goal)
 
-    async def _let_windows_catch_up(self, job: Job) -> None:
+    async def _let_windows_catch_up(self) -> None:
         """Wait for the messages that are being built, and then at most as long again for the job's windows.
 
         An idle replica waits for nothing. A busy one would otherwise find no window built, so its runs would
         be short, and their many messages would keep it busy.
         """
         started = time.monotonic()
-        await self._builders.drain()
-        await self._windows.await_ahead(job, seconds=time.monotonic() - started)
+        await self._planning.builders.drain()
+        await self.prefetcher.wait(seconds=time.monotonic() - started)
+
+    def _spread_test(self) -> IsSpread:
+        """Ranks that have come since count, but not that some have left, as all do at an epoch's end."""
+        streams, world_size = self.streams, self._world_size
+        was_spread = len(streams) < world_size
+        return lambda: was_spread and len(streams) < world_size
 
 
-def _rows_a_run(job: Job, walks: list[Walk], step_rows: int) -> list[int]:
-    """About how many rows a whole run takes from each source."""
-    weights = [source.weight for source in job.spec.sources]
-    rows, total = steps_a_run(job.spec, walks) * step_rows, sum(weights)
-    return [int(weight / total * rows) for weight in weights]
+def _rows_per_source(spec: Spec, rows: int) -> list[int]:
+    """At least as many as so many rows of the mixture take from each."""
+    total = sum(source.weight for source in spec.sources)
+    return [min(int(source.weight / total * rows) + 2, rows) for source in spec.sources]

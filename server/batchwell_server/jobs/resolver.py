@@ -10,11 +10,11 @@ from batchwell_server.jobs.encoding import check_recipe
 from batchwell_server.jobs.job import Job, make_job
 from batchwell_server.jobs.metrics import timed
 from batchwell_server.jobs.tokenizers import LoadedTokenizer, Tokenizers
+from batchwell_server.orders.order import chunk_bytes_for
 from batchwell_server.sources.extents import Listing
 from batchwell_server.sources.listing import list_source
 from batchwell_server.sources.roots import DataRoots
 from batchwell_server.tasks import TASKS
-from batchwell_server.windows.order import chunk_bytes_for
 from batchwell_server.workers.pool import WorkerPool
 
 _KEPT_CHECKS = 1024

@@ -6,12 +6,13 @@ from msgspec.structs import replace
 
 from batchwell.errors import DataError, SpecError
 from batchwell.v1.service_pb2 import Resume
-from batchwell_server.core.spec import SOURCE_KEYWORDS
+from batchwell_server.core.spec import SOURCE_KEYWORDS, Spec
 from batchwell_server.jobs.fingerprint import changed_entries, describe_changes, entry_of, source_names
-from batchwell_server.steps.position import Cursor, Position, dump_position, load_position
+from batchwell_server.orders.order import WindowId
+from batchwell_server.steps.position import Position, dump_position, load_position, start_of
 
 # What changes which records a window holds, as a source's own keywords do.
-_ORDER_ENTRIES = {"order version", "seed", "shuffle", "shuffle_window"}
+_ORDER_ENTRIES = {"order", "order version", "seed", "shuffle", "shuffle_window"}
 # What leaves every row of a window as it was. Any other entry may change them.
 _HARMLESS_ENTRIES = {
     "dense_mask",
@@ -35,7 +36,7 @@ def check_unchanged(old: Mapping[str, str], new: Mapping[str, str]) -> None:
         )
 
 
-def carry_over(resume: Resume, new: Mapping[str, str]) -> tuple[bytes, list[str]]:
+def carry_over(resume: Resume, spec: Spec, new: Mapping[str, str]) -> tuple[bytes, list[str]]:
     """The position to go on from, and a warning for each source that loses some of its own."""
     old = resume.fingerprint
     changed = set(changed_entries(old, new))
@@ -49,30 +50,32 @@ def carry_over(resume: Resume, new: Mapping[str, str]) -> tuple[bytes, list[str]
     position = load_position(resume.position, len(source_names(old)))
     if not resume.allow_changes:
         return resume.position, []
-    position, warnings = _adapt(position, old, new)
-    return dump_position(position), warnings
+    position, warnings = _adapt(position, spec, old, new)
+    return dump_position(position, spec), warnings
 
 
-def _adapt(position: Position, old: Mapping[str, str], new: Mapping[str, str]) -> tuple[Position, list[str]]:
+def _adapt(
+    position: Position, spec: Spec, old: Mapping[str, str], new: Mapping[str, str]
+) -> tuple[Position, list[str]]:
     changed, old_names, names = set(changed_entries(old, new)), source_names(old), source_names(new)
     weights = {entry_of("weight", name) for name in (*old_names, *names)}
     of_sources = {entry_of(keyword, name) for keyword in SOURCE_KEYWORDS for name in (*old_names, *names)}
     new_rows = changed - _HARMLESS_ENTRIES - weights - of_sources
     unclaimed = dict(zip(old_names, position.cursors, strict=True))
     cursors, warnings = [], []
-    for name in names:
+    for name, fresh in zip(names, start_of(0, spec).cursors, strict=True):
         # A source that is read as before under another name has only been renamed.
         twins = (was for was in unclaimed if was not in names and not _differences(old, was, new, name))
         if (was := name if name in unclaimed else next(twins, None)) is None:
-            cursors.append(Cursor())
+            cursors.append(fresh)
             continue
         cursor = unclaimed.pop(was)
         if causes := (changed & _ORDER_ENTRIES) | _differences(old, was, new, name):
             warnings.append(f'The source "{name}" starts its epoch again: {_list(causes)} changed.')
-            cursor = Cursor(cursor.epoch)
+            cursor = fresh.at_start_of(WindowId(cursor.epoch))
         elif new_rows:
             warnings.append(f'The source "{name}" starts its window again: {_list(new_rows)} changed.')
-            cursor = Cursor(cursor.epoch, cursor.group, cursor.window)
+            cursor = cursor.at_start_of(cursor.at)
         cursors.append(replace(cursor, digest=0))
     warnings += [f'The source "{name}" is gone, and its position with it.' for name in unclaimed]
     # New shares count from here, so that no source has arrears to make up.

@@ -1,19 +1,23 @@
-"""The second cache layer: a rank's runs, as the bytes that go on the wire."""
+"""A rank's runs, as the bytes that go on the wire: from the cache, or else built from a plan."""
 
 import asyncio
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable, Sequence
 from dataclasses import dataclass
+from weakref import WeakValueDictionary
 
 from batchwell_server.batches.finished import FinishedRun, dump_run, load_run
 from batchwell_server.batches.run import build_run
 from batchwell_server.cache.cache import Cache
 from batchwell_server.cache.convoys import Convoys
+from batchwell_server.cache.memo import Memo
 from batchwell_server.core.digests import digest
 from batchwell_server.jobs import metrics
-from batchwell_server.jobs.concurrency import abandon
-from batchwell_server.jobs.job import Job
-from batchwell_server.jobs.planner import RunPlanner
+from batchwell_server.jobs.concurrency import Background, abandon
+from batchwell_server.jobs.job import Job, OrderedSource
+from batchwell_server.jobs.planner import Planner, Planning
 from batchwell_server.jobs.windows import Windows
+from batchwell_server.layouts.layout import Rows
+from batchwell_server.steps.plan import Plan
 
 # A run is of use again only to a job that repeats or resumes, and is quick to build from cached chunks.
 _TIME_TO_LIVE = 3600
@@ -29,6 +33,8 @@ _LOOK_EVERY = 8
 @dataclass
 class _Stream:
     job: Job
+    sources: Sequence[OrderedSource]
+    planner: Planner
     world_size: int
     rank: int
     # How many of its latest runs in a row were built and not found.
@@ -41,22 +47,32 @@ class _Stream:
 
 
 class Runs:
-    """Each rank's message is found in the cache, or built from the plan for all ranks."""
-
     def __init__(self, cache: Cache, windows: Windows, memory_bytes: int) -> None:
+        """`memory_bytes` is for plans."""
         self._cache = cache
+        self._windows = windows
         self._streams = 0
-        self._storing: set[asyncio.Task[None]] = set()
+        self._background = Background()
         self._store_turns = asyncio.Semaphore(_STORING)
         # A run is many small array operations, so a second thread would only wait for the interpreter.
         self._threads = Convoys("run", threads=1, size=_CONVOY_SIZE)
-        self._planner = RunPlanner(windows, self._threads, memory_bytes)
+        self._planning = Planning(
+            windows=windows,
+            builders=self._threads,
+            plans=Memo(memory_bytes, lambda shared: shared.plan.nbytes),
+            background=self._background,
+        )
+        self._planners: WeakValueDictionary[tuple[str, int], Planner] = WeakValueDictionary()
 
-    async def stream(self, job: Job, start: bytes, world_size: int, rank: int) -> AsyncGenerator[bytes]:
+    async def stream(
+        self, sources: Sequence[OrderedSource], start: bytes, world_size: int, rank: int
+    ) -> AsyncGenerator[bytes]:
         """Serialized `StreamBatchesResponse`s. The next one is fetched while this one is sent."""
-        stream = _Stream(job, world_size, rank)
-        coming = None
+        job = sources[0].job
+        planner = self._planners.setdefault((job.key, world_size), Planner(self._planning, world_size))
+        stream, coming = _Stream(job, sources, planner, world_size, rank), None
         self._streams += 1
+        planner.streams[rank] += 1
         try:
             while start:
                 message, start, tokens, pads = await (coming or self._get(stream, start))
@@ -68,12 +84,16 @@ class Runs:
                 yield message
         finally:
             self._streams -= 1
+            planner.streams[rank] -= 1
+            if not planner.streams[rank]:
+                del planner.streams[rank]
             if coming:
                 abandon(coming)
+            if start and not planner.streams:  # The job has stopped, and not just its epoch.
+                planner.prefetcher.cancel()
 
     def close(self) -> None:
-        for storing in self._storing:
-            storing.cancel()
+        self._background.cancel()
         self._threads.close()
 
     async def _get(self, stream: _Stream, start: bytes) -> FinishedRun:
@@ -84,15 +104,18 @@ class Runs:
         metrics.CACHE_REQUESTS.labels("runs", "miss" if found is None else "hit").inc()
         if found is not None:
             return load_run(found)
-        plan = await self._planner.get(stream.job, start, stream.world_size)
-        listings = [source.order.listing for source in stream.job.sources]
-        build = metrics.timed("batch", build_run)
-        run = await self._threads.run(build, plan, stream.rank, stream.job.task, listings)
+        shared = await stream.planner.get(stream.sources, start)
+        plan = shared.plan
+        wanted = [(*plan.windows[number], rows) for number, rows in plan.rows_of(stream.rank).items()]
+        makers = await self._windows.rows([(stream.sources[n], index, rows) for n, index, rows in wanted])
+        stream.planner.note_served(shared)
+        run = await self._threads.run(metrics.timed("batch", _build), plan, stream.rank, makers, stream.job)
         await self._store_turns.acquire()
-        self._storing.add(storing := asyncio.create_task(self._cache.put(key, dump_run(run), _TIME_TO_LIVE)))
-        storing.add_done_callback(self._stored)
+        storing = self._background.start(self._cache.put_batches(key, dump_run(run), _TIME_TO_LIVE))
+        storing.add_done_callback(lambda _: self._store_turns.release())
         return run
 
-    def _stored(self, storing: asyncio.Task[None]) -> None:
-        self._storing.remove(storing)
-        self._store_turns.release()
+
+def _build(plan: Plan, rank: int, makers: Sequence[Callable[[], Rows]], job: Job) -> FinishedRun:
+    listings = [source.listing for source in job.sources]
+    return build_run(plan, rank, [make() for make in makers], job.task, listings)

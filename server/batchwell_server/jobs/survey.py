@@ -2,41 +2,53 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import AsyncGenerator, Hashable
+from collections.abc import AsyncGenerator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import aclosing
 from weakref import WeakValueDictionary
 
 import numpy as np
 
 from batchwell.v1.service_pb2 import SurveyRequest, SurveyResponse
 from batchwell_server.batches.totals import EpochTotals
+from batchwell_server.cache.cache import Cache
 from batchwell_server.cache.memo import Memo
+from batchwell_server.core.digests import digest
 from batchwell_server.jobs.chunks import Chunks
 from batchwell_server.jobs.concurrency import abandon
+from batchwell_server.jobs.indexing import Indexer
 from batchwell_server.jobs.job import Job
 from batchwell_server.layouts import layouts_for
+from batchwell_server.orders.order import Order, WindowId
+from batchwell_server.steps.position import start_of
 from batchwell_server.windows.content import Content
-from batchwell_server.windows.order import WindowId
 from batchwell_server.windows.window import build_window
 
 # Windows that are being surveyed at once, over all jobs.
 _AT_ONCE = 4
 _THREADS = 2
+# Where the order "global" has to index first, that is about this much of the work.
+_INDEXING_SHARE = 0.8
 
 
 class Surveys:
     """Every rank of a job asks for the same survey, so those that overlap share one pass."""
 
-    def __init__(self, chunks: Chunks) -> None:
+    def __init__(self, cache: Cache, chunks: Chunks, indexer: Indexer) -> None:
+        self._cache = cache
+        self._indexer = indexer
         self._chunks = chunks
         self._passes: Memo[SurveyResponse] = Memo(0)
-        self._next_reports = WeakValueDictionary[Hashable, asyncio.Future[SurveyResponse]]()
+        self._next_reports = WeakValueDictionary[str, asyncio.Future[SurveyResponse]]()
         self._turns = asyncio.Semaphore(_AT_ONCE)
         self._threads = ThreadPoolExecutor(_THREADS, "survey")
 
     async def reports(self, job: Job, request: SurveyRequest) -> AsyncGenerator[SurveyResponse]:
         """The totals as they grow, and then the exact ones. Other callers get the same objects."""
-        key = (job.key, request.world_size, request.epoch, request.compare_layouts)
+        key = f"survey:{digest(job.key, request.world_size, request.epoch, request.compare_layouts)}"
+        if request.totals_only and (known := (await self._cache.get_each([key]))[0]) is not None:
+            yield SurveyResponse.FromString(bytes(known))
+            return
         result = asyncio.ensure_future(self._passes.get(key, lambda: self._pass(key, job, request)))
         try:
             while not result.done():
@@ -51,19 +63,30 @@ class Surveys:
     def close(self) -> None:
         self._threads.shutdown(cancel_futures=True)
 
-    async def _pass(self, key: Hashable, job: Job, request: SurveyRequest) -> SurveyResponse:
-        tally, loop = _Tally(job, request), asyncio.get_running_loop()
-        for index, source in enumerate(job.sources):
-            at = WindowId(request.epoch)
+    async def _pass(self, key: str, job: Job, request: SurveyRequest) -> SurveyResponse:
+        tally, loop, indexed = _Tally(job, request), asyncio.get_running_loop(), 0.0
+
+        def report(progress: float) -> None:
+            if waiting := self._next_reports.pop(key, None):
+                waiting.set_result(tally.report(progress))
+
+        self._cache.check_store_again()
+        async with aclosing(self._indexer.index(job)) as indexing:
+            async for progress in indexing:
+                report(indexed := progress * _INDEXING_SHARE)
+        cursors = start_of(request.epoch, job.spec).cursors
+        for number, (source, cursor) in enumerate(zip(job.sources, cursors, strict=True)):
+            order, at = (await self._indexer.open(job, source, cursor)).order, cursor.at
             while at.epoch == request.epoch:
                 async with self._turns:
-                    content = await self._chunks.load(job, source, at)
-                    await loop.run_in_executor(self._threads, tally.add, content, source.order.key(at))
-                at = source.order.after(at, content.ends_group)
-                if at.epoch == request.epoch and (report := self._next_reports.pop(key, None)):
-                    report.set_result(tally.report((index + source.order.progress(at)) / len(job.sources)))
+                    picks = await loop.run_in_executor(self._threads, order.picks, at)
+                    content = await self._chunks.load(job, source, picks)
+                    at = await loop.run_in_executor(self._threads, tally.add, content, order, at)
+                if at.epoch == request.epoch:
+                    report(indexed + (1 - indexed) * (number + order.progress(at)) / len(job.sources))
             tally.end_source()
-        return tally.report(1)
+        await self._cache.put(key, (totals := tally.report(1)).SerializeToString())
+        return totals
 
 
 class _Tally:
@@ -78,15 +101,17 @@ class _Tally:
         self._lengths: Counter[int] = Counter()
         self._cache_bytes = 0
 
-    def add(self, content: Content, key: int) -> None:
+    def add(self, content: Content, order: Order, at: WindowId) -> WindowId:
+        """Gives the next window."""
         self._cache_bytes += content.stored_bytes
         for totals in self._totals.values():
-            window = build_window(content, self._task, totals.layout, key)
+            window = build_window(content, self._task, totals.layout, order, at)
             totals.add(window)
             if totals is self._own:
-                self._counts.update(window.counts)
+                self._counts.update(window.index.facts.counts)
                 lengths, examples = np.unique(window.example_lengths, return_counts=True)
                 self._lengths.update(dict(zip(lengths.tolist(), examples.tolist(), strict=True)))
+        return window.index.facts.following
 
     def end_source(self) -> None:
         for totals in self._totals.values():

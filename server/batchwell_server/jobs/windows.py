@@ -1,114 +1,191 @@
-"""The windows that this replica holds in memory, which all ranks of a job share."""
+"""Get a window's index, and some of its rows.
+
+A replica that serves all ranks of a job builds every window, and keeps it to itself. Where the ranks are
+spread, whoever takes a window's lease builds it and puts it into Redis. The others fetch its index, and later
+only the rows of their own ranks. Whatever is not found there is built again.
+"""
 
 import asyncio
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from dataclasses import dataclass
-from weakref import WeakKeyDictionary, WeakValueDictionary
+from dataclasses import replace
+from functools import partial
+from typing import TypeVar
+from weakref import WeakValueDictionary
 
+from batchwell_server.cache.cache import Cache, pauses
+from batchwell_server.cache.lru import Lru
 from batchwell_server.cache.memo import Memo
+from batchwell_server.core.arrays import Ints
+from batchwell_server.core.digests import digest
+from batchwell_server.jobs import metrics
 from batchwell_server.jobs.chunks import Chunks
-from batchwell_server.jobs.job import Job, JobSource
-from batchwell_server.jobs.metrics import timed
-from batchwell_server.steps.walk import Walk
+from batchwell_server.jobs.concurrency import Background, gather
+from batchwell_server.jobs.held import HeldWindow, HeldWindows, WindowKey
+from batchwell_server.jobs.job import OrderedSource
+from batchwell_server.layouts.layout import Rows
+from batchwell_server.orders.order import WindowId
 from batchwell_server.windows.content import Content
-from batchwell_server.windows.order import WindowId
-from batchwell_server.windows.window import Window, build_window
+from batchwell_server.windows.index import WindowIndex, dump_index, load_index
+from batchwell_server.windows.payload import dump_rows, load_rows
+from batchwell_server.windows.window import build_window
 
 # Windows on their way take memory too. One job gets only some of the turns, so it can't hold up the rest.
 _BUILDING = 8
-_BUILDING_A_JOB = 3
-_BUILDING_AHEAD = 4
+_BUILDING_PER_JOB = 3
 _THREADS = 2
+_KEPT_HELPED = 1024
+# Its builder deletes a window from Redis when it is used up. This is for one whose builder is gone.
+_TIME_TO_LIVE = 900
 
-_Key = tuple[str, WindowId]
+Result = TypeVar("Result")
+# Whether other replicas serve ranks of the job, as far as this one can tell just now.
+IsSpread = Callable[[], bool]
 
 
 class Windows:
-    def __init__(self, chunks: Chunks, memory_bytes: int) -> None:
+    def __init__(self, cache: Cache, chunks: Chunks, memory_bytes: int) -> None:
+        self._cache = cache
         self._chunks = chunks
-        self._kept: Memo[Window] = Memo(memory_bytes, self._weigh)
-        # A source that is one window has the same content in every epoch. It lives as long as a window of it.
+        self.held = HeldWindows(memory_bytes, self._withdraw)
+        self._attempts: Memo[HeldWindow | None] = Memo(0)
+        self._builds: Memo[HeldWindow] = Memo(0)
+        self._helped: Lru[None] = Lru(_KEPT_HELPED)
         self._contents: WeakValueDictionary[str, Content] = WeakValueDictionary()
-        self._made_of: WeakKeyDictionary[Window, Content] = WeakKeyDictionary()
-        # A window that is no longer kept is still found while a plan holds it.
-        self._alive: WeakValueDictionary[_Key, Window] = WeakValueDictionary()
-        self._ahead: dict[_Key, asyncio.Task[Window]] = {}
-        # What was built ahead of each window. Where memory is short, it would be built and evicted for ever.
-        self._tried: WeakKeyDictionary[Window, set[WindowId]] = WeakKeyDictionary()
         self._turns = asyncio.Semaphore(_BUILDING)
         self._job_turns: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
         self._threads = ThreadPoolExecutor(_THREADS, "window")
+        self._background = Background()
 
-    async def load(self, job: Job, source: JobSource, at: WindowId) -> Window:
-        return await self._kept.get((source.windows_key, at), lambda: self._build(job, source, at))
+    @property
+    def can_share(self) -> bool:
+        return bool(self._cache.shared and self._cache.shared.takes_table(0))
 
-    def find(self, source: JobSource, at: WindowId) -> Window | None:
-        return self._alive.get((source.windows_key, at))
+    def find(self, source: OrderedSource, at: WindowId) -> WindowIndex | None:
+        """The index, if it is at hand."""
+        held = self.held.find(WindowKey(source.key, at))
+        return held.index if held else None
 
-    def release(self, source: JobSource, at: WindowId) -> None:
-        """A stream has passed it. Ranks that lag behind find its plans, so its memory can serve the next."""
-        self._kept.discard((source.windows_key, at))
+    async def index(self, source: OrderedSource, at: WindowId, is_spread: IsSpread) -> WindowIndex:
+        waits = pauses()
+        while (index := await self.try_index(source, at, is_spread)) is None:
+            await asyncio.sleep(next(waits))
+        return index
 
-    def build_ahead(self, job: Job, source: JobSource, walk: Walk, rows: int) -> None:
-        """One by one, the windows for the walk's next `rows`. The stream meets any error in its turn."""
-        at, tried = walk.next_to_build(rows), self._tried.setdefault(walk.window, set())
-        if at is None or at in tried or len(self._ahead) >= _BUILDING_AHEAD:
-            return
-        if (key := (source.windows_key, at)) in self._ahead:
-            return
+    async def try_index(self, source: OrderedSource, at: WindowId, is_spread: IsSpread) -> WindowIndex | None:
+        """None while another replica is building the window."""
+        key = WindowKey(source.key, at)
+        held = self.held.find(key) or await self._attempts.get(
+            key, lambda: self._attempt(source, at, is_spread)
+        )
+        return held.index if held else None
 
-        def go_on(task: asyncio.Task[Window]) -> None:
-            del self._ahead[key]
-            if not task.cancelled() and not task.exception():
-                self.build_ahead(job, source, walk, rows)
-
-        tried.add(at)
-        self._ahead[key] = asyncio.create_task(self.load(job, source, at))
-        self._ahead[key].add_done_callback(go_on)
-
-    async def await_ahead(self, job: Job, seconds: float) -> None:
-        """Until no window of the job is being built ahead, or for `seconds`."""
-        keys = {source.windows_key for source in job.sources}
-        with suppress(TimeoutError):
-            async with asyncio.timeout(seconds):
-                while tasks := [task for (key, _), task in self._ahead.items() if key in keys]:
-                    await asyncio.wait(tasks)
+    async def rows(
+        self, wanted: Sequence[tuple[OrderedSource, WindowIndex, Ints]]
+    ) -> list[Callable[[], Rows]]:
+        """For these rows of each window, a function that gives them. Call it in a thread."""
+        held = [self._held_rows(source, index) for source, index, _ in wanted]
+        elsewhere = [number for number, rows in enumerate(held) if rows is None]
+        fetched = dict(zip(elsewhere, await gather(self._fetch(*wanted[n]) for n in elsewhere), strict=True))
+        makers = [partial(rows.take, wanted[n][2]) if rows else fetched[n] for n, rows in enumerate(held)]
+        if all(makers):
+            return list(filter(None, makers))
+        # Memory may be short, so no whole window stays in it for the sake of these few rows.
+        found = [make().compact() if make else None for make in makers]
+        del held, makers
+        for number, (source, index, rows) in enumerate(wanted):
+            if found[number] is None:
+                self.held.note_lost()
+                built = await self._build(source, index.facts.at)
+                assert built.rows and built.index.facts.digest == index.facts.digest
+                found[number] = built.rows.take(rows).compact()
+        return [rows.compact for rows in found if rows]
 
     def close(self) -> None:
-        for task in self._ahead.values():
-            task.cancel()
+        self._background.cancel()
         self._threads.shutdown(cancel_futures=True)
 
-    async def _build(self, job: Job, source: JobSource, at: WindowId) -> Window:
-        if (window := self.find(source, at)) is not None:
-            return window
-        job_turns = self._job_turns.setdefault(job.key, asyncio.Semaphore(_BUILDING_A_JOB))
+    def _held_rows(self, source: OrderedSource, index: WindowIndex) -> Rows | None:
+        held = self.held.find(WindowKey(source.key, index.facts.at))
+        return held.rows if held else None
+
+    async def _fetch(
+        self, source: OrderedSource, index: WindowIndex, rows: Ints
+    ) -> Callable[[], Rows] | None:
+        name = f"rows:{digest(WindowKey(source.key, index.facts.at))}"
+        stored = await self._cache.shared.get_from_table(name, rows.tolist()) if self._cache.shared else None
+        return partial(load_rows, stored, index.facts.schema) if stored else None
+
+    async def _attempt(self, source: OrderedSource, at: WindowId, is_spread: IsSpread) -> HeldWindow | None:
+        # As tokens, text takes about half of its bytes.
+        redis, size = self._cache.shared, source.order.window_bytes // 2
+        if not (redis and is_spread() and redis.takes_table(size)):
+            return await self._build(source, at)
+        key, built = WindowKey(source.key, at), None
+
+        async def build_and_publish() -> list[bytes]:
+            nonlocal built
+            built = await self._build(source, at)
+            assert built.rows
+            # The ranks of a new job come one by one, and by now all may be here.
+            if not is_spread():
+                return []
+            rows = await self._in_thread(dump_rows, built.rows)
+            self.held.add(replace(built, published=True))
+            stored = await redis.put_table(f"rows:{digest(key)}", rows, _TIME_TO_LIVE)
+            return [dump_index(built.index)] if stored else []
+
+        names = [f"index:{digest(key)}"]
+        values = await self._cache.get_or_compute(names, build_and_publish, wait=False, ttl=_TIME_TO_LIVE)
+        if built:
+            return built
+        if not values:
+            await self._help(source, key)
+            return None
+        metrics.CACHE_REQUESTS.labels("windows", "hit").inc()
+        # Its rows may have been built here meanwhile.
+        held = self.held.find(key) or HeldWindow(key=key, index=load_index(values[0], source.job.layout))
+        self.held.add(held)
+        return held
+
+    async def _help(self, source: OrderedSource, key: WindowKey) -> None:
+        """Where the window after this one can't be named yet, there is nothing better to do than to help."""
+        if key not in self._helped:
+            self._helped.put(key, None, weight=1)
+            if source.order.predict(key.at) is None:
+                picks = await self._in_thread(source.order.picks, key.at)
+                await self._chunks.help_with(source.job, source.source, picks)
+
+    async def _build(self, source: OrderedSource, at: WindowId) -> HeldWindow:
+        key = WindowKey(source.key, at)
+        if (held := self.held.find(key)) and held.rows:
+            return held
+        return await self._builds.get(key, lambda: self._build_now(source, key))
+
+    async def _build_now(self, source: OrderedSource, key: WindowKey) -> HeldWindow:
+        job, order, at = source.job, source.order, key.at
+        job_turns = self._job_turns.setdefault(job.key, asyncio.Semaphore(_BUILDING_PER_JOB))
         async with job_turns, self._turns:
-            known = self._contents.get(source.windows_key) if at == WindowId(at.epoch) else None
-            content = known or await self._chunks.load(job, source, at)
-            arguments = (content, job.task, job.layout, source.order.key(at))
-            loop = asyncio.get_running_loop()
-            built = await loop.run_in_executor(self._threads, timed("window", build_window), *arguments)
-        self._alive[source.windows_key, at] = built
-        if source.order.groups == 1 and at.window == 0 and content.ends_group:
-            self._contents[source.windows_key] = self._made_of[built] = content
-        return built
+            is_first = at == WindowId(at.epoch)
+            content = self._contents.get(source.key) if is_first else None
+            content = content or await self._chunks.load(
+                job, source.source, await self._in_thread(order.picks, at)
+            )
+            window = await self._in_thread(build_window, content, job.task, job.layout, order, at)
+        metrics.CACHE_REQUESTS.labels("windows", "miss").inc()
+        if is_whole_source := is_first and window.index.facts.following.epoch > at.epoch:
+            self._contents[source.key] = content
+        held = HeldWindow(
+            key=key, index=window.index, rows=window.rows, content=content if is_whole_source else None
+        )
+        self.held.add(held)
+        return held
 
-    def _weigh(self, window: Window) -> int:
-        return window.nbytes + (self._made_of[window].examples.nbytes if window in self._made_of else 0)
+    async def _in_thread(self, function: Callable[..., Result], *args: object) -> Result:
+        timed = metrics.timed("window", function)
+        return await asyncio.get_running_loop().run_in_executor(self._threads, timed, *args)
 
-
-@dataclass(frozen=True)
-class SourceWindows:
-    """A walk's `Supply`."""
-
-    windows: Windows
-    job: Job
-    source: JobSource
-
-    async def load(self, at: WindowId) -> Window:
-        return await self.windows.load(self.job, self.source, at)
-
-    def find(self, at: WindowId) -> Window | None:
-        return self.windows.find(self.source, at)
+    def _withdraw(self, window: HeldWindow) -> None:
+        if window.published and self._cache.shared:
+            for kind in ("index", "rows"):
+                self._background.start(self._cache.shared.delete(f"{kind}:{digest(window.key)}"))

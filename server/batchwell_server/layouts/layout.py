@@ -26,6 +26,10 @@ class Rows:
         sizes = self.sizes[which]
         return Rows(self.examples.take(indices_of(self.starts[which], sizes)), sizes)
 
+    def compact(self) -> "Rows":
+        """The same rows, which no longer keep the tokens of any others in memory."""
+        return Rows(self.examples.with_parts(*(part.copy() for part in self.examples.parts)), self.sizes)
+
 
 def one_a_row(examples: Examples, max_length: int) -> Rows:
     return Rows(examples, np.ones(len(examples), np.int64))

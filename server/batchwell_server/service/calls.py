@@ -8,7 +8,7 @@ from typing import Any
 
 import grpc
 
-from batchwell._status import to_status
+from batchwell._status import CHECKS_FIELDS, to_status
 from batchwell.errors import BatchwellError, UnavailableError
 from batchwell_server.jobs import metrics
 from batchwell_server.service.access import has_token
@@ -44,6 +44,7 @@ class Calls:
             )
             await _refuse(context, grpc.StatusCode.UNAUTHENTICATED, details)
         try:
+            await context.send_initial_metadata(((CHECKS_FIELDS, "1"),))
             async with self._place(stream):
                 yield
         except BatchwellError as error:

@@ -15,6 +15,7 @@ from grpc_reflection.v1alpha import reflection
 
 from batchwell_server.cache.cache import open_cache
 from batchwell_server.jobs.chunks import Chunks
+from batchwell_server.jobs.indexing import Indexer
 from batchwell_server.jobs.resolver import Resolver
 from batchwell_server.jobs.runs import Runs
 from batchwell_server.jobs.survey import Surveys
@@ -26,6 +27,7 @@ from batchwell_server.service.monitoring import monitoring
 from batchwell_server.service.programs import CHUNK_WORKER, LOADER
 from batchwell_server.service.servicer import SERVICE_NAME, Servicer
 from batchwell_server.service.settings import Settings
+from batchwell_server.store.store import open_store
 from batchwell_server.workers.child import Child
 from batchwell_server.workers.pool import WorkerPool
 
@@ -90,19 +92,23 @@ async def _assemble(
 ) -> Servicer:
     memory = settings.memory_mib << 20
     cached = 0 if settings.redis else memory // 2
-    cache = open_cache(settings.redis, cached)
+    store = settings.store and open_store(
+        settings.store, settings.store_bytes, private=settings.store_private
+    )
+    cache = open_cache(settings.redis, cached, store or None)
     stack.push_async_callback(cache.close)
     scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="batchwell-")))
     pool = partial(WorkerPool, timeout=_CALL_SECONDS, memory_bytes=_WORKER_BYTES)
     loader = await stack.enter_async_context(pool(1, LOADER, started=started_loader))
     workers = await stack.enter_async_context(pool(settings.workers, CHUNK_WORKER))
     chunks = Chunks(cache, workers)
-    # Plans keep their windows alive, but mostly the same ones that are kept anyway.
-    windows = Windows(chunks, (memory - cached) // 2)
-    runs = Runs(cache, windows, (memory - cached) // 2)
-    surveys = Surveys(chunks)
+    indexer = Indexer(cache, chunks, settings.workers)
+    for_plans = (memory - cached) // 16
+    windows = Windows(cache, chunks, memory - cached - for_plans)
+    runs = Runs(cache, windows, for_plans)
+    surveys = Surveys(cache, chunks, indexer)
     for part in (windows, runs, surveys):
         stack.callback(part.close)
     tokenizers = Tokenizers(loader, workers, settings.roots, scratch, settings.trust_remote_code)
     resolver = Resolver(settings.roots, tokenizers, workers)
-    return Servicer(calls=calls, resolver=resolver, surveys=surveys, runs=runs, cache=cache)
+    return Servicer(calls=calls, resolver=resolver, indexer=indexer, surveys=surveys, runs=runs, cache=cache)

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import secrets
 from contextlib import aclosing
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +13,7 @@ from batchwell.v1 import service_pb2
 from batchwell.v1.service_pb2 import (
     DecodeRequest,
     DecodeResponse,
+    Indexing,
     ResolveRequest,
     ResolveResponse,
     StreamBatchesRequest,
@@ -24,13 +24,14 @@ from batchwell.v1.service_pb2 import (
 from batchwell_server.cache.cache import Cache
 from batchwell_server.core.spec import check_range
 from batchwell_server.jobs.decoding import decode
+from batchwell_server.jobs.indexing import Indexer
 from batchwell_server.jobs.job import Job
 from batchwell_server.jobs.resolver import Resolver
 from batchwell_server.jobs.resume import carry_over, check_unchanged
 from batchwell_server.jobs.runs import Runs
 from batchwell_server.jobs.survey import Surveys
 from batchwell_server.service.calls import Calls, Context
-from batchwell_server.steps.position import MAX_COUNT, dump_position, start_of
+from batchwell_server.steps.position import MAX_COUNT, dump_position, load_position, start_of
 
 log = logging.getLogger(__name__)
 
@@ -42,6 +43,7 @@ MAX_STEP_ROWS = 1 << 20
 class Servicer:
     calls: Calls
     resolver: Resolver
+    indexer: Indexer
     surveys: Surveys
     runs: Runs
     cache: Cache
@@ -63,7 +65,7 @@ class Servicer:
             job = await self.resolver.resolve(request.spec)
             response.resolution.CopyFrom(job.resolution)
             if request.HasField("resume"):
-                response.position, warnings = carry_over(request.resume, job.resolution.fingerprint)
+                response.position, warnings = carry_over(request.resume, job.spec, job.resolution.fingerprint)
                 response.warnings.extend(warnings)
         return response
 
@@ -77,16 +79,41 @@ class Servicer:
             elif request.position:
                 raise SpecError("A position means nothing without its fingerprint. Send both.")
             epoch = 0 if job.spec.repeat else request.epoch
-            start = request.position or dump_position(start_of(epoch, len(job.sources)))
+            start = request.position or dump_position(start_of(epoch, job.spec), job.spec)
+            cursors = load_position(start, len(job.sources)).cursors
             log.info(
                 "Job %s (%s, %d files): rank %d of %d at %s %s",
                 *(job.key[:8], job.spec.task, job.resolution.files, request.rank, request.world_size),
                 *(context.peer(), "goes on from a position" if request.position else f"starts epoch {epoch}"),
             )
             await context.write(StreamBatchesResponse(resolution=job.resolution).SerializeToString())
-            async with aclosing(self.runs.stream(job, start, request.world_size, request.rank)) as messages:
+            await self._index(job, context)
+            sources = [await self.indexer.open(job, *one) for one in zip(job.sources, cursors, strict=True)]
+            async with aclosing(
+                self.runs.stream(sources, start, request.world_size, request.rank)
+            ) as messages:
                 async for message in messages:
                     await context.write(message)
+
+    async def _index(self, job: Job, context: Context) -> None:
+        """The first pass of the order "global", with its progress."""
+
+        async def tell(**content: Any) -> None:
+            await context.write(StreamBatchesResponse(**content).SerializeToString())
+
+        shown = False
+        async with aclosing(self.indexer.index(job)) as indexing:
+            async for progress in indexing:
+                await tell(indexing=Indexing(progress=progress))
+                shown = True
+        if shown:
+            await tell(indexing=Indexing(progress=1))
+        if (size := self.indexer.stored_bytes(job)) and 0 < (room := await self.cache.capacity()) < size:
+            await tell(
+                warning=f'order="global" reads tokens at random, but they take {size >> 20:,} MiB and the '
+                f"server keeps only {room >> 20:,}. It will decompress whole files again and again, which is "
+                'very slow. Give it a larger --store, or pass order="streaming".'
+            )
 
     async def _survey(self, request: SurveyRequest, context: Context) -> None:
         async with self.calls.admit(context, stream=True):
@@ -95,7 +122,8 @@ class Servicer:
             capacity = await self.cache.capacity()
             async with aclosing(self.surveys.reports(job, request)) as reports:
                 async for report in reports:
-                    failed = report.progress >= 1 and not await self._cache_works()
+                    fills = report.progress >= 1 and not request.totals_only
+                    failed = fills and not await self.cache.keeps_values()
                     response = SurveyResponse(cache_capacity=capacity, cache_failed=failed)
                     response.MergeFrom(report)
                     await context.write(response)
@@ -104,11 +132,6 @@ class Servicer:
         async with self.calls.admit(context):
             job = await self.resolver.resolve(request.spec)
             return await asyncio.to_thread(decode, job.task, request.ids)
-
-    async def _cache_works(self) -> bool:
-        key = f"probe:{secrets.token_hex(8)}"
-        await self.cache.put(key, b"kept", ttl=5)
-        return await self.cache.get(key) is not None
 
 
 def _check_epoch_and_world(job: Job, request: StreamBatchesRequest | SurveyRequest) -> None:

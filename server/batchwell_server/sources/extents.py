@@ -6,7 +6,7 @@ from functools import cached_property
 import msgspec
 import numpy as np
 
-from batchwell_server.core.arrays import Ints
+from batchwell_server.core.arrays import Ints, indices_of
 
 CHUNK_BYTES = 256 << 10
 
@@ -96,7 +96,7 @@ class Extent:
 
 @dataclass(frozen=True)
 class Listing:
-    """The files of a source, sorted by name. Their extents are numbered through, and never all built."""
+    """The files of a source, sorted by name. Their extents are numbered through, and built on demand."""
 
     files: tuple[File, ...]
     # A chunk holds about this many bytes of records.
@@ -106,6 +106,14 @@ class Listing:
     def first_extents(self) -> Ints:
         """The number of each file's first extent, and at the end the number of extents."""
         return np.cumsum([0, *(file.extents for file in self.files)])
+
+    @cached_property
+    def long_extents(self) -> list[tuple[int, Extent]]:
+        """Those that may hold several chunks, as `extents` gives them."""
+        is_long = np.array([not file.single_chunk for file in self.files], bool)
+        return self.extents(
+            indices_of(self.first_extents[:-1][is_long], np.diff(self.first_extents)[is_long])
+        )
 
     def extents(self, numbers: Ints) -> list[tuple[int, Extent]]:
         """These extents, each with the index of its file."""

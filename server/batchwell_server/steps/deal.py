@@ -1,31 +1,52 @@
-"""Deal the steps' rows to the ranks."""
+"""Deal the steps' rows to the ranks, so that none waits long for another."""
 
 import numpy as np
 
-from batchwell_server.core.arrays import Ints
+from batchwell_server.core.arrays import Array, Ints
+from batchwell_server.core.spec import Spec
 
 FILLER = -1
 
 
-def deal_steps(costs: Ints, step_rows: int, world_size: int) -> tuple[Ints, Ints]:
-    """Each rank's rows of consecutive steps, as indices into `costs`, and how many a rank gets in each step.
+def deal_steps(totals: Array, spec: Spec, world_size: int) -> tuple[Ints, Ints]:
+    """Each rank's rows of consecutive steps, as indices into `totals`, and how many it gets in each step.
 
-    Rows go out dearest first, forth and back along the ranks, so that no rank waits long for another.
-    A rank's rows keep their order. The last step may be short, and then its filler comes last.
-
-    >>> rows, batch_rows = deal_steps(np.array([5, 9, 1, 8, 2]), step_rows=4, world_size=2)
-    >>> rows.tolist(), batch_rows.tolist()
-    ([[1, 2, 4], [0, 3, -1]], [2, 1])
+    A step's rows go out dearest first, in rounds of one for each rank. A rank's rows keep their order. The
+    last step may be short, and then its filler comes last.
     """
-    steps, rounds = -(-len(costs) // step_rows), step_rows // world_size
-    filled = np.full(steps * step_rows, -1)
-    filled[: len(costs)] = costs
-    starts = np.arange(steps) * step_rows
-    dearest_first = np.argsort(-filled.reshape(steps, step_rows), axis=1, kind="stable") + starts[:, None]
-    hands = dearest_first.reshape(steps, rounds, world_size)
+    count, rounds, step_rows = len(totals), spec.batch_size, spec.batch_size * world_size
+    starts = np.arange(0, count, step_rows)
+    batch_rows = -(-np.minimum(count - starts, step_rows) // world_size)
+    if world_size == 1:
+        return np.arange(count)[None], batch_rows
+    costs = np.full(len(starts) * step_rows, -1)
+    costs[:count] = totals["cost" if spec.is_legacy else "attention"]
+    dearest_first = np.argsort(-costs.reshape(-1, step_rows), axis=1, kind="stable") + starts[:, None]
+    hands = dearest_first.reshape(-1, rounds, world_size)
+    hands = _forth_and_back(hands) if spec.is_legacy else _to_least_loaded(hands, costs)
+    dealt = np.sort(hands.transpose(2, 0, 1), axis=2).reshape(world_size, -1)[:, : batch_rows.sum()]
+    return np.where(dealt < count, dealt, FILLER), batch_rows
+
+
+def _forth_and_back(hands: Ints) -> Ints:
+    """`hands` is `[steps, rounds, ranks]`.
+
+    >>> _forth_and_back(np.array([[[0, 1], [2, 3], [4, 5]]])).tolist()
+    [[[0, 1], [3, 2], [4, 5]]]
+    """
     hands[:, 1::2] = hands[:, 1::2, ::-1]
-    batch_rows = -(-np.minimum(len(costs) - starts, step_rows) // world_size)
-    dealt = np.sort(hands.transpose(2, 0, 1), axis=2).reshape(world_size, steps * rounds)[
-        :, : batch_rows.sum()
-    ]
-    return np.where(dealt < len(costs), dealt, FILLER), batch_rows
+    return hands
+
+
+def _to_least_loaded(hands: Ints, costs: Ints) -> Ints:
+    """In each round, the rank with the least work so far gets the dearest row.
+
+    >>> _to_least_loaded(np.array([[[0, 1], [2, 3], [4, 5]]]), np.array([90, 9, 8, 7, 6, 5])).tolist()
+    [[[0, 1], [3, 2], [5, 4]]]
+    """
+    steps, rounds, ranks = hands.shape
+    loads, each_step = np.zeros((steps, ranks), np.int64), np.arange(steps)[:, None]
+    for number in range(rounds):
+        hands[each_step, number, np.argsort(loads, axis=1, kind="stable")] = hands[:, number].copy()
+        loads += costs[hands[:, number]]
+    return hands

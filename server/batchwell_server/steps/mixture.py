@@ -1,9 +1,29 @@
-"""Which source a mixture draws on next."""
+"""Which source a mixture draws on next, and how large each source's windows are."""
 
 import math
 from collections.abc import Sequence
 from fractions import Fraction
+from functools import lru_cache
 from heapq import heappop, heappush
+
+_MOST_HALVINGS = 6
+
+
+def window_halvings(weights: Sequence[float]) -> list[int]:
+    """How often each source's `shuffle_window` is halved: to between two and four times its share.
+
+    The windows of all sources then last about equally many steps, and take at most eight windows' memory.
+
+    >>> window_halvings([0.7, 0.26, 0.039, 0.001])
+    [0, 0, 3, 6]
+    """
+    total = sum(exact := list(map(Fraction, weights)))
+    return [min(max((total // (2 * weight)).bit_length() - 1, 0), _MOST_HALVINGS) for weight in exact]
+
+
+@lru_cache(maxsize=64)
+def quota_for(weights: tuple[float, ...]) -> "Quota":
+    return Quota(weights)
 
 
 class Quota:
@@ -21,7 +41,8 @@ class Quota:
         scale = math.lcm(*(weight.denominator for weight in exact))
         self._weights = [int(weight * scale) for weight in exact]
         self._total = sum(self._weights)
-        self._periods = [math.lcm(*self._weights) // weight for weight in self._weights]
+        cycle = math.lcm(*self._weights)
+        self._periods = [cycle // weight for weight in self._weights]
 
     def draw(self, draws: Sequence[int], count: int) -> tuple[list[int], tuple[int, ...]]:
         """The next `count` sources, and how often each has been drawn after them."""

@@ -1,4 +1,4 @@
-"""Plan a run: its steps' rows for all ranks, with no token touched."""
+"""Plan a run: which rows each rank gets in its steps. This is a pure function of the windows' indexes."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -10,11 +10,12 @@ from msgspec.structs import replace
 from batchwell.v1.run_pb2 import Step
 from batchwell_server.core.arrays import Array, Ints
 from batchwell_server.core.spec import Spec
+from batchwell_server.layouts import LAYOUTS
 from batchwell_server.steps.deal import FILLER, deal_steps
-from batchwell_server.steps.mixture import Quota
+from batchwell_server.steps.mixture import quota_for
 from batchwell_server.steps.position import Position, dump_position
 from batchwell_server.steps.walk import Slice, Walk
-from batchwell_server.windows.window import ROW_TOTALS, Window, count_dropped_step
+from batchwell_server.windows.index import ROW_TOTALS, WindowIndex, count_dropped_step
 
 # A rank's run of full rows has at most this many slots, a message of about 1 MiB, and this many steps.
 _RUN_SLOTS = 1 << 19
@@ -28,40 +29,55 @@ class Plan:
     # All but the fields that are about one rank.
     steps: Sequence[Step]
     # The windows that the rows are in, each with the index of its source.
-    windows: Sequence[tuple[int, Window]]
-    # One a step: the rows that each rank gets.
+    windows: Sequence[tuple[int, WindowIndex]]
+    # One for each step: the rows that each rank gets.
     batch_rows: Ints
     # `[ranks, rows of all steps]`: an index into `windows` or FILLER, and a row of that window.
     row_windows: Ints
     rows: Ints
     # What no step reports, as it comes after the last.
     counts: Counter[str]
-    # Where the next run starts. None: the epoch is over.
-    end: Position | None
+    # The position at which the next run starts. Empty: the epoch is over.
+    end: bytes
 
     @property
     def nbytes(self) -> int:
-        own = 2 * self.rows.nbytes + 1024 * (len(self.steps) + 4)
+        own = 2 * self.rows.nbytes + (1024 + len(self.end)) * (len(self.steps) + 4)
         return own + sum(window.nbytes for _, window in self.windows)
 
+    def rows_of(self, rank: int) -> dict[int, Ints]:
+        """The rank's rows in each window that it has any in, by the index into `windows`, which rises."""
+        by_window = np.argsort(self.row_windows[rank], kind="stable")
+        numbers, starts = np.unique(self.row_windows[rank][by_window], return_index=True)
+        found = dict(zip(numbers.tolist(), np.split(self.rows[rank][by_window], starts)[1:], strict=True))
+        found.pop(FILLER, None)
+        return found
 
-def steps_a_run(spec: Spec, walks: Sequence[Walk]) -> int:
+
+def steps_per_run(spec: Spec, walks: Sequence[Walk]) -> int:
     """Where rows are short, a run has more steps. Their padding may be as wide as ever, hence a limit."""
     steps = min(max(_RUN_SLOTS // (spec.batch_size * spec.max_length), 1), _RUN_STEPS)
-    room = spec.max_length / max(walk.window.mean_cost for walk in walks)
+    costs = [window.mean_cost for walk in walks for window in walk.windows if len(window)]
+    room = spec.max_length / max(costs, default=spec.max_length)
     return steps * (4 if room >= 4 else 2 if room >= 2 else 1)
 
 
-async def plan_run(start: Position, walks: Sequence[Walk], spec: Spec, world_size: int) -> Plan:
+def first_step_needs(start: Position, spec: Spec, world_size: int) -> list[int]:
+    """The rows that the step at `start` takes from each source."""
+    return _Draw(spec, spec.batch_size * world_size)(start.draws)[1]
+
+
+def plan_run(start: Position, walks: Sequence[Walk], spec: Spec, world_size: int, run_steps: int) -> Plan:
     """The steps from `start` to the end of their run, from walks that stand at its cursors.
 
-    A run ends at a fixed multiple of steps, so that a resumed stream falls back in line with the cached ones.
-    It also ends before a step whose window is not built, so that no batch waits for a window after its own.
+    The walks must have the windows for the first step. The run ends before a step for which they lack one, so
+    that no batch waits for a window after its own. At the latest it ends at a multiple of `run_steps`, so
+    that a resumed stream falls back in line with the cached ones.
     """
-    step_rows, run_steps = spec.batch_size * world_size, steps_a_run(spec, walks)
-    if start.step == 0 and all(len(walk.window) > run_steps * step_rows for walk in walks):
+    step_rows = spec.batch_size * world_size
+    if start.step == 0 and all(max(map(len, walk.windows)) > run_steps * step_rows for walk in walks):
         run_steps = min(run_steps, _FIRST_RUN_STEPS)
-    draw = _Draw(spec, step_rows, whole_steps=walks[0].window.layout.arrange is not None)
+    draw = _Draw(spec, step_rows)
     slices: list[Slice] = []
     turns: list[int] = []
     steps: list[Step] = []
@@ -69,15 +85,14 @@ async def plan_run(start: Position, walks: Sequence[Walk], spec: Spec, world_siz
     position, ended = start, False
     while not ended and (not steps or position.step % run_steps):
         step_turns, needs, draws = draw(position.draws)
-        if steps and any(map(Walk.would_wait, walks, needs)):
+        drawn = [(walk, need) for walk, need in zip(walks, needs, strict=True) if need]
+        if steps and any(walk.missing(need) for walk, need in drawn):
             break
         # A single source gives at once all the steps that its open window has for this run.
         count = 1
         if len(walks) == 1:
             count = max(min(walks[0].left // step_rows, run_steps - position.step % run_steps), 1)
-        taken: list[Slice] = []
-        for walk, need in zip(walks, needs, strict=True):
-            taken += await walk.take(need * count)
+        taken = [part for walk, need in drawn for part in walk.take(need * count)]
         if not taken and position.step == 0:
             raise walks[0].no_examples()
         ended = sum(len(part.rows) for part in taken) < step_rows
@@ -88,11 +103,11 @@ async def plan_run(start: Position, walks: Sequence[Walk], spec: Spec, world_siz
         position = Position(position.step + count, tuple(walk.cursor for walk in walks), draws)
         slices += taken
         turns += step_turns
-        steps += _describe(position, count, step_rows, opened=_take_counts(walks))
+        steps += _describe(position, count, spec, step_rows, opened=_take_counts(walks))
 
     windows, row_windows, rows, totals = _line_up(slices, turns)
     _add_totals(steps, totals, step_rows)
-    dealt, batch_rows = deal_steps(totals["cost"], step_rows, world_size)
+    dealt, batch_rows = deal_steps(totals, spec, world_size)
     return Plan(
         steps=steps,
         windows=windows,
@@ -100,32 +115,35 @@ async def plan_run(start: Position, walks: Sequence[Walk], spec: Spec, world_siz
         row_windows=np.where(dealt == FILLER, FILLER, row_windows[dealt]),
         rows=rows[dealt],
         counts=_take_counts(walks) + dropped,
-        end=None if ended else position,
+        end=b"" if ended else steps[-1].position,
     )
 
 
 class _Draw:
     """The source of each row of a step (none for a single source), the rows from each, and the new draws."""
 
-    def __init__(self, spec: Spec, step_rows: int, whole_steps: bool) -> None:
-        self._quota = Quota([source.weight for source in spec.sources])
+    def __init__(self, spec: Spec, step_rows: int) -> None:
+        self._quota = quota_for(tuple(source.weight for source in spec.sources))
         self._step_rows = step_rows
-        self._rows_a_draw = step_rows if whole_steps else 1
+        # A layout that chooses which rows share a step needs the whole step to itself.
+        self._rows_per_draw = step_rows if LAYOUTS[spec.layout].arrange else 1
 
     def __call__(self, draws: tuple[int, ...]) -> tuple[list[int], list[int], tuple[int, ...]]:
         if len(draws) == 1:
             return [], [self._step_rows], draws
-        turns, drawn = self._quota.draw(draws, self._step_rows // self._rows_a_draw)
-        needs = [(after - before) * self._rows_a_draw for before, after in zip(draws, drawn, strict=True)]
-        return turns * self._rows_a_draw, needs, drawn
+        turns, drawn = self._quota.draw(draws, self._step_rows // self._rows_per_draw)
+        needs = [(after - before) * self._rows_per_draw for before, after in zip(draws, drawn, strict=True)]
+        return turns * self._rows_per_draw, needs, drawn
 
 
-def _line_up(slices: list[Slice], turns: list[int]) -> tuple[list[tuple[int, Window]], Ints, Ints, Array]:
+def _line_up(
+    slices: list[Slice], turns: list[int]
+) -> tuple[list[tuple[int, WindowIndex]], Ints, Ints, Array]:
     """The windows, and for each row of the steps its window, its number there and its totals."""
     if not slices:
         nothing = np.zeros(0, np.int64)
         return [], nothing, nothing, np.zeros(0, ROW_TOTALS)
-    numbers: dict[tuple[int, Window], int] = {}
+    numbers: dict[tuple[int, WindowIndex], int] = {}
     sizes = [len(part.rows) for part in slices]
     row_windows = np.repeat([numbers.setdefault((s.source, s.window), len(numbers)) for s in slices], sizes)
     rows = np.concatenate([part.rows for part in slices])
@@ -137,8 +155,9 @@ def _line_up(slices: list[Slice], turns: list[int]) -> tuple[list[tuple[int, Win
         )
         row_windows, rows = row_windows[order], rows[order]
     totals = np.empty(len(rows), ROW_TOTALS)
-    for (_, window), number in numbers.items():
-        totals[row_windows == number] = window.totals[rows[row_windows == number]]
+    places = np.split(np.argsort(row_windows, kind="stable"), np.bincount(row_windows).cumsum()[:-1])
+    for (_, window), own in zip(numbers, places, strict=True):
+        totals[own] = window.totals[rows[own]]
     return list(numbers), row_windows, rows, totals
 
 
@@ -152,14 +171,16 @@ def _take_counts(walks: Sequence[Walk]) -> Counter[str]:
     return counts
 
 
-def _describe(end: Position, count: int, step_rows: int, opened: Counter[str]) -> list[Step]:
+def _describe(end: Position, count: int, spec: Spec, step_rows: int, opened: Counter[str]) -> list[Step]:
     """The `count` steps that lead to `end`. Only the first can have opened a window."""
     epoch, last = min(cursor.epoch for cursor in end.cursors), end.cursors[0]
     earlier = [
         Position(end.step - back, (replace(last, row=last.row - back * step_rows),), end.draws)
         for back in range(count - 1, 0, -1)
     ]
-    steps = [Step(epoch=epoch, number=one.step - 1, position=dump_position(one)) for one in (*earlier, end)]
+    steps = [
+        Step(epoch=epoch, number=at.step - 1, position=dump_position(at, spec)) for at in (*earlier, end)
+    ]
     if opened:
         steps[0].counters.update(opened)
     return steps

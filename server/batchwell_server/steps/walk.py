@@ -1,127 +1,94 @@
 """Take the rows of one source in order, from window to window."""
 
-import itertools
-from collections import Counter
-from collections.abc import Awaitable, Iterator
-from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from collections import Counter, deque
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from batchwell.errors import DataError, SpecError
 from batchwell_server.core.arrays import Ints
-from batchwell_server.steps.position import Cursor, damaged_position
-from batchwell_server.windows.order import Order, WindowId
-from batchwell_server.windows.window import Window
-
-# Many ranks would want more for a whole run, but each takes memory, and is lost work if the job stops.
-_MOST_WINDOWS_AHEAD = 4
-
-
-class Supply(Protocol):
-    """The windows of one source."""
-
-    def load(self, at: WindowId) -> Awaitable[Window]: ...
-
-    def find(self, at: WindowId) -> Window | None:
-        """The window, if it is built."""
+from batchwell_server.orders.order import Order, WindowId
+from batchwell_server.steps.position import Cursor
+from batchwell_server.windows.index import WindowIndex
 
 
 class Slice(NamedTuple):
     """Some rows of a window."""
 
     source: int
-    window: Window
+    window: WindowIndex
     rows: Ints
 
 
-@dataclass(kw_only=True)
 class Walk:
-    source: int
-    order: Order
-    supply: Supply
-    step_rows: int
-    repeat: bool
-    cursor: Cursor
-    window: Window
-    # The windows that this walk has left behind.
-    passed: list[WindowId] = field(default_factory=list)
-    # Of the windows that it has entered. Whoever reports them clears them.
-    counts: Counter[str] = field(default_factory=Counter)
+    """It loads nothing itself: ask which window is `missing`, `add` that one's index, and then `take`."""
 
-    @classmethod
-    async def start(
-        cls, source: int, order: Order, supply: Supply, cursor: Cursor, *, step_rows: int, repeat: bool
-    ) -> "Walk":
-        if cursor.group >= order.groups:
-            raise damaged_position()
-        window = await supply.load(cursor.at)
-        if cursor.digest not in (0, window.digest):
-            names = sorted({pick.extent.file.name for pick in order.picks(cursor.at)})
-            raise SpecError(
-                f"The data has changed since this position was reached, though not in size: see "
-                f"{_some(names)}. Restore it, or go on with load_state_dict(state, strict=False)."
-            )
-        walk = cls(
-            source=source,
-            order=order,
-            supply=supply,
-            step_rows=step_rows,
-            repeat=repeat,
-            cursor=cursor,
-            window=window,
-        )
-        if not cursor.step_rows:
-            walk._enter(cursor.at, window, lead=0)
-        return walk
+    def __init__(self, source: int, order: Order, cursor: Cursor, *, step_rows: int, repeat: bool) -> None:
+        self.source = source
+        self.cursor = cursor
+        # The open window, and those after it that have been added.
+        self.windows: deque[WindowIndex] = deque()
+        # The windows that this walk has left behind.
+        self.passed: list[WindowId] = []
+        # Of the windows that it has entered. Whoever reports them clears them.
+        self.counts: Counter[str] = Counter()
+        self._order = order
+        self._step_rows = step_rows
+        self._repeat = repeat
+        self._rows_ahead = 0
+        self._last_epoch_with_rows = cursor.epoch
 
     @property
     def left(self) -> int:
         """The rows left in the open window."""
-        return max(len(self.window) - self.cursor.row, 0)
+        return max(len(self.windows[0]) - self.cursor.row, 0) if self.windows else 0
 
-    async def take(self, count: int) -> list[Slice]:
-        """The next `count` rows, or fewer where the epoch ends."""
-        slices, last_fruitful = [], self.cursor.epoch
+    def missing(self, count: int) -> WindowId | None:
+        """The next window to add, before `count` rows can be taken or the epoch is known to have fewer."""
+        if not self.windows:
+            # The first step opens every source, so that one that can't be read fails at once.
+            return self.cursor.at if count or not self.cursor.step_rows else None
+        following = self.windows[-1].facts.following
+        if self._rows_ahead >= count or not (self._repeat or following.epoch == self.cursor.epoch):
+            return None
+        if following.epoch > self._last_epoch_with_rows + 1:
+            raise self.no_examples()
+        return following
+
+    def add(self, window: WindowIndex) -> None:
+        self.windows.append(window)
+        if len(window):
+            self._last_epoch_with_rows = window.facts.at.epoch
+        if len(self.windows) > 1:
+            self._rows_ahead += len(window)
+            return
+        if self.cursor.digest not in (0, window.facts.digest):
+            names = sorted({pick.extent.file.name for pick in self._order.picks(self.cursor.at)})
+            raise SpecError(
+                f"The data has changed since this position was reached, though not in size: see "
+                f"{_some(names)}. Restore it, or go on with load_state_dict(state, strict=False)."
+            )
+        if not self.cursor.step_rows:
+            self._enter(lead=0)
+        self._rows_ahead = self.left
+
+    def take(self, count: int) -> list[Slice]:
+        """The next `count` rows, or fewer where the epoch ends. No window may be missing for them."""
+        slices = []
         while True:
             if (rows := min(self.left, count)) > 0:
                 slices.append(self._take_here(rows))
-                count, last_fruitful = count - rows, self.cursor.epoch
-            if not count:
+                count -= rows
+            if not count or len(self.windows) < 2:
                 return slices
-            at, _ = next(self._windows_ahead())
-            if not self._reaches(at):
-                return slices
-            if at.epoch > last_fruitful + 1:
-                raise self.no_examples()
-            self.passed.append(self.cursor.at)
-            self._enter(at, await self.supply.load(at), lead=count % self.step_rows)
-
-    def would_wait(self, count: int) -> bool:
-        """Whether taking `count` rows needs a window that is not built."""
-        rows = self.left
-        for at, window in self._windows_ahead() if rows < count else ():
-            if rows >= count or not self._reaches(at):
-                break
-            if window is None:
-                return True
-            rows += len(window)
-        return False
-
-    def next_to_build(self, count: int) -> WindowId | None:
-        """What is missing for `count` rows after the open window, or for the start of the next epoch."""
-        for at, window in itertools.islice(self._windows_ahead(), _MOST_WINDOWS_AHEAD):
-            if window is None:
-                return at
-            count -= len(window)
-            if count <= 0 or not self._reaches(at):
-                break
-        return None
+            self.passed.append(self.windows.popleft().facts.at)
+            self._enter(lead=count % self._step_rows)
 
     def no_examples(self) -> DataError:
         """For a source that gave no row in a whole epoch."""
-        names = _some([file.name for file in self.order.listing.files])
-        reasons = sorted(name for name in self.counts if name.startswith(("dropped.", "skipped.")))
+        names = _some([file.name for file in self._order.listing.files])
+        counted = {*self.counts, *(name for window in self.windows for name in window.facts.counts)}
+        reasons = sorted(name for name in counted if name.startswith(("dropped.", "skipped.")))
         if not reasons:
             return DataError(f"The dataset is empty: {names} holds no record. Point data at other files.")
         return DataError(
@@ -129,28 +96,18 @@ class Walk:
             "Check columns, max_length, overlong and split against the data."
         )
 
-    def _reaches(self, at: WindowId) -> bool:
-        return self.repeat or at.epoch == self.cursor.epoch
-
-    def _windows_ahead(self) -> Iterator[tuple[WindowId, Window | None]]:
-        """Those after the open one, through the first that is not built."""
-        at = self.cursor.at
-        window: Window | None = self.window
-        while window is not None:
-            at = self.order.after(at, window.ends_group)
-            window = self.supply.find(at)
-            yield at, window
-
     def _take_here(self, count: int) -> Slice:
-        old = self.cursor
-        rows = self.window.row_order(old.lead, old.step_rows)[old.row : old.row + count]
-        self.cursor = replace(old, row=old.row + count, digest=self.window.digest)
-        return Slice(self.source, self.window, rows)
+        old, window = self.cursor, self.windows[0]
+        rows = window.row_order(old.lead, old.step_rows)[old.row : old.row + count]
+        self.cursor = replace(old, row=old.row + count, digest=window.facts.digest)
+        self._rows_ahead -= count
+        return Slice(self.source, window, rows)
 
-    def _enter(self, at: WindowId, window: Window, lead: int) -> None:
-        self.window = window
-        self.cursor = Cursor(at.epoch, at.group, at.window, 0, window.digest, lead, self.step_rows)
-        self.counts.update(window.counts)
+    def _enter(self, lead: int) -> None:
+        facts = self.windows[0].facts
+        start = self.cursor.at_start_of(facts.at)
+        self.cursor = replace(start, digest=facts.digest, lead=lead, step_rows=self._step_rows)
+        self.counts.update(facts.counts)
 
 
 def _some(names: list[str]) -> str:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from batchwell_server.core.examples import Examples, concatenate
+from batchwell_server.orders.order import Pick, Reached
 from batchwell_server.windows.tokenized import NO_EXAMPLES, TokenizedChunk
 
 
@@ -15,14 +16,14 @@ class Content:
     examples: Examples
     # As `Step.counters`.
     counts: Counter[str]
-    # Whether every extent of the group has ended.
-    ends_group: bool
+    # One for each pick.
+    reached: Sequence[Reached]
     # What the chunks take in the cache.
     stored_bytes: int
 
 
-def join_chunks(chunks: Sequence[tuple[int, TokenizedChunk]], ends_group: bool, stored_bytes: int) -> Content:
-    """The chunks come in order, each with the index of its file."""
+def join_chunks(picked: Sequence[tuple[Pick, Sequence[TokenizedChunk]]], stored_bytes: int) -> Content:
+    chunks = [(pick.file_index, chunk) for pick, some in picked if not pick.only_measured for chunk in some]
     counts: Counter[str] = Counter()
     for _, chunk in chunks:
         counts.update(chunk.counts)
@@ -32,4 +33,5 @@ def join_chunks(chunks: Sequence[tuple[int, TokenizedChunk]], ends_group: bool, 
     for part in examples.parts:
         for column in part.columns.values():
             column.setflags(write=False)  # Several windows may be made of it.
-    return Content(examples=examples, counts=counts, ends_group=ends_group, stored_bytes=stored_bytes)
+    reached = [Reached(some[-1].progress, some[-1].last) for _, some in picked]
+    return Content(examples=examples, counts=counts, reached=reached, stored_bytes=stored_bytes)

@@ -1,4 +1,4 @@
-"""A chunk after its task has encoded it, and its form in the first cache layer."""
+"""A chunk after its task has encoded it, and its form in the cache."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -18,9 +18,10 @@ _BOOL = np.dtype(bool).str
 @dataclass(frozen=True)
 class TokenizedChunk:
     examples: Examples
-    # As `Chunk.counts` and `Chunk.last`.
+    # As in `Chunk`.
     counts: Mapping[str, int]
     last: bool
+    progress: float = 1
 
     @property
     def tokens(self) -> int:
@@ -39,6 +40,7 @@ class _StoredChunk(msgspec.Struct, array_like=True):
     references: list[str] | None
     counts: dict[str, int]
     last: bool
+    progress: float
 
 
 _decoder = msgspec.msgpack.Decoder(_StoredChunk)
@@ -52,7 +54,9 @@ def dump_chunk(chunk: TokenizedChunk) -> bytes:
     ]
     references = None if examples.references is None else examples.references.tolist()
     return msgspec.msgpack.encode(
-        _StoredChunk(parts, _dump(examples.records), references, dict(chunk.counts), chunk.last)
+        _StoredChunk(
+            parts, _dump(examples.records), references, dict(chunk.counts), chunk.last, chunk.progress
+        )
     )
 
 
@@ -64,7 +68,7 @@ def load_chunk(data: bytes | memoryview) -> TokenizedChunk:
     )
     references = None if stored.references is None else np.array(stored.references, object)
     examples = Examples(parts, _load(stored.records), references=references)
-    return TokenizedChunk(examples, stored.counts, stored.last)
+    return TokenizedChunk(examples, stored.counts, stored.last, stored.progress)
 
 
 def _dump(values: Array) -> _StoredArray:

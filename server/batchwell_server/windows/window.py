@@ -1,8 +1,7 @@
 """Inside a window: cut to length, add noise, shuffle, lay out in rows, shuffle the rows."""
 
 from collections import Counter
-from dataclasses import dataclass, field
-from functools import cached_property
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,62 +12,26 @@ from batchwell_server.core.examples import Examples
 from batchwell_server.core.randomness import derive, permutation
 from batchwell_server.core.tokens import id_type
 from batchwell_server.layouts.layout import Layout, Rows
+from batchwell_server.orders.order import Order, WindowId
+from batchwell_server.orders.strata import interleave
 from batchwell_server.tasks.task import Task
 from batchwell_server.windows.content import Content
+from batchwell_server.windows.index import ROW_TOTALS, WindowFacts, WindowIndex
+from batchwell_server.windows.payload import schema_of
 from batchwell_server.windows.tokenized import NO_EXAMPLES
-
-# One a row. `cost` is what it takes of a batch, and `records` counts those that it is the first to hold.
-ROW_TOTALS = np.dtype([(name, np.int64) for name in ("cost", "tokens", "loss_tokens", "records")])
-
-_KEPT_ARRANGEMENTS = 4
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Window:
-    layout: Layout
-    # None: no shuffle.
-    key: int | None
-    ends_group: bool
-    # Of the ids as they were read and of which were kept, never 0. It shows an edit of equal size.
-    digest: int
-    # As `Step.counters`.
-    counts: Counter[str]
+    index: WindowIndex
+    # The payload.
+    rows: Rows
     # The lengths of the examples that went into the layout.
     example_lengths: Ints
-    rows: Rows
-    totals: Array
-    _arrangements: dict[tuple[int, int], Ints] = field(default_factory=dict)
-
-    def __len__(self) -> int:
-        return len(self.totals)
-
-    @cached_property
-    def mean_cost(self) -> float:
-        return float(self.totals["cost"].mean()) if len(self) else 1
-
-    @cached_property
-    def nbytes(self) -> int:
-        return self.rows.examples.nbytes
-
-    def row_order(self, lead: int, step_rows: int) -> Ints:
-        """The order in which steps take the rows, when the open step still needs `lead`."""
-        if self.layout.arrange is None:
-            lead = step_rows = 0
-        if (lead, step_rows) not in self._arrangements:
-            if len(self._arrangements) >= _KEPT_ARRANGEMENTS:
-                self._arrangements.clear()
-            self._arrangements[lead, step_rows] = self._arrange(lead, step_rows)
-        return self._arrangements[lead, step_rows]
-
-    def _arrange(self, lead: int, step_rows: int) -> Ints:
-        if self.layout.arrange is None:
-            return np.arange(len(self))
-        key = None if self.key is None else derive(self.key, "steps")
-        return self.layout.arrange(self.totals["cost"], lead, step_rows, key)
 
 
-def build_window(content: Content, task: Task[Any], layout: Layout, key: int) -> Window:
-    read, counts = content.examples, content.counts.copy()
+def build_window(content: Content, task: Task[Any], layout: Layout, order: Order, at: WindowId) -> Window:
+    read, counts, key = content.examples, content.counts.copy(), order.key(at)
     examples = _prepare(read, task, layout, key, counts) if len(read) else read
     rows = _lay_out(examples, task, layout, key)
     totals = _row_totals(rows, task)
@@ -76,22 +39,16 @@ def build_window(content: Content, task: Task[Any], layout: Layout, key: int) ->
         rows = _without_unlabelled(rows, totals, counts)
         totals = _row_totals(rows, task)
     counts["tokens"] = int(totals["tokens"].sum())
-    return Window(
-        layout=layout,
+    facts = WindowFacts(
+        at=at,
+        following=order.after(at, content.reached),
         key=key if task.spec.shuffle else None,
-        ends_group=content.ends_group,
         digest=_digest(read, examples, task),
-        counts=+counts,
-        example_lengths=_lengths(examples),
-        rows=rows,
-        totals=totals,
+        counts=dict(+counts),
+        schema=schema_of(rows.examples),
+        payload_bytes=rows.examples.nbytes,
     )
-
-
-def count_dropped_step(totals: Array) -> Counter[str]:
-    """The counters for the rows of a last step that is left out."""
-    records, tokens = int(totals["records"].sum()), int(totals["tokens"].sum())
-    return Counter({"dropped.last_step": records, "cut.last_step_tokens": tokens})
+    return Window(index=WindowIndex(facts, totals, layout), rows=rows, example_lengths=_lengths(examples))
 
 
 def _digest(read: Examples, kept: Examples, task: Task[Any]) -> int:
@@ -129,7 +86,14 @@ def _lay_out(examples: Examples, task: Task[Any], layout: Layout, key: int) -> R
         return layout.rows(examples, task.spec.max_length)
     shuffled = examples.take(permutation(derive(key, "examples"), len(examples)))
     rows = layout.rows(shuffled, task.spec.max_length)
-    return rows.take(permutation(derive(key, "rows"), len(rows.sizes))) if layout.packed else rows
+    if layout.packed:
+        rows = rows.take(permutation(derive(key, "rows"), len(rows.sizes)))
+    assert rows.examples.files is not None
+    files = rows.examples.files[rows.starts]
+    if task.spec.is_legacy or (files == files[0]).all():
+        return rows
+    # So each step has the window's shares of the files, and not only on average.
+    return rows.take(interleave(derive(key, "files"), files))
 
 
 def _without_unlabelled(rows: Rows, totals: Array, counts: Counter[str]) -> Rows:
@@ -158,6 +122,8 @@ def _row_totals(rows: Rows, task: Task[Any]) -> Array:
     first = np.zeros(len(examples), bool)
     first[_first_of_each_record(examples)] = True
     totals["cost"] = sum_each(np.sum(task.slot_lengths(examples), axis=0), rows.sizes)
+    squares = sum_each(np.sum([part.lengths**2 for part in examples.parts], axis=0), rows.sizes)
+    totals["attention"] = squares if task.spec.isolate else totals["cost"] ** 2
     totals["tokens"] = sum_each(_lengths(examples), rows.sizes)
     totals["records"] = sum_each(first, rows.sizes)
     if not task.generate:

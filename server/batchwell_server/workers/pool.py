@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import pickle
-import zlib
 from collections.abc import Callable
 from typing import Any, Self, TypeVar
 
@@ -73,10 +72,10 @@ class WorkerPool:
         return [worker.process.pid for worker in self._workers.values()]
 
     async def run(
-        self, function: Callable[..., Result], *args: Any, job: str, affinity: str | None = None
+        self, function: Callable[..., Result], *args: Any, job: str, affinity: int | None = None
     ) -> Result:
         """`function(*args)` in a worker. Jobs take turns, and calls of one `affinity` share a worker."""
-        slot = None if affinity is None else zlib.crc32(affinity.encode()) % self.size
+        slot = None if affinity is None else affinity % self.size
         result: Result
         result, error = pickle.loads(await self._submit(function, args, job, slot))
         if error:

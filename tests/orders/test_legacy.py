@@ -1,4 +1,4 @@
-"""The order of sources far larger than a test could write, from their sizes alone."""
+"""The legacy order of sources far larger than a test could write, from their sizes alone."""
 
 import hashlib
 
@@ -7,8 +7,9 @@ import pytest
 
 from batchwell import BatchDataset
 from batchwell_server.core.spec import Spec
+from batchwell_server.orders import open_order
+from batchwell_server.orders.order import WindowId
 from batchwell_server.sources.extents import CHUNK_BYTES, File, Listing
-from batchwell_server.windows.order import Order, WindowId
 from tests.support.data import GPT2, reference
 
 MIB = 1 << 20
@@ -27,7 +28,7 @@ def order_of(sizes, *, divides, **spec):
         for index, size in enumerate(sizes)
     ]
     spec = Spec(sources=(), tokenizer="", task="", max_length=8, batch_size=1, **spec)
-    return Order(Listing(tuple(files), CHUNK_BYTES), spec)
+    return open_order(spec, Listing(tuple(files), CHUNK_BYTES), 0, 0, None)
 
 
 def mib_of(picks):

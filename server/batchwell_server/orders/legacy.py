@@ -1,76 +1,48 @@
-"""Which chunks each window holds, from the names and sizes of the files alone.
+"""The first release's order, which also serves `shuffle=False`. Saved states depend on it, so it is frozen.
 
 An epoch shuffles the extents and takes them in groups. A group's first window holds the first chunks of each
 of its extents, the next window the next chunks, until none has more. Where every extent is one chunk, as in
 plain JSONL, a group is one window.
 """
 
-from dataclasses import dataclass
+from collections.abc import Sequence
 
 import numpy as np
 
 from batchwell_server.core.arrays import Ints, indices_of
 from batchwell_server.core.randomness import derive, permute
-from batchwell_server.core.spec import Spec
-from batchwell_server.sources.extents import CHUNK_BYTES, Extent, Listing
+from batchwell_server.orders.order import Order, Pick, Reached, WindowId, least_bytes
+from batchwell_server.sources.extents import Extent, Listing
 
-# A large source starts with a window this small, for a quick first batch, and doubles from there.
 _FIRST_WINDOW_BYTES = 8 << 20
-# About this many long extents are read side by side, each of which keeps a reader open.
 _OPEN_EXTENTS = 128
 
 
-def chunk_bytes_for(shuffle_window: int) -> int:
-    """A very small window gets smaller chunks, so that it still draws on several places."""
-    return min(CHUNK_BYTES, shuffle_window // 8)
-
-
-def least_bytes(chunk_bytes: int) -> int:
-    """What a file counts for however small it is: opening it costs about as much as reading this."""
-    return chunk_bytes // 16
-
-
-@dataclass(frozen=True, order=True)
-class WindowId:
-    epoch: int
-    group: int = 0
-    window: int = 0
-
-
-@dataclass(frozen=True)
-class Pick:
-    """The chunks of one extent that a window holds. The extent may end before or among them."""
-
-    file_index: int
-    extent: Extent
-    chunks: range
-
-
-class Order:
-    def __init__(self, listing: Listing, spec: Spec) -> None:
-        self.listing = listing
-        self.shuffle = spec.shuffle
-        self._key = derive(spec.seed)
-        self._window_bytes = spec.shuffle_window
+class LegacyOrder(Order):
+    def __init__(self, listing: Listing, key: int, window_bytes: int, shuffle: bool) -> None:
+        super().__init__(listing, key, window_bytes)
+        self._shuffle = shuffle
         self._extents = int(listing.first_extents[-1])
         guesses = np.array([file.size * file.expansion for file in listing.files], np.int64)
         file_bytes = np.maximum(guesses, least_bytes(listing.chunk_bytes))
-        self._fits = int(file_bytes.sum()) <= self._window_bytes
+        self._fits = int(file_bytes.sum()) <= self.window_bytes
         self._group_starts = self._find_group_starts(file_bytes)
+        self._all_short = all(file.single_chunk for file in listing.files)
 
     @property
     def groups(self) -> int:
         return len(self._group_starts) - 1
 
-    def key(self, at: WindowId) -> int:
-        """All the randomness of one window."""
-        return derive(self._key, at.epoch, at.group, at.window)
+    def has(self, at: WindowId) -> bool:
+        return at.group < self.groups and not at.offsets
 
-    def after(self, at: WindowId, ends_group: bool) -> WindowId:
-        """The next window, which may be the first of the next epoch."""
-        if not ends_group:
+    def after(self, at: WindowId, reached: Sequence[Reached]) -> WindowId:
+        if not all(extent.ended for extent in reached):
             return WindowId(at.epoch, at.group, at.window + 1)
         return WindowId(at.epoch, at.group + 1) if at.group + 1 < self.groups else WindowId(at.epoch + 1)
+
+    def predict(self, at: WindowId) -> WindowId | None:
+        return self.after(at, ()) if self._all_short else None
 
     def picks(self, at: WindowId) -> list[Pick]:
         """In file order. Long extents give chunks in proportion to their size, so that they end together."""
@@ -85,15 +57,14 @@ class Order:
         return picks
 
     def progress(self, at: WindowId) -> float:
-        """Roughly how much of the epoch lies before this window, below 1."""
         guess = sum(_guess(extent) for _, extent in self._group(at))
-        within = min(at.window * self._window_bytes / max(guess, 1), 0.99)
+        within = min(at.window * self.window_bytes / max(guess, 1), 0.99)
         start, stop = self._group_starts[at.group : at.group + 2].tolist()
         return float(start + within * (stop - start)) / self._extents
 
     def _group(self, at: WindowId) -> list[tuple[int, Extent]]:
         numbers = np.arange(*self._group_starts[at.group : at.group + 2])
-        if self.shuffle and self.groups > 1:
+        if self._shuffle and self.groups > 1:
             numbers = np.sort(permute(derive(self._key, at.epoch), self._extents, numbers))
         return self.listing.extents(numbers)
 
@@ -108,23 +79,23 @@ class Order:
 
     @property
     def _doublings(self) -> int:
-        return 0 if self._fits else ((self._window_bytes - 1) // _FIRST_WINDOW_BYTES).bit_length()
+        return 0 if self._fits else ((self.window_bytes - 1) // _FIRST_WINDOW_BYTES).bit_length()
 
     def _budget(self, number: int) -> int:
         """The bytes of the window that comes about `number`th in the epoch."""
-        return _FIRST_WINDOW_BYTES << number if number < self._doublings else self._window_bytes
+        return _FIRST_WINDOW_BYTES << number if number < self._doublings else self.window_bytes
 
     def _find_group_starts(self, file_bytes: Ints) -> Ints:
         """Places in the shuffled extents, and at the end their number."""
         files, firsts = self.listing.files, self.listing.first_extents
         starts = np.array([0])
         if not self._fits:
-            most = max(self.listing.chunk_bytes, self._window_bytes // _OPEN_EXTENTS)
+            most = max(self.listing.chunk_bytes, self.window_bytes // _OPEN_EXTENTS)
             weight = int(np.minimum(file_bytes, most * np.diff(firsts)).sum())
             sizes = [max(self._budget(n) * self._extents // weight, 1) for n in range(self._doublings + 1)]
             starts = np.cumsum([0, *sizes[:-1]])
             starts = np.append(starts, np.arange(starts[-1], self._extents, sizes[-1]))
-        if not self.shuffle:
+        if not self._shuffle:
             # File order: a long extent is a group of its own, so that nothing is read beside it.
             long = np.array([not file.single_chunk for file in files])
             alone = indices_of(firsts[:-1][long], np.diff(firsts)[long])

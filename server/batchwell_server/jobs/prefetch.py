@@ -1,0 +1,108 @@
+"""Get the windows that a job needs next, before it asks for them."""
+
+import asyncio
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import NamedTuple
+
+from batchwell_server.cache.cache import pauses
+from batchwell_server.jobs.concurrency import Background
+from batchwell_server.jobs.job import OrderedSource
+from batchwell_server.jobs.windows import IsSpread, Windows
+from batchwell_server.orders.order import WindowId
+from batchwell_server.windows.index import WindowIndex
+
+# Of one source. Thousands of ranks would want more for a whole run, but each is lost work if the job stops.
+_MOST_WINDOWS_AHEAD = 16
+
+
+class Goal(NamedTuple):
+    # The open window, and its index if the planner had that.
+    open_at: WindowId
+    open_window: WindowIndex | None
+    # What to have ready after it: both so many rows and so many windows, within so much memory.
+    rows: int
+    windows: int
+    memory_bytes: int
+    is_spread: IsSpread
+
+
+class Prefetcher:
+    """For one job. A source's windows are built one by one and in order, as its open files are read in order.
+
+    One that another replica is building is passed over for the next, which is how replicas share the work.
+    """
+
+    def __init__(self, windows: Windows, background: Background) -> None:
+        self._windows = windows
+        self._background = background
+        # By `OrderedSource.key`.
+        self._goals: dict[str, Goal] = {}
+        self._tasks: dict[str, asyncio.Task[None]] = {}
+
+    def aim(self, source: OrderedSource, goal: Goal) -> None:
+        self._goals[source.key] = goal
+        if source.key not in self._tasks and any(self._lacking(source, goal)):
+            self._tasks[source.key] = self._background.start(self._pursue(source))
+
+    async def wait(self, seconds: float) -> None:
+        """Until every goal is reached, or for `seconds`."""
+        if self._tasks:
+            await asyncio.wait(self._tasks.values(), timeout=seconds)
+
+    def cancel(self) -> None:
+        for task in self._tasks.values():
+            task.cancel()
+
+    async def _pursue(self, source: OrderedSource) -> None:
+        # Where memory is short, a window could otherwise be built and evicted for ever.
+        got: set[WindowId] = set()
+        waits = pauses()
+        try:
+            with suppress(Exception):  # The stream meets the error in its turn.
+                while lacking := [
+                    at for at in self._lacking(source, self._goals[source.key]) if at not in got
+                ]:
+                    for at in lacking:
+                        if (
+                            await self._windows.try_index(source, at, self._goals[source.key].is_spread)
+                            is not None
+                        ):
+                            got, waits = {at} | {one for one in got if self._is_ahead(source, one)}, pauses()
+                            break
+                    else:
+                        await asyncio.sleep(next(waits))
+        finally:
+            del self._tasks[source.key]
+
+    def _is_ahead(self, source: OrderedSource, at: WindowId) -> bool:
+        open_at = self._goals[source.key].open_at
+        return (at.epoch, at.group, at.window) >= (open_at.epoch, open_at.group, open_at.window)
+
+    def _lacking(self, source: OrderedSource, goal: Goal) -> Iterator[WindowId]:
+        """The windows up to the goal that are not at hand, as far as they can be named yet.
+
+        Of an epoch that the stream won't go on into, only the first is wanted, for the next stream.
+        """
+        if (typical := goal.open_window) is None:
+            if self._windows.find(source, goal.open_at) is None:
+                yield goal.open_at
+            return
+        at: WindowId | None = typical.facts.following
+        rows = 0
+        memory = goal.memory_bytes - typical.facts.payload_bytes
+        for count in range(1, _MOST_WINDOWS_AHEAD + 1):
+            if at is None:
+                return
+            index = self._windows.find(source, at)
+            typical = index or typical
+            size = typical if index is None else index
+            if (memory := memory - size.facts.payload_bytes) < 0:
+                return
+            if index is None:
+                yield at
+            rows += len(size)
+            is_beyond = at.epoch > goal.open_at.epoch and not source.job.spec.repeat
+            if (rows >= max(goal.rows, 1) and count >= goal.windows) or (is_beyond and len(size)):
+                return
+            at = source.order.predict(at) if index is None else index.facts.following

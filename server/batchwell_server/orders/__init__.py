@@ -1,0 +1,33 @@
+"""Which chunks each window of a source holds. No order touches a record or a token."""
+
+from collections.abc import Sequence
+
+from batchwell_server.core.randomness import derive
+from batchwell_server.core.spec import Spec
+from batchwell_server.orders.legacy import LegacyOrder
+from batchwell_server.orders.order import Order
+from batchwell_server.orders.stratified import FIRST_WINDOW_BYTES, StratifiedOrder, long_chunk_sizes
+from batchwell_server.sources.extents import ChunkSizes, Listing
+
+
+def chunk_sizes(spec: Spec, listing: Listing) -> ChunkSizes:
+    """Of the extents that hold several chunks."""
+    return ChunkSizes(listing.chunk_bytes) if spec.is_legacy else long_chunk_sizes(listing.chunk_bytes)
+
+
+def needs_chunk_counts(spec: Spec) -> bool:
+    return spec.order == "global" and spec.shuffle
+
+
+def open_order(
+    spec: Spec, listing: Listing, salt: int, halvings: int, chunk_counts: Sequence[int] | None
+) -> Order:
+    """`salt` and `halvings` are a position's. `chunk_counts` has one for each of `listing.long_extents`."""
+    key = derive(spec.seed, "source", salt) if salt else derive(spec.seed)
+    if spec.is_legacy:
+        return LegacyOrder(listing, key, spec.shuffle_window, spec.shuffle)
+    window_bytes = max(spec.shuffle_window >> halvings, 2 * listing.chunk_bytes)
+    if not spec.shuffle:
+        return LegacyOrder(listing, key, window_bytes, shuffle=False)  # It is the order of the files.
+    first_bytes = max(FIRST_WINDOW_BYTES >> halvings, listing.chunk_bytes)
+    return StratifiedOrder(listing, key, window_bytes, first_bytes, chunk_counts)

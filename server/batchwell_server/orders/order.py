@@ -1,0 +1,80 @@
+"""What every order is: a chain of windows, each of which picks some chunks."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import msgspec
+
+from batchwell_server.core.randomness import derive
+from batchwell_server.sources.extents import CHUNK_BYTES, Extent, Listing
+
+
+def chunk_bytes_for(shuffle_window: int) -> int:
+    """A very small window gets smaller chunks, so that it still draws on several places."""
+    return min(CHUNK_BYTES, shuffle_window // 8)
+
+
+def least_bytes(chunk_bytes: int) -> int:
+    """What a file counts for however small it is: opening it costs about as much as reading this."""
+    return chunk_bytes // 16
+
+
+class WindowId(msgspec.Struct, frozen=True, array_like=True):
+    """All that an order needs to find a window's chunks. A position holds one."""
+
+    epoch: int
+    # The extents that are read side by side, and the window's number among theirs.
+    group: int = 0
+    window: int = 0
+    # What the earlier windows of the group have read, in a form that only the order knows.
+    offsets: bytes = b""
+
+
+@dataclass(frozen=True)
+class Pick:
+    """The chunks of one extent that a window reads. The extent may end before or among them."""
+
+    file_index: int
+    extent: Extent
+    chunks: range
+    # Whether they are read only to learn the extent's length. Their records then belong to a later window.
+    only_measured: bool = False
+
+
+class Reached(NamedTuple):
+    """What the last chunk of a pick has told about its extent, as `Chunk.progress` and `Chunk.last`."""
+
+    progress: float
+    ended: bool
+
+
+class Order(ABC):
+    def __init__(self, listing: Listing, key: int, window_bytes: int) -> None:
+        self.listing = listing
+        self.window_bytes = window_bytes
+        self._key = key
+
+    def key(self, at: WindowId) -> int:
+        """All the randomness of one window."""
+        return derive(self._key, at.epoch, at.group, at.window)
+
+    @abstractmethod
+    def has(self, at: WindowId) -> bool:
+        """Whether this could be one of its windows. Positions come from clients."""
+
+    @abstractmethod
+    def picks(self, at: WindowId) -> list[Pick]: ...
+
+    @abstractmethod
+    def after(self, at: WindowId, reached: Sequence[Reached]) -> WindowId:
+        """The next window, which may be the first of the next epoch. `reached` has an entry for each pick."""
+
+    @abstractmethod
+    def predict(self, at: WindowId) -> WindowId | None:
+        """What `after` will give, unless that depends on the chunks. It lets replicas build side by side."""
+
+    @abstractmethod
+    def progress(self, at: WindowId) -> float:
+        """Roughly how much of the epoch lies before this window, below 1."""

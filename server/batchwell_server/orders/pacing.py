@@ -1,0 +1,72 @@
+"""Read long extents side by side, each at the speed at which they all end together.
+
+Lengths here are in *parts*: the size of an extent's small first chunks. `ChunkSizes.first_parts` of them make
+a later chunk. Only integers decide, so every machine agrees.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Annotated, Self
+
+import msgspec
+import numpy as np
+
+from batchwell_server.core.arrays import Ints
+from batchwell_server.orders.order import Reached
+
+_MOST = 1 << 31
+_Count = Annotated[int, msgspec.Meta(ge=0, le=_MOST)]
+_decoder = msgspec.msgpack.Decoder(tuple[Annotated[int, msgspec.Meta(ge=0)], list[_Count], list[_Count]])
+
+
+@dataclass(frozen=True)
+class Offsets:
+    """How far a group has been read. Users keep this in checkpoints, as `WindowId.offsets`."""
+
+    # How many of the chunks that are drawn at random have been.
+    drawn: int
+    # For each long extent: the chunks that have been read, and an estimate of the parts that are left.
+    # That is 0 only once its end has been seen.
+    read: Ints
+    left: Ints
+
+    def dump(self) -> bytes:
+        return msgspec.msgpack.encode((self.drawn, self.read.tolist(), self.left.tolist()))
+
+    @classmethod
+    def load(cls, data: bytes) -> Self:
+        drawn, read, left = _decoder.decode(data)
+        return cls(drawn, np.array(read, np.int64), np.array(left, np.int64))
+
+
+def parts_before(chunks: Ints, first_parts: int) -> Ints:
+    """
+    >>> parts_before(np.array([0, 3, 4, 5, 6]), first_parts=4)
+    array([ 0,  3,  4,  8, 12])
+    """
+    parts: Ints = np.maximum(chunks, first_parts + (chunks - first_parts) * first_parts)
+    return parts
+
+
+def next_stops(offsets: Offsets, windows: int, first_parts: int, key: int) -> Ints:
+    """The chunk before which each extent stops, if it gives one in `windows` of what it has left.
+
+    Chunks are whole. What is rounded off one extent is carried to its neighbour, which is most like it.
+
+    >>> next_stops(Offsets(0, np.array([0, 0, 7]), np.array([30, 10, 60])), windows=10, first_parts=1, key=0)
+    array([ 3,  1, 13])
+    """
+    stop = parts_before(offsets.read, first_parts) * windows + offsets.left
+    # From parts times `windows`, to chunks times `scale`.
+    scale = windows * first_parts
+    whole, fractions = np.divmod(np.minimum(stop * first_parts, stop + scale * (first_parts - 1)), scale)
+    stops: Ints = whole + np.diff((key % scale + fractions.cumsum()) // scale, prepend=0)
+    return stops
+
+
+def estimate_left(stop: int, reached: Reached, first_parts: int) -> int:
+    """The parts of an extent from the chunk `stop` on, from what the chunk before it told."""
+    if reached.ended:
+        return 0
+    before = int(parts_before(np.array(stop), first_parts))
+    return min(max(math.ceil(before / max(reached.progress, 1 / _MOST)) - before, 1), _MOST - 1)

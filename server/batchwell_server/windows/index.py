@@ -1,0 +1,98 @@
+"""A window's index: all that planning knows of it. It holds no token, so it is cheap to pass around."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import msgspec
+import numpy as np
+
+from batchwell_server.core.arrays import Array, Ints
+from batchwell_server.core.randomness import derive
+from batchwell_server.layouts.layout import Layout
+from batchwell_server.orders.order import WindowId
+from batchwell_server.windows.payload import Schema
+
+# One for each row. `cost` is the slots that it takes of a batch, and `attention` the sum of the squared
+# lengths of its segments. `records` counts those that it is the first to hold.
+ROW_TOTALS = np.dtype(
+    [(name, np.int64) for name in ("cost", "attention", "tokens", "loss_tokens", "records")]
+)
+
+_KEPT_ARRANGEMENTS = 4
+
+
+class WindowFacts(msgspec.Struct, frozen=True, kw_only=True, array_like=True):
+    """What an index says of the window as a whole."""
+
+    at: WindowId
+    following: WindowId
+    # None: no shuffle.
+    key: int | None
+    # Of the ids as they were read and of which were kept, never 0. It shows an edit of equal size.
+    digest: int
+    # As `Step.counters`.
+    counts: dict[str, int]
+    # The form of the rows, and the memory that they take.
+    schema: Schema
+    payload_bytes: int
+
+
+@dataclass(frozen=True, eq=False)
+class WindowIndex:
+    facts: WindowFacts
+    totals: Array
+    layout: Layout
+    _arrangements: dict[tuple[int, int], Ints] = field(default_factory=dict)
+
+    def __len__(self) -> int:
+        return len(self.totals)
+
+    @cached_property
+    def mean_cost(self) -> float:
+        return float(self.totals["cost"].mean()) if len(self) else 1
+
+    @property
+    def nbytes(self) -> int:
+        return self.totals.nbytes + 8 * len(self) + 2 * len(self.facts.at.offsets) + 2048
+
+    def row_order(self, lead: int, step_rows: int) -> Ints:
+        """The order in which steps take the rows, when the open step still needs `lead`."""
+        if self.layout.arrange is None:
+            lead = step_rows = 0
+        if (lead, step_rows) not in self._arrangements:
+            if len(self._arrangements) >= _KEPT_ARRANGEMENTS:
+                self._arrangements.clear()
+            self._arrangements[lead, step_rows] = self._arrange(lead, step_rows)
+        return self._arrangements[lead, step_rows]
+
+    def _arrange(self, lead: int, step_rows: int) -> Ints:
+        if self.layout.arrange is None:
+            return np.arange(len(self))
+        key = None if self.facts.key is None else derive(self.facts.key, "steps")
+        return self.layout.arrange(self.totals["cost"], lead, step_rows, key)
+
+
+_decoder = msgspec.msgpack.Decoder(tuple[WindowFacts, int, dict[str, tuple[str, memoryview]]])
+
+
+def dump_index(index: WindowIndex) -> bytes:
+    columns = {}
+    for name in ROW_TOTALS.names or ():
+        narrow = index.totals[name].astype(np.min_scalar_type(index.totals[name].max(initial=0)))
+        columns[name] = narrow.dtype.str, narrow.tobytes()
+    return msgspec.msgpack.encode((index.facts, len(index), columns))
+
+
+def load_index(data: bytes | memoryview, layout: Layout) -> WindowIndex:
+    facts, rows, columns = _decoder.decode(data)
+    totals = np.empty(rows, ROW_TOTALS)
+    for name, (dtype, values) in columns.items():
+        totals[name] = np.frombuffer(values, dtype)
+    return WindowIndex(facts, totals, layout)
+
+
+def count_dropped_step(totals: Array) -> Counter[str]:
+    """The counters for the rows of a last step that is left out."""
+    records, tokens = int(totals["records"].sum()), int(totals["tokens"].sum())
+    return Counter({"dropped.last_step": records, "cut.last_step_tokens": tokens})
