@@ -8,13 +8,14 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --no-compile
 # Installed first and alone, so that no other package picks another.
 TORCH := torch==2.13.0
+FIRST_RELEASE := 5c770a7
 # Its output runs on protobuf 5 to 7. It needs an old protobuf itself, hence an environment of its own.
 GENERATOR := grpcio-tools==1.65.5
 PROTOC := .venv-proto/bin/python -m grpc_tools.protoc --proto_path=proto
 generate = $(PROTOC) --python_out=$(1) --pyi_out=$(1) proto/batchwell/v1/*.proto \
 	&& $(PROTOC) --grpc_python_out=$(1) proto/batchwell/v1/service.proto
 
-.PHONY: test lint proto-check proto demo soak bench
+.PHONY: test lint proto-check proto demo soak upgrade-test bench
 
 test: lint
 	scripts/programs.sh redis-server chromium docker-compose minio
@@ -45,6 +46,10 @@ soak: .venv/.dev
 	scripts/programs.sh redis-server
 	$(BIN)/python -m tests.faults.soak $(ARGS)
 
+upgrade-test: .venv/.dev
+	scripts/programs.sh redis-server
+	$(BIN)/python -m tests.upgrade.mixed_versions $(FIRST_RELEASE)
+
 bench: .venv/.bench
 	scripts/programs.sh redis-server
 	$(BIN)/python -m benchmarks $(ARGS)
@@ -65,7 +70,7 @@ bench: .venv/.bench
 
 # LitData's own requirements would bring torchvision, and with it another torch.
 .venv/.bench: .venv/.dev
-	$(PIP) matplotlib boto3 lightning-utilities obstore tifffile
+	$(PIP) --editable '.[dev]' matplotlib boto3 lightning-utilities obstore tifffile
 	$(PIP) --no-deps litdata==0.2.76
 	@touch $@
 

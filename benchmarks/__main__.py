@@ -5,26 +5,31 @@ import statistics
 import tempfile
 from pathlib import Path
 
-from benchmarks import costs
+from benchmarks import costs, replicas, shuffle
 from benchmarks.corpora import Corpora
-from benchmarks.scale import scale
+from benchmarks.scale import global_order, scale, scale_shards
 from benchmarks.throughput import WORKS, compare
 
 _PUBLIC = Path(__file__).parents[2] / "shared" / "data" / "bench"
 _COSTS = (costs.start_up, costs.sizes, costs.ranks, costs.waiting, costs.failover, costs.streams)
-_FIGURES = {measure.__name__: measure for measure in (*_COSTS, scale)}
+_SHARING = (replicas.replicas, replicas.small_redis, shuffle.balance)
+# These take long, or much scratch space.
+_ON_REQUEST = (scale, scale_shards, global_order, replicas.mixture, shuffle.shuffle)
+_FIGURES = {measure.__name__: measure for measure in (*_COSTS, *_SHARING, *_ON_REQUEST)}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     names = [*dict.fromkeys(work.peer for work in WORKS), *_FIGURES]
-    parser.add_argument("only", nargs="*", help=f"Some of: {', '.join(names)}. Default: all but scale.")
+    parser.add_argument(
+        "only", nargs="*", help=f"Some of: {', '.join(names)}. Default: all but the last five."
+    )
     parser.add_argument("--text", type=Path, default=_PUBLIC / "text.jsonl", help='JSONL with "text".')
     parser.add_argument("--chats", type=Path, default=_PUBLIC / "chats.jsonl", help='JSONL with "messages".')
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--chart", type=Path, help="Draw the comparisons into this image.")
     arguments = parser.parse_args()
-    chosen = arguments.only or [name for name in names if name != "scale"]
+    chosen = arguments.only or names[: -len(_ON_REQUEST)]
     if unknown := set(chosen) - set(names):
         parser.error(f"there is no benchmark {min(unknown)}. Choose from: {', '.join(names)}")
     present = [corpus for corpus in ("text", "chats") if getattr(arguments, corpus).is_file()]

@@ -19,14 +19,16 @@ def new_redis(size: str = "1gb") -> Redis:
     return Redis("--maxmemory", size, "--maxmemory-policy", "allkeys-lru")
 
 
-def new_server(redis: Redis) -> Server:
-    return Server("--redis", redis.url, "--workers", usable_cores(), data_root="/")
+def new_server(redis: Redis, *flags: object) -> Server:
+    return Server("--redis", redis.url, "--workers", usable_cores(), *flags, data_root="/")
 
 
 @contextmanager
-def started(corpora: Corpora, spec: dict[str, Any], redis: Redis | None = None) -> Iterator[Server]:
+def started(
+    corpora: Corpora, spec: dict[str, Any], redis: Redis | None = None, flags: tuple[object, ...] = ()
+) -> Iterator[Server]:
     """A new server with an empty Redis, whose workers have loaded the tokenizer and seen none of the text."""
-    with new_redis() as own, new_server(redis or own) as server:
+    with new_redis() as own, new_server(redis or own, *flags) as server:
         server.redis = redis or own
         for _ in range(2):
             server.redis.client.flushall()
@@ -54,7 +56,7 @@ def cpu_seconds(server: Server) -> float:
 
 
 @contextmanager
-def peak_memory(server: Server) -> Iterator[list[int]]:
+def peak_memory(server: Server, workers: bool = True) -> Iterator[list[int]]:
     """Its one entry is the most resident bytes that the front end and its workers had together."""
     peak, done = [0], threading.Event()
 
@@ -63,7 +65,7 @@ def peak_memory(server: Server) -> Iterator[list[int]]:
             with suppress(psutil.NoSuchProcess):
                 peak[0] = max(peak[0], sum(process.memory_info().rss for process in watched))
 
-    watched = processes(server)
+    watched = processes(server)[: None if workers else 1]
     watcher = threading.Thread(target=watch)
     watcher.start()
     try:

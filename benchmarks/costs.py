@@ -120,8 +120,8 @@ def streams(corpora: Corpora, rounds: int) -> Figures:
     spec = TEXT | {"data": corpora.repeated(corpora.text, 200_000_000), "repeat": True}
     for name, world_size in (("the ranks of one job", _STREAMS), ("jobs of one rank on the same data", 1)):
         with started(corpora, TEXT) as server, peak_memory(server) as peak:
-            channels = [_channel(server.address) for _ in range(_STREAMS)]
-            calls = [_open(c, spec, rank % world_size, world_size) for rank, c in enumerate(channels)]
+            channels = [open_channel(server.address) for _ in range(_STREAMS)]
+            calls = [open_messages(c, spec, rank % world_size, world_size) for rank, c in enumerate(channels)]
             for _ in range(5):
                 for call in calls:
                     next(call)
@@ -134,10 +134,12 @@ def streams(corpora: Corpora, rounds: int) -> Figures:
 def _epoch_costs(server: Server, spec: dict[str, Any], world_size: int) -> list[float]:
     """CPU seconds a token, for a first epoch with Redis empty, and for a second."""
     server.redis.client.flushall()
-    channels = [_channel(server.address) for _ in range(world_size)]
+    channels = [open_channel(server.address) for _ in range(world_size)]
     served, marks = server.metric("batchwell_served_tokens_total"), [cpu_seconds(server)]
     for epoch in range(2):
-        calls = [_open(channel, spec, rank, world_size, epoch) for rank, channel in enumerate(channels)]
+        calls = [
+            open_messages(channel, spec, rank, world_size, epoch) for rank, channel in enumerate(channels)
+        ]
         for _ in zip_longest(*calls):
             pass
         marks.append(cpu_seconds(server))
@@ -145,13 +147,13 @@ def _epoch_costs(server: Server, spec: dict[str, Any], world_size: int) -> list[
     return [(after - before) / tokens for before, after in pairwise(marks)]
 
 
-def _channel(address: str) -> grpc.Channel:
+def open_channel(address: str) -> grpc.Channel:
     """A connection of its own, as each rank has."""
     options = [("grpc.use_local_subchannel_pool", 1), ("grpc.max_receive_message_length", -1)]
     return grpc.insecure_channel(address, options)
 
 
-def _open(
+def open_messages(
     channel: grpc.Channel, spec: dict[str, Any], rank: int, world_size: int, epoch: int = 0
 ) -> Iterator[bytes]:
     """A rank's messages as bytes, since one machine can't expand those of so many."""

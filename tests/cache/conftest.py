@@ -38,6 +38,7 @@ def password_and_tls(folder):
 def acl_user(folder):
     """With no more rights than docs/operations.md asks for."""
     rights = ["~batchwell:*", "+get", "+set", "+del", "+pttl", "+pexpire", "+info"]
+    rights += ["+hset", "+hmget", "+scan"]
     with Redis(*MEMORY, "--requirepass", "other", "--user", "batchwell", "on", ">s3cret", *rights) as node:
         yield f"redis://batchwell:s3cret@127.0.0.1:{node.port}", [node]
 

@@ -233,3 +233,47 @@ async def test_a_wrong_password_is_logged_once_and_only_slows(levels, caplog):
             await eventually(levels)
     assert levels() == ["WARNING"]
     assert "password" in caplog.text
+
+
+@asynchronous
+async def test_a_table_gives_all_the_values_asked_for_or_none(redis):
+    values = [os.urandom(number * 1000) for number in range(100)]
+    async with replica(redis.url) as writer, replica(redis.url) as reader:
+        assert await writer.shared.put_table("rows:a", values, ttl=60)
+        assert await reader.shared.get_from_table("rows:a", [99, 0, 7]) == [values[99], b"", values[7]]
+        assert await reader.shared.get_from_table("rows:a", [7, 100]) is None
+        [(client, name)] = stored(redis)
+        assert client.ttl(name) > 0
+        client.hset(name, 7, client.hget(name, 8))
+        assert await reader.shared.get_from_table("rows:a", [8, 7]) is None
+        await writer.shared.delete("rows:a")
+        assert stored(redis) == []
+
+
+@asynchronous
+async def test_a_user_with_the_first_releases_rights_is_told_why_it_shares_no_window(caplog):
+    rights = ["~batchwell:*", "+get", "+set", "+del", "+pttl", "+pexpire", "+info"]
+    with Redis("--user", "batchwell", "on", ">s3cret", *rights) as node:
+        async with replica(f"redis://batchwell:s3cret@127.0.0.1:{node.port}") as cache:
+            assert cache.shared.takes_table(3) and not await cache.shared.put_table(
+                "rows:a", [b"row"], ttl=60
+            )
+            assert not cache.shared.takes_table(3) and await works(cache)
+    assert "+hset and +hmget" in caplog.text
+
+
+@asynchronous
+async def test_batches_never_push_out_tokens(redis):
+    """The tokens alone take most of the room, and as many batches come between them."""
+    value, keys = os.urandom(100_000), [f"chunk:{number}" for number in range(190 * len(redis.nodes))]
+
+    def batches():
+        return [name for _, name in stored(redis) if name.startswith(b"batchwell:run:")]
+
+    async with replica(redis.url) as cache:
+        for number, key in enumerate(keys):
+            await cache.put(key, value)
+            await cache.put_batches(f"run:{number}", value, ttl=60)
+            assert number != 20 or len(batches()) == 21
+        await eventually(lambda: not batches())
+        assert all(await cache.get_each(keys))

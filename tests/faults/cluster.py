@@ -4,13 +4,14 @@ import random
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
-from tests.support.data import GPT2, write_jsonl
+from tests.support.data import GPT2
 from tests.support.redis import Redis
 from tests.support.servers import Server
+from tests.support.sources import save
 
 # Small windows, so that a fault finds work left to do.
 SPEC = {
-    "data": "corpus.jsonl",
+    "data": "corpus",
     "tokenizer": GPT2,
     "task": "causal",
     "layout": "pack",
@@ -21,11 +22,13 @@ SPEC = {
 
 
 def write_corpus(folder, megabytes):
-    """Made-up words, of about one token for two bytes."""
+    """Made-up words, of about one token for two bytes: half in a plain file, and half in zstd shards."""
     rng = random.Random(0)
     words = ["".join(rng.choices("abcdefghijklmnopqrstuvwxyz", k=rng.randint(2, 8))) for _ in range(2000)]
-    texts = (" ".join(rng.choices(words, k=rng.randint(1, 330))) for _ in range(megabytes * 1000))
-    write_jsonl(folder / SPEC["data"], ({"text": text} for text in texts))
+    records = [{"text": " ".join(rng.choices(words, k=rng.randint(1, 330)))} for _ in range(megabytes * 1000)]
+    save(folder / SPEC["data"] / "plain.jsonl", records[::2])
+    for number in range(5):
+        save(folder / SPEC["data"] / f"{number}.jsonl.zst", records[1::2][number::5])
 
 
 @dataclass

@@ -121,12 +121,19 @@ def redis_full(cluster, rng):
 def values_damaged(cluster, rng):
     """Each value gets a bit flipped, loses its end, or is replaced by another."""
     client, other = cluster.redis.client, b""
+
+    def damaged(value):
+        nonlocal other
+        at, earlier, other = rng.randrange(len(value)), other, value
+        flipped = value[:at] + bytes([value[at] ^ 1 << rng.randrange(8)]) + value[at + 1 :]
+        return rng.choice([flipped, value[:at], earlier])
+
     for name in sorted(client.scan_iter(count=1000)):
-        if value := client.get(name):
-            at = rng.randrange(len(value))
-            flipped = value[:at] + bytes([value[at] ^ 1 << rng.randrange(8)]) + value[at + 1 :]
-            client.set(name, rng.choice([flipped, value[:at], other]), keepttl=True)
-            other = value
+        if name.startswith(b"batchwell:rows:"):
+            if rows := client.hgetall(name):
+                client.hset(name, mapping={row: damaged(value) for row, value in rows.items()})
+        elif value := client.get(name):
+            client.set(name, damaged(value), keepttl=True)
     yield
 
 

@@ -17,14 +17,14 @@ from tests.faults.trainers import Trainers, calm_run
 RANKS, EPOCHS = 4, range(3)
 
 
-def soak(folder, count, rng):
+def soak(folder, count, rng, order):
     write_corpus(folder, megabytes=4)
-    calm = calm_run(folder, RANKS, lambda: EPOCHS)
+    calm = calm_run(folder, RANKS, lambda: EPOCHS, order=order)
     struck, started = Counter(), time.monotonic()
     # With little memory, replicas keep going back to Redis and to the files.
     with (
-        cluster_of(3, folder, "--memory", 2) as cluster,
-        Trainers(cluster.addresses, RANKS, lambda: itertools.cycle(EPOCHS)) as trainers,
+        cluster_of(3, folder, "--memory", 4) as cluster,
+        Trainers(cluster.addresses, RANKS, lambda: itertools.cycle(EPOCHS), order=order) as trainers,
     ):
         digests = trainers.run(1)
         while struck.total() < count:
@@ -57,7 +57,8 @@ if __name__ == "__main__":
     parser.add_argument(
         "--seed", type=int, default=0, help="fixes the faults and their order, not their timing"
     )
+    parser.add_argument("--order", default="streaming")
     arguments = parser.parse_args()
     logging.getLogger("batchwell").setLevel(logging.ERROR)
     with tempfile.TemporaryDirectory(prefix="soak-") as scratch:
-        soak(Path(scratch), arguments.faults, random.Random(arguments.seed))
+        soak(Path(scratch), arguments.faults, random.Random(arguments.seed), arguments.order)

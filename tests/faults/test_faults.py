@@ -27,7 +27,7 @@ def calm(corpus):
 
 @pytest.fixture(scope="module")
 def cluster(corpus):
-    with cluster_of(2, corpus, "--memory", 2) as cluster:
+    with cluster_of(2, corpus, "--memory", 4) as cluster:
         yield cluster
 
 
@@ -37,7 +37,8 @@ def cold(cluster, corpus):
     wait_until(
         lambda: all(one.log.count(" is away") <= one.log.count(" is back") for one in cluster.replicas)
     )
-    os.utime(corpus / SPEC["data"])
+    for path in (corpus / SPEC["data"]).iterdir():
+        os.utime(path)
     cluster.redis.client.flushall()
 
 

@@ -6,6 +6,7 @@ import sys
 import time
 
 import grpc
+import numpy as np
 import psutil
 import pytest
 
@@ -129,25 +130,71 @@ def test_a_small_job_passes_a_large_one_whose_work_ends_when_its_client_leaves(r
     assert settled(replica, "batchwell_tokenized_tokens_total") - before < 3_500_000
 
 
-def test_three_cold_replicas_tokenize_the_corpus_about_once_and_then_drain(corpus):
+@pytest.fixture(scope="module")
+def cluster(corpus):
     with cluster_of(3, corpus) as cluster:
         for address in cluster.addresses:
             assert BatchDataset(address, **SPEC).vocab_size  # Or the first to load its tokenizer does it all.
-        with Trainers(cluster.addresses, 8, shuffle_window=4 << 20) as trainers:
-            trainers.run()
-        tokens = cluster.metric("batchwell_served_tokens_total")
-        shares = [one.metric("batchwell_tokenized_tokens_total") / tokens for one in cluster.replicas]
-        assert 0.99 <= sum(shares) <= 1.15 and min(shares) > 0
+        yield cluster
 
-        replica = cluster.replicas[0]
-        workers = psutil.Process(replica.process.pid).children()
-        with narrow_channel(replica.address) as one, narrow_channel(replica.address) as other:
-            reading, stalled = open_stream(one, ENDLESS), open_stream(other, ENDLESS)
-            next(reading), next(stalled)
-            replica.process.terminate()
-            with pytest.raises(grpc.RpcError, match="The server is stopping") as ending:
-                list(reading)
-            assert ending.value.code() == grpc.StatusCode.UNAVAILABLE
-            assert replica.process.wait(30) == 0
-        assert workers and not any(worker.is_running() for worker in workers)
-        assert "Traceback" not in replica.log
+
+def run_on(cluster, replicas=3, **spec):
+    """The digests of eight ranks, and what each replica has tokenized and built for them."""
+
+    def totals():
+        windows = {"name": "batchwell_cache_requests_total", "layer": "windows", "result": "miss"}
+        names = [
+            {"name": "batchwell_tokenized_tokens_total"},
+            windows,
+            {"name": "batchwell_served_tokens_total"},
+        ]
+        return np.array([[replica.metric(**name) for replica in cluster.replicas] for name in names])
+
+    before = totals()
+    with Trainers(cluster.addresses[:replicas], 8, **spec) as trainers:
+        digests = trainers.run()
+    tokenized, built, served = totals() - before
+    return digests, tokenized / served.sum(), built
+
+
+@pytest.mark.parametrize("order", ["streaming", "global"])
+def test_three_cold_replicas_share_the_tokenizing_and_do_it_about_once(cluster, order):
+    cluster.redis.client.flushall()
+    _, shares, _ = run_on(cluster, shuffle_window=4 << 20, order=order)
+    assert 0.99 <= sum(shares) <= 1.15 and min(shares) > 0
+
+
+def test_replicas_build_each_window_once_and_fetch_only_their_own_rows(cluster):
+    client, spec = cluster.redis.client, {"shuffle_window": 2 << 20, "seed": 1}
+    BatchDataset(cluster.addresses[0], **SPEC).count()
+
+    def reading(replicas):
+        for name in client.scan_iter("batchwell:run:*"):
+            client.delete(name)
+        before = client.info()["total_net_output_bytes"]
+        digests, tokenized, built = run_on(cluster, replicas, **spec)
+        assert not tokenized.any()
+        return digests, built.sum(), client.info()["total_net_output_bytes"] - before
+
+    spread, built, read = reading(replicas=3)
+    tokens = sum(map(client.strlen, client.scan_iter("batchwell:chunk:*")))
+    # The 16 MB are eight windows. Before them comes one that measures, and two are built for the next epoch.
+    assert 9 <= built <= 13
+    # Every chunk once, and then two thirds of the rows. Each replica on its own would make it three times.
+    assert 1.4 < read / tokens < 2.1
+    assert reading(replicas=1)[0] == spread
+
+
+def test_a_replica_that_is_told_to_stop_ends_its_streams_and_its_workers(cluster):
+    replica = cluster.replicas[0]
+    workers = psutil.Process(replica.process.pid).children()
+    with narrow_channel(replica.address) as one, narrow_channel(replica.address) as other:
+        reading, stalled = open_stream(one, ENDLESS), open_stream(other, ENDLESS)
+        next(reading), next(stalled)
+        replica.process.terminate()
+        with pytest.raises(grpc.RpcError, match="The server is stopping") as ending:
+            list(reading)
+        assert ending.value.code() == grpc.StatusCode.UNAVAILABLE
+        assert replica.process.wait(30) == 0
+    assert workers and not any(worker.is_running() for worker in workers)
+    assert "Traceback" not in replica.log

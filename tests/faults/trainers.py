@@ -100,7 +100,7 @@ class Trainers:
             return not self._closed
 
 
-def calm_run(folder, world_size, epochs=lambda: [0]):
+def calm_run(folder, world_size, epochs=lambda: [0], **spec):
     """Each rank's digests from a server of its own, with no Redis and no fault."""
-    with Server(data_root=folder) as server, Trainers(server.address, world_size, epochs) as trainers:
+    with Server(data_root=folder) as server, Trainers(server.address, world_size, epochs, **spec) as trainers:
         return trainers.run()

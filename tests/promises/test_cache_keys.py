@@ -7,6 +7,10 @@ from pathlib import Path
 import pytest
 
 from batchwell import BatchDataset, DataError, SpecError
+from batchwell._connection import Connection
+from batchwell._releases import with_order
+from batchwell._spec import to_spec
+from batchwell.v1.service_pb2 import SurveyRequest
 from tests.support.data import GPT2, SMOL, reference, write_jsonl
 from tests.support.jobs import content, ranks, sentences
 from tests.support.servers import Server
@@ -67,7 +71,7 @@ def test_small_files_that_are_tokenized_together_are_cached_each_alone(server, f
     assert read("*.jsonl") == (expected, sum(map(len, expected)) - some_tokens)
 
 
-def test_another_replica_forwards_finished_batches_from_redis(server, spec):
+def test_another_replica_forwards_finished_batches_from_redis(server, spec, folder):
     expected = list(map(content, BatchDataset(server.address, **spec)))
     with Server("--redis", server.redis.url, data_root=server.data_root) as replica:
         assert list(map(content, BatchDataset(replica.address, **spec))) == expected
@@ -75,6 +79,34 @@ def test_another_replica_forwards_finished_batches_from_redis(server, spec):
         assert replica.metric("batchwell_cache_requests_total", layer="chunks") == 0
         list(BatchDataset(replica.address, seed=1, **spec))
         assert replica.metric(TOKENIZED) == 0
+
+        # And it fetches the rows of a window that the first has built, whatever they hold.
+        pairs = [{"prompt": text, "chosen": text, "rejected": "No."} for text in sentences(45)]
+        for job in (
+            spec | {"layout": "pack", "seed": 2},
+            spec | {"task": {"sft": {"generate": True}}},
+            spec | {"task": "preference", "data": write_jsonl(folder / "pairs.jsonl", pairs)},
+        ):
+            list(BatchDataset(server.address, rank=0, world_size=3, **job))
+            built = replica.metric("batchwell_cache_requests_total", layer="windows", result="miss")
+            fetched = list(map(content, BatchDataset(replica.address, rank=2, world_size=3, **job)))
+            assert replica.metric("batchwell_cache_requests_total", layer="windows", result="miss") == built
+            server.redis.client.flushall()
+            assert fetched == list(map(content, BatchDataset(server.address, rank=2, world_size=3, **job)))
+
+
+def test_count_is_remembered_but_warming_is_always_done(server, spec):
+    def read_by(action):
+        before = server.metric("batchwell_cache_requests_total", layer="chunks")
+        action()
+        return server.metric("batchwell_cache_requests_total", layer="chunks") - before
+
+    request = SurveyRequest(spec=with_order(to_spec(spec)), world_size=1)
+    assert read_by(BatchDataset(server.address, **spec).count) == 1
+    assert read_by(BatchDataset(server.address, **spec).count) == 0
+    assert BatchDataset(server.address, **spec).count() == 25
+    assert BatchDataset(server.address, rank=0, world_size=5, **spec).count() == 5
+    assert read_by(lambda: list(Connection(server.address).survey(request))) == 1
 
 
 def test_an_edited_file_is_never_served_from_an_old_entry(server, spec):

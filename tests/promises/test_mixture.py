@@ -117,3 +117,33 @@ def test_a_source_with_no_example_is_named(server, mixture, folder):
     write_jsonl(folder / "math.jsonl", [])
     with pytest.raises(DataError, match=r"empty: .*math\.jsonl"):
         list(islice(BatchDataset(server.address, mixture=mixture(WEIGHTS), batch_size=8, **SPEC), 5))
+
+
+def test_sources_of_the_same_shape_are_not_shuffled_in_lockstep(server, mixture, folder):
+    twins = {name: {"data": folder / "web.jsonl", "weight": 1} for name in "ab"}
+    batches = islice(BatchDataset(server.address, mixture=twins, batch_size=100, **SPEC), 6)
+    origins = [origin for batch in batches for origin in batch.info.origins]
+    a, b = ([origin.record for origin in origins if origin.source == name] for name in "ab")
+    assert sorted(a) == sorted(b) and len(set(a)) == 300
+    assert sum(one == other for one, other in zip(a, b, strict=True)) < 15
+
+
+def test_a_renamed_source_goes_on_in_its_order(server, mixture):
+    sources = mixture(WEIGHTS)
+    batches = list(islice(BatchDataset(server.address, mixture=sources, batch_size=4, **SPEC), 60))
+    sources["www"] = sources.pop("web")
+    renamed = BatchDataset(server.address, mixture=sources, batch_size=4, **SPEC)
+    renamed.load_state_dict(batches[9].info.state, strict=False)
+    went_on = ids_of("web", islice(renamed, 40))
+    assert went_on == ids_of("web", batches[10:])[: len(went_on)]
+
+
+def test_256_sources_get_their_shares_and_resume(server, mixture, folder):
+    sources = {f"{n:03}": {"data": folder / "code.jsonl", "weight": 1 / (n + 7)} for n in range(256)}
+    spec = SPEC | {"mixture": sources, "batch_size": 200}
+    batches = list(islice(BatchDataset(server.address, **spec), 6))
+    rows = Counter(origin.source for batch in batches for origin in batch.info.origins)
+    total = sum(source["weight"] for source in sources.values())
+    assert all(abs(rows[name] - 1200 * source["weight"] / total) < 1 for name, source in sources.items())
+    [resumed] = ranks(server.address, 1, batches[2].info.state, **spec | {"batch_size": 100})
+    assert trained_ids(islice(resumed, 6)) == trained_ids(batches[3:])

@@ -18,10 +18,10 @@ ALL_IDS = [token for record in RECORDS for token in record["input_ids"]]
 SPEC = {"tokenizer": GPT2, "task": "causal", "max_length": 32, "batch_size": 2, "shuffle_window": 4096}
 
 
-@pytest.fixture(scope="module")
-def spec(server):
+@pytest.fixture(scope="module", params=["streaming", "global"])
+def spec(server, request):
     """A folder whose files divide in every way that there is. It is about eight windows."""
-    folder = server.data_root / "once"
+    folder = server.data_root / f"once-{request.param}"
     folder.mkdir()
     write_jsonl(folder / "a.jsonl", RECORDS[:150])
     lines = "".join(json.dumps(record) + "\n" for record in RECORDS[150:250])
@@ -30,7 +30,7 @@ def spec(server):
     write_jsonl(folder / "d.jsonl", RECORDS[320:322])
     write_jsonl(folder / "e.jsonl", [])
     pq.write_table(pa.Table.from_pylist(RECORDS[322:]), folder / "f.parquet", row_group_size=20)
-    return SPEC | {"data": str(folder)}
+    return SPEC | {"data": str(folder), "order": request.param}
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

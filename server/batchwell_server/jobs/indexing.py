@@ -1,7 +1,7 @@
 """The first pass of the order "global": tokenize every long extent once, to learn how many chunks it has."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from weakref import WeakKeyDictionary
@@ -48,7 +48,7 @@ class Indexer:
         self._chunks = chunks
         self._workers = workers
         self._indexes: WeakKeyDictionary[JobSource, _SourceIndex] = WeakKeyDictionary()
-        self._passes: Memo[None] = Memo(0)
+        self._shared: Memo[None] = Memo(0)
 
     async def open(self, job: Job, source: JobSource, cursor: Cursor) -> OrderedSource:
         """Under "global", this waits for the source's pass."""
@@ -56,7 +56,7 @@ class Indexer:
         async def make() -> Order:
             counts = None
             if needs_chunk_counts(job.spec):
-                await self._finish(job, source)
+                await self._finish(job, [source])
                 counts = [size.chunks for _, size in sorted(self._index(source).sizes.items())]
             return await asyncio.to_thread(open_order, job.spec, source.listing, *variant, counts)
 
@@ -67,22 +67,18 @@ class Indexer:
         return OrderedSource(job, source, order, f"{source.windows_key}-{cursor.salt}-{cursor.halvings}")
 
     async def index(self, job: Job) -> AsyncGenerator[float]:
-        """Do the pass for every source. While it lasts, this gives its progress now and then, below 1."""
+        """Do the pass for every source. While it has work, this gives its progress now and then, below 1."""
         if not needs_chunk_counts(job.spec):
             return
-
-        async def finish_all() -> None:
-            for source in job.sources:
-                await self._finish(job, source)
-
-        total = sum(
-            file.size for source in job.sources for file in source.listing.files if not file.single_chunk
-        )
-        done = asyncio.ensure_future(finish_all())
+        total = sum(extent.size for source in job.sources for _, extent in source.listing.long_extents)
+        for source in job.sources:
+            await self._look_up(source)
+        done = asyncio.ensure_future(self._finish(job, job.sources))
         try:
-            while (await asyncio.wait([done], timeout=_REPORT_SECONDS))[1]:
+            while any(map(self._unknown, job.sources)) and not done.done():
                 yield min(sum(map(self._bytes_read, job.sources)) / max(total, 1), 0.99)
-            done.result()
+                await asyncio.wait([done], timeout=_REPORT_SECONDS)
+            await done
         finally:
             abandon(done)
 
@@ -97,43 +93,56 @@ class Indexer:
         index, extents = self._index(source), source.listing.long_extents
         return index.finished_bytes + sum(share * extents[at][1].size for at, share in index.shares.items())
 
-    async def _finish(self, job: Job, source: JobSource) -> None:
-        if len(self._index(source).sizes) < len(source.listing.long_extents):
-            await self._passes.get(source, lambda: self._pass(job, source))
+    def _unknown(self, source: JobSource) -> list[int]:
+        """The numbers of the long extents whose size is not known here."""
+        sizes, count = self._index(source).sizes, len(source.listing.long_extents)
+        return [number for number in range(count) if number not in sizes] if len(sizes) < count else []
+
+    def _note(self, source: JobSource, number: int, stored: bytes | memoryview | None) -> None:
+        if stored is not None and number not in (index := self._index(source)).sizes:
+            index.sizes[number] = _decoder.decode(stored)
+            index.shares.pop(number, None)
+            index.finished_bytes += source.listing.long_extents[number][1].size
+
+    async def _look_up(self, source: JobSource) -> None:
+        async def look_up() -> None:
+            names = await asyncio.to_thread(lambda: [_name(source, number) for number in unknown])
+            for number, stored in zip(unknown, await self._cache.get_each(names), strict=True):
+                self._note(source, number, stored)
+
+        if unknown := self._unknown(source):
+            await self._shared.get((source, "look up"), look_up)
+
+    async def _finish(self, job: Job, sources: Sequence[JobSource]) -> None:
+        for source in filter(self._unknown, sources):
+            await self._shared.get((source, "pass"), partial(self._pass, job, source))
 
     async def _pass(self, job: Job, source: JobSource) -> None:
-        index, extents = self._index(source), source.listing.long_extents
-        keys = await asyncio.to_thread(lambda: [source.extent_key(extent) for _, extent in extents])
-        names = [f"size:{key}" for key in keys]
-
-        def note(number: int, stored: bytes | memoryview | None) -> None:
-            if stored is not None and number not in index.sizes:
-                index.sizes[number] = _decoder.decode(stored)
-                index.shares.pop(number, None)
-                index.finished_bytes += extents[number][1].size
-
-        async def read_through(number: int, worker: int) -> list[bytes]:
-            count = stored_bytes = 0
-            while True:
-                pick = Pick(*extents[number], range(count, count + _CHUNKS_AT_ONCE))
-                await self._chunks.complete(job, source, [loading := Loading(pick, keys[number], worker)])
-                count, stored_bytes = count + len(loading.chunks), stored_bytes + loading.stored_bytes
-                index.shares[number] = min(loading.chunks[-1].progress, 1)
-                if loading.ended:
-                    return [msgspec.msgpack.encode(ExtentSize(count, stored_bytes))]
-
         async def work(worker: int, numbers: Iterator[int], wait: bool) -> None:
             for number in numbers:
-                compute = partial(read_through, number, worker)
-                if values := await self._cache.get_or_compute([names[number]], compute, wait):
-                    note(number, values[0])
+                compute = partial(self._read_through, job, source, number, worker)
+                if values := await self._cache.get_or_compute([_name(source, number)], compute, wait):
+                    self._note(source, number, values[0])
 
         # First all that no other replica is working on, then the rest.
         for wait in (False, True):
-            unknown = [number for number in range(len(extents)) if number not in index.sizes]
-            for number, stored in zip(
-                unknown, await self._cache.get_each([names[n] for n in unknown]), strict=True
-            ):
-                note(number, stored)
-            numbers = (number for number in unknown if number not in index.sizes)
+            await self._look_up(source)
+            numbers = iter(self._unknown(source))
             await gather(work(worker, numbers, wait) for worker in range(self._workers))
+
+    async def _read_through(self, job: Job, source: JobSource, number: int, worker: int) -> list[bytes]:
+        file_index, extent = source.listing.long_extents[number]
+        count = stored_bytes = 0
+        while True:
+            pick = Pick(file_index, extent, range(count, count + _CHUNKS_AT_ONCE))
+            await self._chunks.complete(
+                job, source, [loading := Loading(pick, source.extent_key(extent), worker)]
+            )
+            count, stored_bytes = count + len(loading.chunks), stored_bytes + loading.stored_bytes
+            self._index(source).shares[number] = min(loading.chunks[-1].progress, 1)
+            if loading.ended:
+                return [msgspec.msgpack.encode(ExtentSize(count, stored_bytes))]
+
+
+def _name(source: JobSource, number: int) -> str:
+    return f"size:{source.extent_key(source.listing.long_extents[number][1])}"

@@ -29,5 +29,8 @@ def open_order(
     window_bytes = max(spec.shuffle_window >> halvings, 2 * listing.chunk_bytes)
     if not spec.shuffle:
         return LegacyOrder(listing, key, window_bytes, shuffle=False)  # It is the order of the files.
-    first_bytes = max(FIRST_WINDOW_BYTES >> halvings, listing.chunk_bytes)
+    # Under "global" nobody counts on a quick start, and a whole window mixes better.
+    first_bytes = (
+        window_bytes if needs_chunk_counts(spec) else max(FIRST_WINDOW_BYTES >> halvings, listing.chunk_bytes)
+    )
     return StratifiedOrder(listing, key, window_bytes, first_bytes, chunk_counts)
