@@ -42,8 +42,8 @@ class Portion:
 
     fingerprint: Mapping[str, str]
     batches: Iterable[Batch] = ()
-    # One a batch: the records that its step delivers, and the step's counters.
-    steps: Sequence[tuple[int, Mapping[str, int]]] = ()
+    # One a batch: the records that its step delivers, and the step's counters with their firsts.
+    steps: Sequence[tuple[int, tuple[Mapping[str, int], Mapping[str, str]] | None]] = ()
     # The keys whose masks are still to be built.
     masks: Sequence[str] = ()
     copied: torch.cuda.Event | None = None
@@ -70,7 +70,10 @@ class Delivery:
 
     def prepare(self, run: Run, fingerprint: Mapping[str, str]) -> Iterator[Portion]:
         batches = self._batches(run, fingerprint)
-        steps = [(step.records, dict(step.counters) if step.counters else {}) for step in run.steps]
+        steps = [
+            (step.records, (dict(step.counters), dict(step.firsts)) if step.counters else None)
+            for step in run.steps
+        ]
         masks = [tensor.name for tensor in run.tensors if tensor.HasField("intervals")]
         if self._pins or (self._arrival.prefetch and not self._arrival.hurried):
             for start in range(0, len(steps), _PORTION_BATCHES):

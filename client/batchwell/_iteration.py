@@ -109,7 +109,7 @@ def _batches(stream: Stream, start: State, cursor: Cursor, tally: Tally) -> Gene
                 cursor.leave(start, portion.fingerprint)
             for (records, counters), batch in zip(portion.steps, delivery.hand_out(portion), strict=True):
                 if counters:
-                    tally.add_counters(counters)
+                    tally.add_counters(*counters)
                 tally.batches += 1
                 tally.delivered += records
                 cursor.place = batch.info

@@ -1,11 +1,12 @@
 """Keywords to a `Spec` message. The proto says which names and types exist; the server judges the values."""
 
-import difflib
 import math
 import numbers
 import os
+import re
 import reprlib
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.message import Message
 from google.protobuf.struct_pb2 import Struct
 
+from batchwell._words import hint_for
 from batchwell.errors import SpecError
 from batchwell.v1.spec_pb2 import Spec, Task
 
@@ -22,6 +24,7 @@ _INTEGER_RANGES = {
     FieldDescriptor.CPPTYPE_INT64: range(-(1 << 63), 1 << 63),
 }
 _LARGEST_EXACT_FLOAT = 1 << 53
+_TEMPLATE_FILE = re.compile(r"[^{\n\0]+\.(jinja2?|j2)", re.IGNORECASE)
 
 
 def to_spec(keywords: Mapping[str, Any], *, other_keywords: Iterable[str] = ()) -> Spec:
@@ -40,11 +43,9 @@ def _fill(message: Message, keywords: Any, owner: str, other_keywords: Iterable[
     for name, value in _mapping(keywords, owner or "The spec").items():
         if name not in fields:
             known = [*fields, *other_keywords]
-            nearest = difflib.get_close_matches(name, known, n=1)
             raise SpecError(
-                f'Unknown keyword "{name}"{f" in {owner}" if owner else ""}. '
-                + (f'Did you mean "{nearest[0]}"? ' if nearest else "")
-                + f"Choose from: {', '.join(known)}."
+                f'Unknown keyword "{name}"{f" in {owner}" if owner else ""}.'
+                f"{hint_for('keyword', name, known)} Choose from: {', '.join(known)}."
             )
         if value is not None:
             _set(message, fields[name], value, f'{owner}["{name}"]' if owner else name)
@@ -76,7 +77,23 @@ def _set_task(task: Task, value: Any) -> None:
     [(task.name, options)] = _mapping(named, "task").items()
     if options is not None:
         where = f'task["{task.name}"]'
-        task.options.update(_json(_mapping(options, where), where))
+        given = _json(_mapping(options, where), where)
+        if isinstance(template := given.get("chat_template"), str) and _TEMPLATE_FILE.fullmatch(template):
+            given["chat_template"] = _read_template(template)
+        task.options.update(given)
+
+
+def _read_template(path: str) -> str:
+    """The text travels in the spec, so the server needs no copy and a resume notices an edit."""
+    try:
+        return Path(path).expanduser().read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise SpecError(
+            f"The chat template {path} can't be read: {error.strerror}. Check its path, which is on this "
+            "machine and not on the server."
+        ) from error
+    except UnicodeDecodeError as error:
+        raise SpecError(f"The chat template {path} is not UTF-8. Save it as that.") from error
 
 
 def _scalar(field: Any, value: Any, where: str) -> str | bool | int | float:

@@ -1,4 +1,4 @@
-"""What became of the records of one iteration, and warnings when much is lost."""
+"""What became of the records of one iteration, and warnings when much is lost or something is not used."""
 
 import logging
 from collections import Counter
@@ -6,14 +6,16 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-_MUCH = 0.05
-_GROUPS = ("dropped", "skipped", "cut", "noted")
-# The notes that are worth a warning: above what share of the records, and what they say of a record.
-_NOTES = {
-    "quoted_special": (0, "quote a special token in their text"),
-    "reply_shortened": (_MUCH, "lose a part of a trained reply, such as its reasoning, in the chat template"),
-    "no_stop_token": (_MUCH, "end in a reply with no stop token, so they don't teach the model to stop"),
-}
+from batchwell._findings import MUCH, Finding, count, find_notes, find_restart, find_suspects
+
+_GROUPS = ("dropped", "skipped", "cut", "noted", "unused")
+# They decide a warning, and are in no report.
+_HIDDEN_GROUPS = ("suspect", "corrected", "restarted")
+# The records that a spec or the data itself asks to leave out.
+NO_LOSS = ("other_split", "zero_weight", "undesirable", "repeated_header")
+# Data whose keys never repeat must not fill the trainer's memory.
+_MAX_COUNTERS = 2000
+_ADVICE = "Run `batchwell stats` on this spec for advice."
 
 _log = logging.getLogger("batchwell")
 
@@ -21,13 +23,13 @@ _log = logging.getLogger("batchwell")
 def group_counters(counters: Mapping[str, int]) -> dict[str, dict[str, int]]:
     """
     >>> group_counters({"cut.tokens": 7, "read": 3})
-    {'dropped': {}, 'skipped': {}, 'cut': {'tokens': 7}, 'noted': {}}
+    {'dropped': {}, 'skipped': {}, 'cut': {'tokens': 7}, 'noted': {}, 'unused': {}}
     """
     groups: dict[str, dict[str, int]] = {group: {} for group in _GROUPS}
-    for key, count in sorted(counters.items()):
+    for key, number in sorted(counters.items()):
         group, _, name = key.partition(".")
-        if name and count:
-            groups.setdefault(group, {})[name] = count
+        if name and number and group not in _HIDDEN_GROUPS:
+            groups.setdefault(group, {})[name] = number
     return groups
 
 
@@ -36,16 +38,24 @@ class Tally:
     warns: bool = False
     warned: set[str] = field(default_factory=set)  # The kinds of loss that the log already has.
     counters: Counter[str] = field(default_factory=Counter)
+    # By counter: where its first record is.
+    firsts: dict[str, str] = field(default_factory=dict)
     delivered: int = 0
     batches: int = 0
     waited_seconds: float = 0.0
 
-    def add_counters(self, counters: Mapping[str, int]) -> None:
-        self.counters.update(dict(counters))
-        for kind, message in self._findings() if self.warns else ():
-            if kind not in self.warned:
-                self.warned.add(kind)
-                _log.warning("So far, %s. Run `batchwell stats` on this spec for advice.", message)
+    def add_counters(self, counters: Mapping[str, int], firsts: Mapping[str, str] | None = None) -> None:
+        for key, number in counters.items():
+            is_field = key.startswith(("unused.", "suspect."))
+            if not is_field or key in self.counters or len(self.counters) < _MAX_COUNTERS:
+                self.counters[key] += number
+                if firsts and key in firsts:
+                    self.firsts.setdefault(key, firsts[key])
+        for key, problem, remedy in self._findings() if self.warns else ():
+            if key not in self.warned:
+                self.warned.add(key)
+                first = f" (first: {self.firsts[key]})" if key in self.firsts else ""
+                _log.warning("So far, %s%s. %s", problem, first, remedy)
 
     def report(self) -> dict[str, Any]:
         groups = group_counters(self.counters)
@@ -57,20 +67,22 @@ class Tally:
             "waited_seconds": self.waited_seconds,
         }
 
-    def _findings(self) -> Iterator[tuple[str, str]]:
+    def _findings(self) -> Iterator[Finding]:
         # The plain counters "read" and "tokens" cover the same windows as the losses, delivered or not.
         report, tokens = self.report(), self.counters["tokens"]
-        wanted = self.counters["read"] - report["skipped"].pop("other_split", 0)
+        wanted = self.counters["read"] - sum(report["skipped"].pop(reason, 0) for reason in NO_LOSS)
         for group in ("dropped", "skipped"):
-            if (lost := sum(report[group].values())) > _MUCH * wanted > 0:
-                reasons = ", ".join(f"{reason}: {count:,}" for reason, count in report[group].items())
-                yield group, f"{_share(lost, wanted)} records were {group} ({reasons})"
-        if (cut := report["cut"].get("tokens", 0)) > _MUCH * (tokens + cut):
-            yield "cut", f"{_share(cut, tokens + cut)} tokens were cut from examples that are too long"
-        for note, (share, meaning) in _NOTES.items():
-            if (count := report["noted"].get(note, 0)) > share * wanted:
-                yield note, f"{count:,} records {meaning}"
+            if (lost := sum(report[group].values())) > MUCH * wanted > 0:
+                reasons = ", ".join(f"{reason}: {number:,}" for reason, number in report[group].items())
+                yield Finding(group, f"{_share(lost, wanted, 'record')} {group} ({reasons})", _ADVICE)
+        if (cut := report["cut"].get("tokens", 0)) > MUCH * (tokens + cut):
+            yield Finding(
+                "cut", f"{_share(cut, tokens + cut, 'token')} cut from examples that are too long", _ADVICE
+            )
+        yield from find_restart(self.counters)
+        yield from find_notes(self.counters, wanted)
+        yield from find_suspects(self.counters)
 
 
-def _share(part: int, whole: int) -> str:
-    return f"{part:,} ({part / whole:.0%}) of {whole:,}"
+def _share(part: int, whole: int, noun: str) -> str:
+    return f"{part:,} ({part / whole:.0%}) of {count(whole, noun)} {'was' if part == 1 else 'were'}"

@@ -27,7 +27,7 @@ def random_records(count):
         messages = list(map(message, rng.choice(ROLES)))
         messages[-1] |= rng.choice([{}, {}, {}, {"weight": 0}, {"reasoning_content": rng.choice(texts)}])
         first = rng.choice([0, 0, len(messages) - 1])
-        yield messages[:first], messages[first:], None, None
+        yield messages[:first], messages[first:], None, None, None
 
 
 def share_in_bulk(chat, records):
@@ -53,7 +53,7 @@ def test_bulk_follows_the_options(options):
 @pytest.mark.parametrize("name", ["smollm2", "qwen3", "qwen3_training"])
 def test_bulk_equals_one_by_one_on_real_chats_and_serves_nearly_all(name):
     chats = [record["messages"] for record in read_jsonl(shared("data/bench/chats.jsonl")).values()][::8]
-    assert share_in_bulk(chat_of(TEMPLATES[name]), [([], chat, None, None) for chat in chats]) > 0.95
+    assert share_in_bulk(chat_of(TEMPLATES[name]), [([], chat, None, None, None) for chat in chats]) > 0.95
 
 
 @pytest.mark.parametrize(
@@ -77,6 +77,6 @@ def test_bulk_equals_one_by_one_on_real_chats_and_serves_nearly_all(name):
     ids=["a header that goes on in the reply", "a separator in the reply", "a header in an earlier text"],
 )
 def test_a_text_that_moves_the_edge_of_a_reply_is_rendered_alone(source, before, reply, expected):
-    record = ([], [say("user", before), say("assistant", reply, name="Bo")], None, None)
+    record = ([], [say("user", before), say("assistant", reply, name="Bo")], None, None, None)
     assert marked(chat_of(source).render(*record)).endswith(expected)
     assert chat_of(source).render_most([record] * 2) == {}

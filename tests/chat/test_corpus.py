@@ -2,7 +2,6 @@
 
 import json
 import re
-from collections import Counter
 from datetime import datetime
 from types import SimpleNamespace
 
@@ -92,7 +91,7 @@ def apply(source, messages, prompt=False, masks=False):
 
 def encode(source, messages):
     chat, (_, tokenizer) = chat_of(source), tokenizers()
-    tokens = chat.encode([chat.render([], messages, None, tools_of(messages))], tokenizer, Counter())
+    tokens = chat.encode([chat.render([], messages, None, tools_of(messages))], tokenizer)
     return tokens.tolist()[0], tokens.tolist("trained")[0]
 
 

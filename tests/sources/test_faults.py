@@ -58,7 +58,8 @@ def test_a_broken_row_of_a_table_costs_only_itself(tmp_path, row, cause):
     path = save(tmp_path / "a.csv", f'text,id\n"x\ny",1\n{row}\nz,3\n')
     with pytest.raises(DataError, match=rf"a\.csv, line 4: .*{cause}"):
         read(path)
-    assert read_skipping(path) == ([{"text": "x\ny"}, {"text": "z"}], {"read": 3, "skipped.unreadable": 1})
+    counts = {"read": 3, "skipped.unreadable": 1, "unused.id": 2}
+    assert read_skipping(path) == ([{"text": "x\ny"}, {"text": "z"}], counts)
 
 
 def test_invalid_utf8_in_parquet_names_its_row(tmp_path):

@@ -34,8 +34,8 @@ from tests.support.sources import save
 from tests.support.store import entry_files
 from tests.support.stored import STORED
 
-TOKENS = {1: "2aab373328d8edfb"}
-BATCHES = {1: "0d6bd6d6137f35b1"}
+TOKENS = {1: "2aab373328d8edfb", 2: "95c7ac0ff73c7971"}
+BATCHES = {1: "0d6bd6d6137f35b1", 2: "4c7a0215fc1bec88"}
 
 CHATS = [
     {

@@ -52,7 +52,8 @@ def chunks_of(extent, reading):
         chunks.append(read_chunk(extent, len(chunks), reading))
     assert len(chunks) == 1 or not extent.file.single_chunk
     for chunk in chunks:
-        assert chunk.counts["read"] == len(chunk) + chunk.counts.total() - chunk.counts["read"]
+        skipped = sum(count for key, count in chunk.counts.items() if key.startswith("skipped."))
+        assert chunk.counts["read"] == len(chunk) + skipped
     return chunks
 
 

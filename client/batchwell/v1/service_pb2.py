@@ -16,7 +16,7 @@ from batchwell.v1 import run_pb2 as batchwell_dot_v1_dot_run__pb2
 from batchwell.v1 import spec_pb2 as batchwell_dot_v1_dot_spec__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1a\x62\x61tchwell/v1/service.proto\x12\x0c\x62\x61tchwell.v1\x1a\x16\x62\x61tchwell/v1/run.proto\x1a\x17\x62\x61tchwell/v1/spec.proto\"X\n\x0eResolveRequest\x12 \n\x04spec\x18\x01 \x01(\x0b\x32\x12.batchwell.v1.Spec\x12$\n\x06resume\x18\x02 \x01(\x0b\x32\x14.batchwell.v1.Resume\"\xa1\x01\n\x06Resume\x12:\n\x0b\x66ingerprint\x18\x01 \x03(\x0b\x32%.batchwell.v1.Resume.FingerprintEntry\x12\x10\n\x08position\x18\x02 \x01(\x0c\x12\x15\n\rallow_changes\x18\x03 \x01(\x08\x1a\x32\n\x10\x46ingerprintEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"c\n\x0fResolveResponse\x12,\n\nresolution\x18\x01 \x01(\x0b\x32\x18.batchwell.v1.Resolution\x12\x10\n\x08position\x18\x02 \x01(\x0c\x12\x10\n\x08warnings\x18\x03 \x03(\t\"\xb2\x01\n\nResolution\x12>\n\x0b\x66ingerprint\x18\x01 \x03(\x0b\x32).batchwell.v1.Resolution.FingerprintEntry\x12\x12\n\nvocab_size\x18\x02 \x01(\r\x12\r\n\x05\x66iles\x18\x03 \x01(\x04\x12\r\n\x05\x62ytes\x18\x04 \x01(\x04\x1a\x32\n\x10\x46ingerprintEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xf9\x01\n\x14StreamBatchesRequest\x12 \n\x04spec\x18\x01 \x01(\x0b\x32\x12.batchwell.v1.Spec\x12H\n\x0b\x66ingerprint\x18\x02 \x03(\x0b\x32\x33.batchwell.v1.StreamBatchesRequest.FingerprintEntry\x12\x0c\n\x04rank\x18\x03 \x01(\r\x12\x12\n\nworld_size\x18\x04 \x01(\r\x12\r\n\x05\x65poch\x18\x05 \x01(\x04\x12\x10\n\x08position\x18\x06 \x01(\x0c\x1a\x32\n\x10\x46ingerprintEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xb3\x01\n\x15StreamBatchesResponse\x12.\n\nresolution\x18\x01 \x01(\x0b\x32\x18.batchwell.v1.ResolutionH\x00\x12 \n\x03run\x18\x02 \x01(\x0b\x32\x11.batchwell.v1.RunH\x00\x12*\n\x08indexing\x18\x03 \x01(\x0b\x32\x16.batchwell.v1.IndexingH\x00\x12\x11\n\x07warning\x18\x04 \x01(\tH\x00\x42\t\n\x07\x63ontent\"\x1c\n\x08Indexing\x12\x10\n\x08progress\x18\x01 \x01(\x01\"\x82\x01\n\rSurveyRequest\x12 \n\x04spec\x18\x01 \x01(\x0b\x32\x12.batchwell.v1.Spec\x12\x12\n\nworld_size\x18\x02 \x01(\r\x12\r\n\x05\x65poch\x18\x03 \x01(\x04\x12\x17\n\x0f\x63ompare_layouts\x18\x04 \x01(\x08\x12\x13\n\x0btotals_only\x18\x05 \x01(\x08\"\x8e\x04\n\x0eSurveyResponse\x12\x10\n\x08progress\x18\x01 \x01(\x01\x12<\n\x08\x63ounters\x18\x02 \x03(\x0b\x32*.batchwell.v1.SurveyResponse.CountersEntry\x12\x10\n\x08\x65xamples\x18\x03 \x01(\x04\x12\x0e\n\x06tokens\x18\x04 \x01(\x04\x12\x13\n\x0bloss_tokens\x18\x05 \x01(\x04\x12:\n\x07lengths\x18\x06 \x03(\x0b\x32).batchwell.v1.SurveyResponse.LengthsEntry\x12:\n\x07layouts\x18\x07 \x03(\x0b\x32).batchwell.v1.SurveyResponse.LayoutsEntry\x12\x13\n\x0b\x63\x61\x63he_bytes\x18\x08 \x01(\x04\x12\x16\n\x0e\x63\x61\x63he_capacity\x18\t \x01(\x04\x12\r\n\x05steps\x18\n \x01(\x04\x12\x14\n\x0c\x63\x61\x63he_failed\x18\x0b \x01(\x08\x1a/\n\rCountersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x1a.\n\x0cLengthsEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x1aJ\n\x0cLayoutsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12)\n\x05value\x18\x02 \x01(\x0b\x32\x1a.batchwell.v1.LayoutTotals:\x02\x38\x01\"<\n\x0cLayoutTotals\x12\r\n\x05steps\x18\x01 \x01(\x04\x12\x0e\n\x06tokens\x18\x02 \x01(\x04\x12\r\n\x05slots\x18\x03 \x01(\x04\">\n\rDecodeRequest\x12 \n\x04spec\x18\x01 \x01(\x0b\x32\x12.batchwell.v1.Spec\x12\x0b\n\x03ids\x18\x02 \x03(\r\"\xe4\x01\n\x0e\x44\x65\x63odeResponse\x12\x38\n\x06tokens\x18\x01 \x03(\x0b\x32(.batchwell.v1.DecodeResponse.TokensEntry\x12\x0f\n\x07\x64\x65\x63oder\x18\x02 \x01(\x08\x12\x14\n\x0cmodel_shifts\x18\x03 \x01(\x08\x12\x17\n\x0fseparate_labels\x18\x04 \x01(\x08\x12\x14\n\x0cleft_padding\x18\x05 \x01(\x08\x1a\x42\n\x0bTokensEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\"\n\x05value\x18\x02 \x01(\x0b\x32\x13.batchwell.v1.Token:\x02\x38\x01\"4\n\x05Token\x12\x0c\n\x04text\x18\x01 \x01(\x0c\x12\x0f\n\x07special\x18\x02 \x01(\x08\x12\x0c\n\x04mask\x18\x03 \x01(\x08\x32\xbe\x02\n\x0c\x42\x61tchService\x12\x46\n\x07Resolve\x12\x1c.batchwell.v1.ResolveRequest\x1a\x1d.batchwell.v1.ResolveResponse\x12Z\n\rStreamBatches\x12\".batchwell.v1.StreamBatchesRequest\x1a#.batchwell.v1.StreamBatchesResponse0\x01\x12\x45\n\x06Survey\x12\x1b.batchwell.v1.SurveyRequest\x1a\x1c.batchwell.v1.SurveyResponse0\x01\x12\x43\n\x06\x44\x65\x63ode\x12\x1b.batchwell.v1.DecodeRequest\x1a\x1c.batchwell.v1.DecodeResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1a\x62\x61tchwell/v1/service.proto\x12\x0c\x62\x61tchwell.v1\x1a\x16\x62\x61tchwell/v1/run.proto\x1a\x17\x62\x61tchwell/v1/spec.proto\"X\n\x0eResolveRequest\x12 \n\x04spec\x18\x01 \x01(\x0b\x32\x12.batchwell.v1.Spec\x12$\n\x06resume\x18\x02 \x01(\x0b\x32\x14.batchwell.v1.Resume\"\xa1\x01\n\x06Resume\x12:\n\x0b\x66ingerprint\x18\x01 \x03(\x0b\x32%.batchwell.v1.Resume.FingerprintEntry\x12\x10\n\x08position\x18\x02 \x01(\x0c\x12\x15\n\rallow_changes\x18\x03 \x01(\x08\x1a\x32\n\x10\x46ingerprintEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"c\n\x0fResolveResponse\x12,\n\nresolution\x18\x01 \x01(\x0b\x32\x18.batchwell.v1.Resolution\x12\x10\n\x08position\x18\x02 \x01(\x0c\x12\x10\n\x08warnings\x18\x03 \x03(\t\"\xb2\x01\n\nResolution\x12>\n\x0b\x66ingerprint\x18\x01 \x03(\x0b\x32).batchwell.v1.Resolution.FingerprintEntry\x12\x12\n\nvocab_size\x18\x02 \x01(\r\x12\r\n\x05\x66iles\x18\x03 \x01(\x04\x12\r\n\x05\x62ytes\x18\x04 \x01(\x04\x1a\x32\n\x10\x46ingerprintEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xf9\x01\n\x14StreamBatchesRequest\x12 \n\x04spec\x18\x01 \x01(\x0b\x32\x12.batchwell.v1.Spec\x12H\n\x0b\x66ingerprint\x18\x02 \x03(\x0b\x32\x33.batchwell.v1.StreamBatchesRequest.FingerprintEntry\x12\x0c\n\x04rank\x18\x03 \x01(\r\x12\x12\n\nworld_size\x18\x04 \x01(\r\x12\r\n\x05\x65poch\x18\x05 \x01(\x04\x12\x10\n\x08position\x18\x06 \x01(\x0c\x1a\x32\n\x10\x46ingerprintEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xb3\x01\n\x15StreamBatchesResponse\x12.\n\nresolution\x18\x01 \x01(\x0b\x32\x18.batchwell.v1.ResolutionH\x00\x12 \n\x03run\x18\x02 \x01(\x0b\x32\x11.batchwell.v1.RunH\x00\x12*\n\x08indexing\x18\x03 \x01(\x0b\x32\x16.batchwell.v1.IndexingH\x00\x12\x11\n\x07warning\x18\x04 \x01(\tH\x00\x42\t\n\x07\x63ontent\"\x1c\n\x08Indexing\x12\x10\n\x08progress\x18\x01 \x01(\x01\"\x82\x01\n\rSurveyRequest\x12 \n\x04spec\x18\x01 \x01(\x0b\x32\x12.batchwell.v1.Spec\x12\x12\n\nworld_size\x18\x02 \x01(\r\x12\r\n\x05\x65poch\x18\x03 \x01(\x04\x12\x17\n\x0f\x63ompare_layouts\x18\x04 \x01(\x08\x12\x13\n\x0btotals_only\x18\x05 \x01(\x08\"\xf7\x04\n\x0eSurveyResponse\x12\x10\n\x08progress\x18\x01 \x01(\x01\x12<\n\x08\x63ounters\x18\x02 \x03(\x0b\x32*.batchwell.v1.SurveyResponse.CountersEntry\x12\x10\n\x08\x65xamples\x18\x03 \x01(\x04\x12\x0e\n\x06tokens\x18\x04 \x01(\x04\x12\x13\n\x0bloss_tokens\x18\x05 \x01(\x04\x12:\n\x07lengths\x18\x06 \x03(\x0b\x32).batchwell.v1.SurveyResponse.LengthsEntry\x12:\n\x07layouts\x18\x07 \x03(\x0b\x32).batchwell.v1.SurveyResponse.LayoutsEntry\x12\x13\n\x0b\x63\x61\x63he_bytes\x18\x08 \x01(\x04\x12\x16\n\x0e\x63\x61\x63he_capacity\x18\t \x01(\x04\x12\r\n\x05steps\x18\n \x01(\x04\x12\x14\n\x0c\x63\x61\x63he_failed\x18\x0b \x01(\x08\x12\x38\n\x06\x66irsts\x18\x0c \x03(\x0b\x32(.batchwell.v1.SurveyResponse.FirstsEntry\x1a/\n\rCountersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x1a.\n\x0cLengthsEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x1aJ\n\x0cLayoutsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12)\n\x05value\x18\x02 \x01(\x0b\x32\x1a.batchwell.v1.LayoutTotals:\x02\x38\x01\x1a-\n\x0b\x46irstsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"<\n\x0cLayoutTotals\x12\r\n\x05steps\x18\x01 \x01(\x04\x12\x0e\n\x06tokens\x18\x02 \x01(\x04\x12\r\n\x05slots\x18\x03 \x01(\x04\"t\n\rDecodeRequest\x12 \n\x04spec\x18\x01 \x01(\x0b\x32\x12.batchwell.v1.Spec\x12\x0b\n\x03ids\x18\x02 \x03(\r\x12%\n\x07records\x18\x03 \x03(\x0b\x32\x14.batchwell.v1.Record\x12\r\n\x05\x65poch\x18\x04 \x01(\x04\"6\n\x06Record\x12\x0e\n\x06source\x18\x01 \x01(\t\x12\x0c\n\x04\x66ile\x18\x02 \x01(\t\x12\x0e\n\x06record\x18\x03 \x01(\x04\"\x16\n\x05Notes\x12\r\n\x05names\x18\x01 \x03(\t\"\x88\x02\n\x0e\x44\x65\x63odeResponse\x12\x38\n\x06tokens\x18\x01 \x03(\x0b\x32(.batchwell.v1.DecodeResponse.TokensEntry\x12\x0f\n\x07\x64\x65\x63oder\x18\x02 \x01(\x08\x12\x14\n\x0cmodel_shifts\x18\x03 \x01(\x08\x12\x17\n\x0fseparate_labels\x18\x04 \x01(\x08\x12\x14\n\x0cleft_padding\x18\x05 \x01(\x08\x12\"\n\x05notes\x18\x06 \x03(\x0b\x32\x13.batchwell.v1.Notes\x1a\x42\n\x0bTokensEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\"\n\x05value\x18\x02 \x01(\x0b\x32\x13.batchwell.v1.Token:\x02\x38\x01\"4\n\x05Token\x12\x0c\n\x04text\x18\x01 \x01(\x0c\x12\x0f\n\x07special\x18\x02 \x01(\x08\x12\x0c\n\x04mask\x18\x03 \x01(\x08\x32\xbe\x02\n\x0c\x42\x61tchService\x12\x46\n\x07Resolve\x12\x1c.batchwell.v1.ResolveRequest\x1a\x1d.batchwell.v1.ResolveResponse\x12Z\n\rStreamBatches\x12\".batchwell.v1.StreamBatchesRequest\x1a#.batchwell.v1.StreamBatchesResponse0\x01\x12\x45\n\x06Survey\x12\x1b.batchwell.v1.SurveyRequest\x1a\x1c.batchwell.v1.SurveyResponse0\x01\x12\x43\n\x06\x44\x65\x63ode\x12\x1b.batchwell.v1.DecodeRequest\x1a\x1c.batchwell.v1.DecodeResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,6 +35,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_SURVEYRESPONSE_LENGTHSENTRY']._serialized_options = b'8\001'
   _globals['_SURVEYRESPONSE_LAYOUTSENTRY']._loaded_options = None
   _globals['_SURVEYRESPONSE_LAYOUTSENTRY']._serialized_options = b'8\001'
+  _globals['_SURVEYRESPONSE_FIRSTSENTRY']._loaded_options = None
+  _globals['_SURVEYRESPONSE_FIRSTSENTRY']._serialized_options = b'8\001'
   _globals['_DECODERESPONSE_TOKENSENTRY']._loaded_options = None
   _globals['_DECODERESPONSE_TOKENSENTRY']._serialized_options = b'8\001'
   _globals['_RESOLVEREQUEST']._serialized_start=93
@@ -60,23 +62,29 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_SURVEYREQUEST']._serialized_start=1094
   _globals['_SURVEYREQUEST']._serialized_end=1224
   _globals['_SURVEYRESPONSE']._serialized_start=1227
-  _globals['_SURVEYRESPONSE']._serialized_end=1753
-  _globals['_SURVEYRESPONSE_COUNTERSENTRY']._serialized_start=1582
-  _globals['_SURVEYRESPONSE_COUNTERSENTRY']._serialized_end=1629
-  _globals['_SURVEYRESPONSE_LENGTHSENTRY']._serialized_start=1631
-  _globals['_SURVEYRESPONSE_LENGTHSENTRY']._serialized_end=1677
-  _globals['_SURVEYRESPONSE_LAYOUTSENTRY']._serialized_start=1679
-  _globals['_SURVEYRESPONSE_LAYOUTSENTRY']._serialized_end=1753
-  _globals['_LAYOUTTOTALS']._serialized_start=1755
-  _globals['_LAYOUTTOTALS']._serialized_end=1815
-  _globals['_DECODEREQUEST']._serialized_start=1817
-  _globals['_DECODEREQUEST']._serialized_end=1879
-  _globals['_DECODERESPONSE']._serialized_start=1882
-  _globals['_DECODERESPONSE']._serialized_end=2110
-  _globals['_DECODERESPONSE_TOKENSENTRY']._serialized_start=2044
-  _globals['_DECODERESPONSE_TOKENSENTRY']._serialized_end=2110
-  _globals['_TOKEN']._serialized_start=2112
-  _globals['_TOKEN']._serialized_end=2164
-  _globals['_BATCHSERVICE']._serialized_start=2167
-  _globals['_BATCHSERVICE']._serialized_end=2485
+  _globals['_SURVEYRESPONSE']._serialized_end=1858
+  _globals['_SURVEYRESPONSE_COUNTERSENTRY']._serialized_start=1640
+  _globals['_SURVEYRESPONSE_COUNTERSENTRY']._serialized_end=1687
+  _globals['_SURVEYRESPONSE_LENGTHSENTRY']._serialized_start=1689
+  _globals['_SURVEYRESPONSE_LENGTHSENTRY']._serialized_end=1735
+  _globals['_SURVEYRESPONSE_LAYOUTSENTRY']._serialized_start=1737
+  _globals['_SURVEYRESPONSE_LAYOUTSENTRY']._serialized_end=1811
+  _globals['_SURVEYRESPONSE_FIRSTSENTRY']._serialized_start=1813
+  _globals['_SURVEYRESPONSE_FIRSTSENTRY']._serialized_end=1858
+  _globals['_LAYOUTTOTALS']._serialized_start=1860
+  _globals['_LAYOUTTOTALS']._serialized_end=1920
+  _globals['_DECODEREQUEST']._serialized_start=1922
+  _globals['_DECODEREQUEST']._serialized_end=2038
+  _globals['_RECORD']._serialized_start=2040
+  _globals['_RECORD']._serialized_end=2094
+  _globals['_NOTES']._serialized_start=2096
+  _globals['_NOTES']._serialized_end=2118
+  _globals['_DECODERESPONSE']._serialized_start=2121
+  _globals['_DECODERESPONSE']._serialized_end=2385
+  _globals['_DECODERESPONSE_TOKENSENTRY']._serialized_start=2319
+  _globals['_DECODERESPONSE_TOKENSENTRY']._serialized_end=2385
+  _globals['_TOKEN']._serialized_start=2387
+  _globals['_TOKEN']._serialized_end=2439
+  _globals['_BATCHSERVICE']._serialized_start=2442
+  _globals['_BATCHSERVICE']._serialized_end=2760
 # @@protoc_insertion_point(module_scope)

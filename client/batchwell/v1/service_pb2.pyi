@@ -117,7 +117,7 @@ class SurveyRequest(_message.Message):
     def __init__(self, spec: _Optional[_Union[_spec_pb2.Spec, _Mapping]] = ..., world_size: _Optional[int] = ..., epoch: _Optional[int] = ..., compare_layouts: bool = ..., totals_only: bool = ...) -> None: ...
 
 class SurveyResponse(_message.Message):
-    __slots__ = ("progress", "counters", "examples", "tokens", "loss_tokens", "lengths", "layouts", "cache_bytes", "cache_capacity", "steps", "cache_failed")
+    __slots__ = ("progress", "counters", "examples", "tokens", "loss_tokens", "lengths", "layouts", "cache_bytes", "cache_capacity", "steps", "cache_failed", "firsts")
     class CountersEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -139,6 +139,13 @@ class SurveyResponse(_message.Message):
         key: str
         value: LayoutTotals
         def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[LayoutTotals, _Mapping]] = ...) -> None: ...
+    class FirstsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     PROGRESS_FIELD_NUMBER: _ClassVar[int]
     COUNTERS_FIELD_NUMBER: _ClassVar[int]
     EXAMPLES_FIELD_NUMBER: _ClassVar[int]
@@ -150,6 +157,7 @@ class SurveyResponse(_message.Message):
     CACHE_CAPACITY_FIELD_NUMBER: _ClassVar[int]
     STEPS_FIELD_NUMBER: _ClassVar[int]
     CACHE_FAILED_FIELD_NUMBER: _ClassVar[int]
+    FIRSTS_FIELD_NUMBER: _ClassVar[int]
     progress: float
     counters: _containers.ScalarMap[str, int]
     examples: int
@@ -161,7 +169,8 @@ class SurveyResponse(_message.Message):
     cache_capacity: int
     steps: int
     cache_failed: bool
-    def __init__(self, progress: _Optional[float] = ..., counters: _Optional[_Mapping[str, int]] = ..., examples: _Optional[int] = ..., tokens: _Optional[int] = ..., loss_tokens: _Optional[int] = ..., lengths: _Optional[_Mapping[int, int]] = ..., layouts: _Optional[_Mapping[str, LayoutTotals]] = ..., cache_bytes: _Optional[int] = ..., cache_capacity: _Optional[int] = ..., steps: _Optional[int] = ..., cache_failed: bool = ...) -> None: ...
+    firsts: _containers.ScalarMap[str, str]
+    def __init__(self, progress: _Optional[float] = ..., counters: _Optional[_Mapping[str, int]] = ..., examples: _Optional[int] = ..., tokens: _Optional[int] = ..., loss_tokens: _Optional[int] = ..., lengths: _Optional[_Mapping[int, int]] = ..., layouts: _Optional[_Mapping[str, LayoutTotals]] = ..., cache_bytes: _Optional[int] = ..., cache_capacity: _Optional[int] = ..., steps: _Optional[int] = ..., cache_failed: bool = ..., firsts: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class LayoutTotals(_message.Message):
     __slots__ = ("steps", "tokens", "slots")
@@ -174,15 +183,35 @@ class LayoutTotals(_message.Message):
     def __init__(self, steps: _Optional[int] = ..., tokens: _Optional[int] = ..., slots: _Optional[int] = ...) -> None: ...
 
 class DecodeRequest(_message.Message):
-    __slots__ = ("spec", "ids")
+    __slots__ = ("spec", "ids", "records", "epoch")
     SPEC_FIELD_NUMBER: _ClassVar[int]
     IDS_FIELD_NUMBER: _ClassVar[int]
+    RECORDS_FIELD_NUMBER: _ClassVar[int]
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
     spec: _spec_pb2.Spec
     ids: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, spec: _Optional[_Union[_spec_pb2.Spec, _Mapping]] = ..., ids: _Optional[_Iterable[int]] = ...) -> None: ...
+    records: _containers.RepeatedCompositeFieldContainer[Record]
+    epoch: int
+    def __init__(self, spec: _Optional[_Union[_spec_pb2.Spec, _Mapping]] = ..., ids: _Optional[_Iterable[int]] = ..., records: _Optional[_Iterable[_Union[Record, _Mapping]]] = ..., epoch: _Optional[int] = ...) -> None: ...
+
+class Record(_message.Message):
+    __slots__ = ("source", "file", "record")
+    SOURCE_FIELD_NUMBER: _ClassVar[int]
+    FILE_FIELD_NUMBER: _ClassVar[int]
+    RECORD_FIELD_NUMBER: _ClassVar[int]
+    source: str
+    file: str
+    record: int
+    def __init__(self, source: _Optional[str] = ..., file: _Optional[str] = ..., record: _Optional[int] = ...) -> None: ...
+
+class Notes(_message.Message):
+    __slots__ = ("names",)
+    NAMES_FIELD_NUMBER: _ClassVar[int]
+    names: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, names: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class DecodeResponse(_message.Message):
-    __slots__ = ("tokens", "decoder", "model_shifts", "separate_labels", "left_padding")
+    __slots__ = ("tokens", "decoder", "model_shifts", "separate_labels", "left_padding", "notes")
     class TokensEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -195,12 +224,14 @@ class DecodeResponse(_message.Message):
     MODEL_SHIFTS_FIELD_NUMBER: _ClassVar[int]
     SEPARATE_LABELS_FIELD_NUMBER: _ClassVar[int]
     LEFT_PADDING_FIELD_NUMBER: _ClassVar[int]
+    NOTES_FIELD_NUMBER: _ClassVar[int]
     tokens: _containers.MessageMap[int, Token]
     decoder: bool
     model_shifts: bool
     separate_labels: bool
     left_padding: bool
-    def __init__(self, tokens: _Optional[_Mapping[int, Token]] = ..., decoder: bool = ..., model_shifts: bool = ..., separate_labels: bool = ..., left_padding: bool = ...) -> None: ...
+    notes: _containers.RepeatedCompositeFieldContainer[Notes]
+    def __init__(self, tokens: _Optional[_Mapping[int, Token]] = ..., decoder: bool = ..., model_shifts: bool = ..., separate_labels: bool = ..., left_padding: bool = ..., notes: _Optional[_Iterable[_Union[Notes, _Mapping]]] = ...) -> None: ...
 
 class Token(_message.Message):
     __slots__ = ("text", "special", "mask")

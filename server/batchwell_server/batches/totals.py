@@ -23,6 +23,8 @@ class EpochTotals:
         self.message = LayoutTotals()
         self.loss_tokens = 0
         self.counts: Counter[str] = Counter()
+        # Of the latest window, the row that is taken last.
+        self.last_row = 0
         self._task = task
         self._world_size = world_size
         self._step_rows = task.spec.batch_size * world_size
@@ -35,6 +37,7 @@ class EpochTotals:
         if not len(window.index):
             return
         order = window.index.row_order(-len(self._totals) % self._step_rows, self._step_rows)
+        self.last_row = int(order[-1])
         parts = self._task.slot_lengths(window.rows.examples)
         widths = np.stack([sum_each(lengths, window.rows.sizes) for lengths in parts], axis=1)
         widths = np.concatenate([self._widths.reshape(-1, len(parts)), widths[order]])

@@ -3,7 +3,8 @@
 `chat.Chat` is the way in. docs/templates.md describes the method. Below it:
 
 - `choice` picks a `template`, which `probe` tries out to learn its `dialect` and the `edges` of its replies.
-- `tracing` renders in the `sandbox`. `loss` makes spans of the trace, under the `checks`.
+- `tracing` renders in the `sandbox`. `loss` makes spans of the trace, under the `checks`, less the untrained
+  `pieces` of a message. `omissions` finds what else of a record the text lacks.
 - For speed, `plans` runs the template once on `placeholders`, with `watching` to see that this holds for any
   text, and `bulk` fills many conversations into one plan.
 """

@@ -50,11 +50,15 @@ def _plan_loss(template: ChatTemplate, plan: Plan, train_on: str, first: int) ->
     if train_on == "all" and any("weight" in message for message in plan.messages):
         return None
     try:
-        spans, notes = find_loss(template, plan.trace, plan.messages, None, train_on, first)
+        spans, notes = find_loss(template, plan.trace, plan.messages, _no_rendering, train_on, first)
     except Rejected:
         return None
     ends = (set[str](), set[str]()) if train_on == "all" else template.edges.decisive_ends(plan.trace)
     return _PlannedLoss(Stencil(plan.trace.text, spans), ends) if ends and not notes else None
+
+
+def _no_rendering(_: list[Message]) -> str:
+    raise Rejected("untraceable", "a plan has only one text")
 
 
 def _holds_for(plan: Plan, loss: _PlannedLoss, fillings: Sequence[list[str]]) -> list[bool]:

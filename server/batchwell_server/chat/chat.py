@@ -1,8 +1,8 @@
 """Records to text and spans, and those to tokens: what the tasks on conversations share."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from functools import partial
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -11,10 +11,11 @@ from batchwell.errors import SpecError
 from batchwell_server.chat.bulk import render_in_bulk
 from batchwell_server.chat.checks import check_printed
 from batchwell_server.chat.choice import TemplateChoice
-from batchwell_server.chat.loss import find_loss
-from batchwell_server.chat.messages import Message, Rejected, Tools
+from batchwell_server.chat.loss import find_loss, template_notes
+from batchwell_server.chat.messages import Arguments, Message, Rejected, Tools
 from batchwell_server.chat.quoting import Quotes
 from batchwell_server.chat.spans import Span
+from batchwell_server.chat.template import ChatTemplate
 from batchwell_server.core.spec import check_choice
 from batchwell_server.core.tokens import Tokens, constant, join
 from batchwell_server.tokenizer.tokenizer import Tokenizer
@@ -23,8 +24,8 @@ from batchwell_server.tokenizer.vocabulary import Vocabulary
 # A column's value: the words of one turn, or messages.
 Turns = str | list[Message]
 
-# The roles that a record may have beside its conversation.
-CONTEXT_ROLES = ("system", "tools")
+# A prompt, a response, a system message, tools and arguments.
+Conversation = tuple[Turns, Turns, str | None, Tools, Arguments]
 
 
 class Rendered(msgspec.Struct, frozen=True):
@@ -33,7 +34,7 @@ class Rendered(msgspec.Struct, frozen=True):
     spans: list[Span]
     # Where special tokens stay plain text.
     literal: list[Span] = msgspec.field(default_factory=list)
-    # What to count for it, each under "noted.".
+    # What to count for it, each under "noted." unless it has a dot.
     notes: list[str] = msgspec.field(default_factory=list)
 
 
@@ -61,6 +62,9 @@ class Chat:
         # Whether prompt and response are joined as they are.
         self.joins = chat_template is False
         self.fingerprint = self._choice.fingerprint()
+        self.trains_all = train_on == "all"
+        self.template = self._choice.template
+        self.unread_arguments = self._choice.unread_arguments
         self._vocabulary = vocabulary
         self._system = system
         self._train_on = train_on
@@ -75,7 +79,12 @@ class Chat:
                 _ = template.edges
 
     def render(
-        self, prompt: Turns, response: Turns, system: str | None = None, tools: Tools = None
+        self,
+        prompt: Turns,
+        response: Turns,
+        system: str | None = None,
+        tools: Tools = None,
+        arguments: Arguments = None,
     ) -> Rendered:
         """Spans are in the response only, so a whole conversation is a response to the prompt `[]`.
 
@@ -84,44 +93,70 @@ class Chat:
         if self.joins:
             return self._join(prompt, response)
         messages, first = self._messages(prompt, response, system)
-        template = self._choice.template(tools)
-        trace = template.trace(messages, tools)
-        spans, notes = find_loss(template, trace, messages, tools, self._train_on, first)
-        return self._rendered(trace.text, spans, notes, messages, tools, prompt=False)
+        template, arguments = self._choice.choose(tools, arguments)
+        trace = template.trace(messages, tools, False, arguments)
 
-    def render_most(self, records: Iterable[tuple[Turns, Turns, str | None, Tools]]) -> dict[int, Rendered]:
+        def render(others: list[Message]) -> str:
+            return template.trace(others, tools, False, arguments).text
+
+        spans, notes = find_loss(template, trace, messages, render, self._train_on, first)
+        return self._with_quotes(
+            Rendered(trace.text, spans, [], notes), template, messages, tools, arguments, False
+        )
+
+    def render_most(self, records: Iterable[Conversation]) -> dict[int, Rendered]:
         """By index, what `render` gives for the records that can be rendered together, which is quicker."""
         if self.joins:
             return {}
-        conversations = []
-        for index, (prompt, response, system, tools) in enumerate(records):
+        plain: list[tuple[int, list[Message], int]] = []
+        by_template = defaultdict[ChatTemplate, list[tuple[int, list[Message], int]]](list)
+        for index, (prompt, response, system, tools, arguments) in enumerate(records):
             messages, first = self._messages(prompt, response, system)
-            if not (tools or self._quotes.occur_in(messages, None)):
-                conversations.append((index, messages, first))
-        if not conversations:
-            return {}
-        rendered = render_in_bulk(self._choice.template(), self._train_on, conversations)
-        return {index: Rendered(text, spans) for index, text, spans in rendered}
+            if tools or self._quotes.occur_in(messages, None):
+                continue
+            if not arguments:
+                plain.append((index, messages, first))
+                continue
+            with suppress(Rejected):
+                template, others = self._choice.choose(None, arguments)
+                if not others:
+                    by_template[template].append((index, messages, first))
+        if plain:
+            by_template[self._choice.template()] += plain
+        return {
+            index: Rendered(text, spans)
+            for template, conversations in by_template.items()
+            for index, text, spans in render_in_bulk(template, self._train_on, conversations)
+        }
 
-    def render_prompt(self, prompt: Turns, system: str | None = None, tools: Tools = None) -> Rendered:
+    def render_prompt(
+        self, prompt: Turns, system: str | None = None, tools: Tools = None, arguments: Arguments = None
+    ) -> Rendered:
         """The text up to where the model starts to write. It has no spans."""
         if self.joins:
-            return msgspec.structs.replace(self._join(prompt, ""), spans=[])
+            joined = self._join(prompt, "")
+            return Rendered(
+                joined.text, [], joined.literal, [one for one in joined.notes if one != "empty_reply"]
+            )
         messages, _ = self._messages(prompt, [], system)
-        text = self._choice.template(tools).trace(messages, tools, prompt=True).text
+        template, arguments = self._choice.choose(tools, arguments)
+        text = template.trace(messages, tools, True, arguments).text
         check_printed(text, messages)
-        return self._rendered(text, [], [], messages, tools, prompt=True)
+        rendered = Rendered(text, [], [], template_notes(template, messages))
+        return self._with_quotes(rendered, template, messages, tools, arguments, True)
 
-    def encode(
-        self,
-        rendered: Sequence[Rendered],
-        tokenizer: Tokenizer,
-        counts: Counter[str],
-        *,
-        prompts: bool = False,
-    ) -> Tokens:
-        """The ids of each, with a `trained` column unless they are `prompts`. Notes go into `counts`."""
-        counts.update(f"noted.{note}" for one in rendered for note in one.notes)
+    @property
+    def has_corrected_spans(self) -> bool:
+        return not (self.joins or self.trains_all) and self._choice.template().edges.is_corrected
+
+    def stops_in_pieces(self, tokenizer: Tokenizer) -> bool:
+        """Whether the tokenizer spells the template's stop in several tokens, so that no id ends a reply."""
+        if self.joins or not (ending := (template := self._choice.template()).ending):
+            return False
+        return not template.is_control_token_in(ending) and int(tokenizer.encode([ending]).lengths[0]) > 1
+
+    def encode(self, rendered: Sequence[Rendered], tokenizer: Tokenizer, *, prompts: bool = False) -> Tokens:
+        """The ids of each, with a `trained` column unless they are `prompts`."""
         texts, literal = [one.text for one in rendered], [one.literal for one in rendered]
         tokens = tokenizer.encode_spans(texts, [one.spans for one in rendered], literal)
         if self.joins:
@@ -143,22 +178,23 @@ class Chat:
             messages.insert(0, {"role": "system", "content": system})
         return messages, len(messages) - len(response)
 
-    def _rendered(
+    def _with_quotes(
         self,
-        text: str,
-        spans: list[Span],
-        notes: list[str],
+        rendered: Rendered,
+        template: ChatTemplate,
         messages: list[Message],
         tools: Tools,
+        arguments: Arguments,
         prompt: bool,
     ) -> Rendered:
-        if not self._quotes.occur_in(messages, tools):
-            return Rendered(text, spans, [], notes)
+        if not self._quotes.occur_in(messages, [tools, arguments] if arguments else tools):
+            return rendered
         literal = []
         if self._escapes:
-            trace = partial(self._choice.template(tools).trace, prompt=prompt)
-            literal = self._quotes.locate(text, messages, tools, trace)
-        return Rendered(text, spans, literal, [*notes, "quoted_special"])
+            blot = self._quotes.blot
+            blotted = template.trace(blot(messages), blot(tools), prompt, blot(arguments))
+            literal = self._quotes.locate(rendered.text, blotted.text)
+        return Rendered(rendered.text, rendered.spans, literal, [*rendered.notes, "quoted_special"])
 
     def _join(self, prompt: Turns, response: Turns) -> Rendered:
         if not (isinstance(prompt, str) and isinstance(response, str)):
@@ -168,4 +204,5 @@ class Chat:
         start = 0 if self._train_on == "all" else len(prompt)
         quotes = self._quotes.find(text)
         spans = [(start, len(text))] if start < len(text) else []
-        return Rendered(text, spans, quotes if self._escapes else [], ["quoted_special"] if quotes else [])
+        notes = ["quoted_special"] * bool(quotes) + ["empty_reply"] * (not response.strip())
+        return Rendered(text, spans, quotes if self._escapes else [], notes)

@@ -29,7 +29,8 @@ def group_messages(messages: list[Message], turns: int) -> list[list[int]]:
         else:
             merged.append(group)
     if len(merged) != turns:
-        raise Rejected("untraceable", f"it has {len(groups)} replies, but the chat template prints {turns}")
+        replies = "1 reply" if len(groups) == 1 else f"{len(groups)} replies"
+        raise Rejected("untraceable", f"it has {replies}, but the chat template prints {turns}")
     return merged
 
 
@@ -73,6 +74,10 @@ def check_printed(text: str, messages: list[Message]) -> bool:
     check_context(text, [], messages)
     replies = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
     return check_reply(text, Reply(replies, [(0, len(text))]), messages)
+
+
+def is_printed(content: str, text: str) -> bool:
+    return _share_found(content, text) == 1
 
 
 def _share_found(content: str, text: str) -> float:

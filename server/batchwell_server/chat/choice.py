@@ -7,9 +7,11 @@ from typing import Any
 import msgspec
 
 from batchwell.errors import SpecError
-from batchwell_server.chat.messages import Tools
-from batchwell_server.chat.template import ChatTemplate
+from batchwell_server.chat.messages import Arguments, Rejected, Tools
+from batchwell_server.chat.template import OWN_VARIABLES, ChatTemplate
 from batchwell_server.tokenizer.vocabulary import Vocabulary
+
+_MAX_SETTINGS = 64
 
 
 class TemplateChoice:
@@ -18,30 +20,68 @@ class TemplateChoice:
     def __init__(
         self, vocabulary: Vocabulary, chat_template: str | bool, arguments: Mapping[str, Any]
     ) -> None:
-        if taken := arguments.keys() & {"messages", "add_generation_prompt"}:
+        if taken := arguments.keys() & OWN_VARIABLES:
             raise SpecError(f'template_args has "{min(taken)}", which the task sets itself. Leave it out.')
         self._jinja = _choose_jinja(vocabulary, chat_template)
         self._vocabulary = vocabulary
         self._variables = {**vocabulary.special_tokens, **arguments}
-        self._compiled: dict[str, ChatTemplate] = {}
+        self._arguments = list(arguments)
+        self._compiled: dict[tuple[str, bytes], ChatTemplate] = {}
 
     def fingerprint(self) -> dict[str, str]:
         """The text of each template that may be used. Empty where there is none."""
         return {f"{name} chat template": jinja for name, jinja in self._jinja.items()}
 
-    def template(self, tools: Tools = None) -> ChatTemplate:
-        with_tools = tools or self._variables.get("tools")
+    def unread_arguments(self) -> list[str]:
+        """The keys of `template_args` that no template of this choice reads."""
+        unread = self._arguments
+        for name in self._jinja:
+            if unread:
+                template = self._template(name, {})
+                unread = [key for key in unread if not template.reads(key)]
+        return unread
+
+    def template(self, tools: Tools = None, arguments: Arguments = None) -> ChatTemplate:
+        return self.choose(tools, arguments)[0]
+
+    def choose(self, tools: Tools, arguments: Arguments) -> tuple[ChatTemplate, Arguments]:
+        """The template for a record, and those of the record's arguments that it must still be passed.
+
+        A switch, such as `enable_thinking`, may move the edges of a reply, so each setting is probed apart.
+        """
+        with_tools = tools or self._variables.get("tools") or (arguments and arguments.get("tools"))
         name = "tool_use" if with_tools and "tool_use" in self._jinja else "default"
-        if name not in self._compiled:
+        template = self._template(name, {})
+        if not arguments:
+            return template, None
+        read = {key: value for key, value in sorted(arguments.items()) if template.reads(key)}
+        switches = {
+            key: value
+            for key, value in read.items()
+            if value in (0, 1) or (isinstance(value, str) and value in template.words)
+        }
+        try:
+            template = self._template(name, switches)
+        except SpecError as error:
+            raise Rejected(
+                "template_error", f"the chat template fails with its arguments {switches}"
+            ) from error
+        return template, {key: value for key, value in read.items() if key not in switches}
+
+    def _template(self, name: str, switches: dict[str, Any]) -> ChatTemplate:
+        key = name, msgspec.json.encode(switches) if switches else b""
+        if key not in self._compiled:
             if not self._jinja:
                 raise SpecError(
                     f"{self._vocabulary.name} has no chat template. Use the tokenizer of a chat model, pass "
                     "one's Jinja text as the task's option chat_template, or join prompt and response as "
                     "they are with chat_template=False."
                 )
-            variables = msgspec.json.encode(self._variables)
-            self._compiled[name] = _compile(self._jinja[name], variables, tuple(self._vocabulary.added_ids))
-        return self._compiled[name]
+            if len(self._compiled) >= _MAX_SETTINGS:
+                self._compiled.clear()
+            variables = msgspec.json.encode(self._variables | switches)
+            self._compiled[key] = _compile(self._jinja[name], variables, tuple(self._vocabulary.added_ids))
+        return self._compiled[key]
 
 
 def _choose_jinja(vocabulary: Vocabulary, chat_template: str | bool) -> dict[str, str]:
@@ -53,7 +93,10 @@ def _choose_jinja(vocabulary: Vocabulary, chat_template: str | bool) -> dict[str
         if "{" in chat_template or chat_template in own:
             return {"default": own.get(chat_template, chat_template)}
         names = f", or the name of one of the tokenizer's: {', '.join(own)}" if len(own) > 1 else ""
-        raise SpecError(f'chat_template is "{chat_template[:100]}". Pass the Jinja text itself{names}.')
+        raise SpecError(
+            f'chat_template is "{chat_template[:100]}". '
+            f"Pass the Jinja text itself, or the path of a .jinja file{names}."
+        )
     if own and "default" not in own:
         raise SpecError(
             f"{vocabulary.name} has no default template. Pass as chat_template: {', '.join(own)}."

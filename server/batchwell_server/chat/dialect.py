@@ -6,6 +6,7 @@ from itertools import count
 from typing import Any
 
 from batchwell_server.chat.messages import Message, reasoning_of
+from batchwell_server.sources.weights import UNTRAINED
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,6 +21,8 @@ class Dialect:
     empty_content: bool = False
     # Every call has an id, and every result its call's id and name. Formats such as ShareGPT have neither.
     linked: bool = False
+    # Reasoning as a part of the content, `{"type": "thinking", "thinking": ...}`, and not beside it.
+    reasoning_part: bool = False
 
     def adapt(self, messages: list[Message]) -> list[Message]:
         adapted = [self._adapt(message) for message in messages]
@@ -29,10 +32,14 @@ class Dialect:
 
     def _adapt(self, message: Message) -> Message:
         message = dict(message)
+        message.pop(UNTRAINED, None)
         if (reasoning := reasoning_of(message)) is not None:
             # As in `transformers`: templates read either name.
             message = {"thinking": reasoning, **message, "reasoning_content": reasoning}
-        if self.parts:
+        if self.reasoning_part and reasoning:
+            words = [{"type": "text", "text": message["content"]}] if message["content"] else []
+            message["content"] = [{"type": "thinking", "thinking": reasoning}, *words]
+        elif self.parts:
             message["content"] = [{"type": "text", "text": message["content"]}]
         if calls := message.get("tool_calls"):
             if message["content"] == "" and not self.empty_content:

@@ -5,8 +5,10 @@ from dataclasses import dataclass
 
 from batchwell_server.chat.messages import Rejected
 from batchwell_server.chat.placeholders import constants_of
-from batchwell_server.chat.spans import Span
+from batchwell_server.chat.spans import Span, without
 from batchwell_server.chat.tracing import Trace
+
+_LONGEST_STOP = 256
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,10 +19,15 @@ class Edges:
     # the model, such as "<think>\n". Empty where the header is printed by the turn before.
     headers: tuple[str, ...]
     headers_after_tool: tuple[str, ...]
+    # Whether the first release found other headers, so that it may have kept other examples after a cut.
+    is_corrected: bool
     # Whether tags mark the replies. Then only a header is taken off them.
     tagged: bool
     # Whether a turn prints its own stop token. If not, the control token after it ends it.
     closed: bool
+    # What a turn prints after its words, through its stop token: in the midst of a conversation, and last.
+    stop: str
+    last_stop: str
     # What follows the stop token, in the last turn and in others.
     last_separator: str
     separator: str
@@ -44,6 +51,26 @@ class Edges:
             start, stop = next_start, next_stop
         stop = self._find_stop(text, start, stop, last=stop >= trace.end)
         return [*spans, (start, stop)] if start < stop else spans
+
+    def split_after_eos(self, text: str, spans: list[Span]) -> list[Span]:
+        """Some templates print a reply's calls and its words as two turns, the second even if it is empty."""
+        if self.tagged or not (self.eos and self.headers):
+            return spans
+        headers = "|".join(map(re.escape, self.headers))
+        second_turn = re.compile(rf"(?<={re.escape(self.eos)})\s*(?:{headers})(?:\s*{re.escape(self.eos)})?")
+        return without(spans, [found.span() for span in spans for found in second_turn.finditer(text, *span)])
+
+    def stops(self, trace: Trace, end: int, is_last: bool) -> bool:
+        """Whether a reply that ends here, and that may be the last message, has a token to stop on."""
+        words = trace.text[max(end - _LONGEST_STOP, 0) : end].rstrip()
+        if self.eos and words.endswith(self.eos):
+            return True
+        if is_last and not self.last_stop:
+            # Only what the template prints after its loop can end it.
+            return bool(trace.text[trace.end : end].strip())
+        if any(stop and words.endswith(stop) for stop in (self.stop, self.last_stop)):
+            return True
+        return any(token.end() == len(words) for token in self.control_token.finditer(words))
 
     def decisive_ends(self, trace: Trace) -> tuple[set[str], set[str]] | None:
         """The first and the last characters by which a text could move what `trim` finds for placeholders.
@@ -82,6 +109,8 @@ class Edges:
         if self.closed:
             separator = self.last_separator if last else self.separator
             stop = start + len(text[start:printed].removesuffix(separator).rstrip())
+            if last and not self.last_stop and text[stop:].lstrip().startswith(self.stop):
+                stop = text.index(self.stop, stop) + len(self.stop)  # It is printed after the loop.
         else:
             stop = self._through_control_token(text, printed, len(text))
         if last and self.eos and text[stop:].strip() == self.eos and not text.endswith(self.eos, start, stop):

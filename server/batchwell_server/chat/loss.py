@@ -1,31 +1,61 @@
 """Which spans of a conversation are trained."""
 
-from batchwell_server.chat.checks import check_context, check_printed, check_reply
-from batchwell_server.chat.messages import Message, Rejected, Tools
-from batchwell_server.chat.spans import Span, changed, gaps
+from collections.abc import Callable
+
+from batchwell_server.chat.checks import Reply, check_context, check_printed, check_reply
+from batchwell_server.chat.messages import Message, Rejected, reasoning_of
+from batchwell_server.chat.pieces import find_untrained
+from batchwell_server.chat.spans import Span, changed, gaps, without
 from batchwell_server.chat.template import ChatTemplate
 from batchwell_server.chat.tracing import Trace
+from batchwell_server.sources.weights import UNTRAINED
+
+# Gives the text of other messages, with the same tools and arguments.
+Rerender = Callable[[list[Message]], str]
 
 
 def find_loss(
-    template: ChatTemplate, trace: Trace, messages: list[Message], tools: Tools, train_on: str, first: int
+    template: ChatTemplate, trace: Trace, messages: list[Message], render: Rerender, train_on: str, first: int
 ) -> tuple[list[Span], list[str]]:
     """The trained spans, and what to note of them. The response starts at message `first`."""
     if train_on == "all":
-        return _train_all(template, trace, messages, tools)
-    if train_on == "last":
-        replies = (index for index, message in enumerate(messages) if message["role"] == "assistant")
-        first = max(first, max(replies, default=0))
-    return _train_replies(template, trace, messages, first)
+        spans, notes = _train_all(template, trace, messages, render)
+    else:
+        replies = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
+        first = max([first, *replies]) if train_on == "last" else first
+        spans, notes = _train_replies(template, trace, messages, render, first)
+        notes += [] if replies else ["no_reply"]
+    if any(map(_is_empty_reply, messages[first:])):
+        notes.append("empty_reply")
+    return spans, notes + template_notes(template, messages)
+
+
+def template_notes(template: ChatTemplate, messages: list[Message]) -> list[str]:
+    """A note with a dot is a whole key of `Chunk.counts`."""
+    notes = []
+    # The check of every message passes one whose first or last words are also elsewhere in the text.
+    if messages[0]["role"] == "system" and messages[0]["content"].strip() and not template.prints_system:
+        notes.append("system_unprinted")
+    if template.reasoning_is_a_part and any(map(reasoning_of, messages)):
+        notes.append("corrected.reasoning")
+    return notes
+
+
+def _is_empty_reply(message: Message) -> bool:
+    return (
+        message["role"] == "assistant"
+        and not message["content"].strip()
+        and not (message.get("tool_calls") or reasoning_of(message) or message.get("weight") == 0)
+    )
 
 
 def _train_replies(
-    template: ChatTemplate, trace: Trace, messages: list[Message], first: int
+    template: ChatTemplate, trace: Trace, messages: list[Message], render: Rerender, first: int
 ) -> tuple[list[Span], list[str]]:
     """The spans of the replies from message `first` on."""
     written: list[Span] = []
     trained: list[Span] = []
-    all_whole = True
+    all_whole = all_stop = True
     for reply in template.replies(trace, messages):
         whole = check_reply(trace.text, reply, messages)
         written += reply.spans
@@ -33,8 +63,9 @@ def _train_replies(
         for index in reply.messages:
             chosen += index >= first and messages[index].get("weight") != 0
         if chosen == len(reply.messages):
-            trained += reply.spans
+            trained += without(reply.spans, _untrained_pieces(trace, reply, messages, render))
             all_whole &= whole
+            all_stop &= _stops(template, trace, reply, messages)
         elif chosen:
             raise Rejected(
                 "untraceable",
@@ -42,25 +73,45 @@ def _train_replies(
                 "of which only a part is to be trained",
             )
     check_context(trace.text, written, messages)
-    notes = [] if all_whole else ["reply_shortened"]
-    if trained and trained[-1][1] == len(trace.text) and not template.edges.closed:
-        notes.append("no_stop_token")
-    return trained, notes
+    return trained, ["reply_shortened"] * (not all_whole) + ["no_stop_token"] * (not all_stop)
+
+
+def _stops(template: ChatTemplate, trace: Trace, reply: Reply, messages: list[Message]) -> bool:
+    """A reply needs no stop if another goes on from it, as after the results that it prints in its midst."""
+    following = reply.messages[-1] + 1
+    is_last = following == len(messages)
+    if not reply.spans or (not is_last and (messages[following]["role"] == "assistant" or reply.spans[1:])):
+        return True
+    return template.edges.stops(trace, reply.spans[-1][1], is_last)
+
+
+def _untrained_pieces(trace: Trace, reply: Reply, messages: list[Message], render: Rerender) -> list[Span]:
+    found: list[Span] = []
+    for index in reply.messages:
+        if UNTRAINED in messages[index] and reply.spans:
+            found += find_untrained(trace.text, messages, index, reply.spans, render)
+    return found
 
 
 def _train_all(
-    template: ChatTemplate, trace: Trace, messages: list[Message], tools: Tools
+    template: ChatTemplate, trace: Trace, messages: list[Message], render: Rerender
 ) -> tuple[list[Span], list[str]]:
-    """The whole text but for its messages of weight 0."""
+    """The whole text but for its messages, and pieces of them, of weight 0."""
     notes = [] if check_printed(trace.text, messages) else ["reply_shortened"]
-    left_out = []
+    if messages[-1]["role"] == "assistant" and template.ending == "":
+        notes.append("no_stop_token")
+    left_out: list[Span] = []
     for index, message in enumerate(messages):
-        if message.get("weight") != 0:
+        if message.get("weight") != 0 and UNTRAINED not in message:
             continue
+        spans = [(0, len(trace.text))]
         if message["role"] == "assistant":
-            replies = template.replies(trace, messages)
-            left_out += next(reply.spans for reply in replies if index in reply.messages)
+            spans = next(one.spans for one in template.replies(trace, messages) if index in one.messages)
+        if UNTRAINED in message:
+            left_out += find_untrained(trace.text, messages, index, spans, render) if spans else []
+        elif message["role"] == "assistant":
+            left_out += spans
         else:
             other = [*messages[:index], {**message, "content": "\0"}, *messages[index + 1 :]]
-            left_out.append(changed(trace.text, template.trace(other, tools).text))
+            left_out.append(changed(trace.text, render(other)))
     return gaps(sorted(left_out), len(trace.text)), notes

@@ -2,10 +2,12 @@
 
 from typing import Any
 
-from batchwell_server.sources.messages import REASONING_FIELDS
 from batchwell_server.sources.messages import Message as Message
+from batchwell_server.sources.parts import REASONING_FIELDS
 
 Tools = list[dict[str, Any]] | None
+# A record's own variables for the template.
+Arguments = dict[str, Any] | None
 
 
 class Rejected(Exception):

@@ -15,7 +15,7 @@ from batchwell_server.chat.messages import Message, Rejected
 from batchwell_server.chat.placeholders import Revealing, Stencil, constants_of, placeholder
 from batchwell_server.chat.tracing import Trace, Tracer
 from batchwell_server.chat.watching import WatchingSandbox
-from batchwell_server.sources.messages import REASONING_FIELDS
+from batchwell_server.sources.parts import REASONING_FIELDS
 
 _TEXT_FIELDS = frozenset(("content", *REASONING_FIELDS))
 _MAX_OUTLINES = 512

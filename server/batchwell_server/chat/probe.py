@@ -1,7 +1,7 @@
 """Try a template on conversations with a unique word in every field: what it wants, and how it prints."""
 
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from itertools import product
@@ -12,10 +12,10 @@ from batchwell_server.chat.edges import Edges
 from batchwell_server.chat.messages import Message, Rejected, Tools
 from batchwell_server.chat.spans import common_start, gaps
 from batchwell_server.chat.tracing import Trace
-from batchwell_server.tokenizer.engine import any_of
 
 # Takes messages, tools and whether to add the generation prompt.
 Render = Callable[[list[Message], Tools, bool], Trace]
+RenderIn = Callable[[Dialect, list[Message], Tools, bool], Trace]
 
 # The words of the assistant, and those of all others.
 _WRITTEN = re.compile(r"Qwritten[a-z]+")
@@ -27,8 +27,11 @@ TALK: list[Message] = [
     {"role": "user", "content": "Qreadsecond"},
     {"role": "assistant", "content": "Qwrittensecond"},
 ]
+THOUGHT = "Qwrittenthought"
+REASONED_TALK: list[Message] = [TALK[2], {**TALK[3], "reasoning_content": THOUGHT}]
 _ARGUMENTS = {"city": "Qwrittenargument"}
-_CALL = {"type": "function", "function": {"name": "look_up", "arguments": _ARGUMENTS}}
+TOOL_NAME = "look_up"
+_CALL = {"type": "function", "function": {"name": TOOL_NAME, "arguments": _ARGUMENTS}}
 TOOL_TALK: list[Message] = [
     TALK[0],
     {"role": "assistant", "content": "", "tool_calls": [_CALL]},
@@ -43,7 +46,7 @@ _PARAMETERS = {
 TOOLS = [
     {
         "type": "function",
-        "function": {"name": "look_up", "description": "Qreadtool", "parameters": _PARAMETERS},
+        "function": {"name": TOOL_NAME, "description": "Qreadtool", "parameters": _PARAMETERS},
     }
 ]
 
@@ -51,8 +54,18 @@ TOOLS = [
 _UNIT = re.compile(r"(?:<[^<>\s]*>|\[[^\[\]\s]*\]|\w+)\s*|.", re.DOTALL)
 
 
-def find_dialect(render: Callable[[Dialect, list[Message], Tools, bool], Trace], tools: Tools) -> Dialect:
+def find_dialect(render: RenderIn, tools: Tools) -> Dialect:
     """The first form in which the template prints every word, and no Python object."""
+    dialect = _find_dialect_of_calls(render, tools)
+    for candidate in (dialect, replace(dialect, reasoning_part=True)):
+        with suppress(Rejected):
+            text = render(candidate, REASONED_TALK, tools, False).text
+            if THOUGHT in text and TALK[3]["content"] in text and not re.search(f"['\"]{THOUGHT}", text):
+                return candidate
+    return dialect
+
+
+def _find_dialect_of_calls(render: RenderIn, tools: Tools) -> Dialect:
     faults = []
     for dialect in (Dialect(), Dialect(parts=True)):
         try:
@@ -76,8 +89,19 @@ def find_dialect(render: Callable[[Dialect, list[Message], Tools, bool], Trace],
     return replace(dialect, empty_content=True)
 
 
-def find_edges(render: Render, added_tokens: Collection[str], eos: str, tagged: bool) -> Edges:
-    control_token = re.compile(rf"\s*(?:{any_of(filter(str.strip, added_tokens)).pattern})")
+def find_ending(render: Render, control_token: re.Pattern[str], eos: str) -> str | None:
+    """What stops a last reply, up to its stop token. It needs no spans. None if the reply is not printed."""
+    trace = render(TALK[2:], None, False)
+    words, found, after = trace.text.rpartition(TALK[3]["content"])
+    in_turn = after[: max(trace.end - len(words + found), 0)]
+    if in_turn.strip():
+        return _through_stop_token(in_turn, control_token, eos).strip()
+    # A template may print the next turn's header, which stops nothing, or go on with text of its own.
+    prompt = _generation_prompt(render, TALK[2:3], None).strip()
+    return ("" if after.strip() == prompt else after.strip()) if found else None
+
+
+def find_edges(render: Render, control_token: re.Pattern[str], eos: str, tagged: bool) -> Edges:
     trace = render(TALK, None, False)
     if len(trace.turns) != 2 or not all(trace.turns):
         how = "have tags around each reply" if tagged else "print the replies one by one from a loop"
@@ -86,8 +110,10 @@ def find_edges(render: Render, added_tokens: Collection[str], eos: str, tagged: 
     # A prompt may close the reasoning that a reply fills. Only such a reply shows the bare header then.
     samples = [trace]
     with suppress(Rejected):
-        samples.append(render([TALK[2], {**TALK[3], "reasoning_content": "Qwrittenthought"}], None, False))
-    headers = _find_headers(_generation_prompt(render, TALK[:3], None), trace, samples)
+        samples.append(render(REASONED_TALK, None, False))
+    prompt = _generation_prompt(render, TALK[:3], None)
+    headers = _find_headers(prompt, trace, samples)
+    is_corrected = headers != _find_headers(prompt, trace, samples, look_further=False)
     if headers is None:
         headers = () if tagged else _named_header(turns)
 
@@ -99,8 +125,11 @@ def find_edges(render: Render, added_tokens: Collection[str], eos: str, tagged: 
     return Edges(
         headers=headers,
         headers_after_tool=_find_headers_after_tool(render, headers),
+        is_corrected=is_corrected,
         tagged=tagged,
         closed=bool(closing.strip()),
+        stop=stop.strip(),
+        last_stop=last_stop.strip(),
         separator=closing.removeprefix(stop),
         last_separator=last_closing.removeprefix(last_stop),
         eos=eos,
@@ -125,7 +154,9 @@ def _generation_prompt(render: Render, messages: list[Message], tools: Tools) ->
     return prompted.text[prompted.end :]
 
 
-def _find_headers(prompt: str, trace: Trace, samples: list[Trace]) -> tuple[str, ...] | None:
+def _find_headers(
+    prompt: str, trace: Trace, samples: list[Trace], look_further: bool = True
+) -> tuple[str, ...] | None:
     """What the prompt supplies of the samples' turns. None if it doesn't lead to the trace's last reply."""
     text, start = trace.text, trace.turns[-1][0][0]
     lead = _WRITTEN.split(text[start:])[0]
@@ -134,10 +165,23 @@ def _find_headers(prompt: str, trace: Trace, samples: list[Trace]) -> tuple[str,
     if prompt and printed == len(prompt) and not lead.startswith(prompt):
         return ()
     turns = [sample.text[reply[0][0] :] for sample in samples for reply in sample.turns if reply]
-    for rest in (prompt, prompt[printed:]):
-        if shared := {_shared_start(rest, turn) for turn in turns} - {""}:
-            return _longest_first(rest, min(shared, key=len))
-    return None if lead.strip() else ()
+
+    def bare_header(rest: str) -> str:
+        return min({_shared_start(rest, turn) for turn in turns} - {""}, key=len, default="")
+
+    rest = prompt if bare_header(prompt) else prompt[printed:]
+    # A template may print more after its last message, such as documents or an instruction, and that may
+    # start as a header does. The header is then the end of the prompt that fits the turns best.
+    for end in (prompt[unit.start() :] for unit in _UNIT.finditer(prompt) if unit.start() and look_further):
+        known, header = bare_header(rest), bare_header(end)
+        if header.strip() and len(header) > len(known) and (known or header == end):
+            rest = end
+    if not (header := bare_header(rest)):
+        return None if lead.strip() else ()
+    # A prompt and a turn may spell empty reasoning differently: "<think></think>" and "</think>".
+    filled = _UNIT.findall(rest[len(header) :])
+    closes = filled and filled[-1].startswith("</") and lead.startswith(header) and lead.endswith(filled[-1])
+    return _longest_first(rest, header, *([lead] if closes and look_further else []))
 
 
 def _find_headers_after_tool(render: Render, headers: tuple[str, ...]) -> tuple[str, ...]:

@@ -20,6 +20,18 @@ def gaps(spans: list[Span], length: int) -> list[Span]:
     return found
 
 
+def without(spans: list[Span], holes: list[Span]) -> list[Span]:
+    """
+    >>> without([(0, 5), (7, 9)], [(4, 8), (1, 2)])
+    [(0, 1), (2, 4), (8, 9)]
+    """
+    if not (spans and holes):
+        return spans
+    length = spans[-1][1]
+    inside = [(start, stop) for start, stop in holes if start < min(stop, length)]
+    return gaps(sorted([*gaps(spans, length), *inside]), length)
+
+
 def changed(text: str, other: str) -> Span:
     """The range of `text` that `other` has replaced.
 

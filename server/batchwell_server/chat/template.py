@@ -1,6 +1,8 @@
 """One chat template: its text for a conversation, and the checked spans of the replies."""
 
+import re
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from functools import cached_property, partial
 from typing import Any
 
@@ -9,10 +11,14 @@ from batchwell_server.chat import probe
 from batchwell_server.chat.checks import Reply, check_reply, group_messages
 from batchwell_server.chat.dialect import Dialect
 from batchwell_server.chat.edges import Edges
-from batchwell_server.chat.messages import Message, Rejected, Tools
+from batchwell_server.chat.messages import Arguments, Message, Rejected, Tools
 from batchwell_server.chat.plans import Planner
 from batchwell_server.chat.sandbox import Sandbox
 from batchwell_server.chat.tracing import Trace, Tracer
+from batchwell_server.tokenizer.engine import any_of
+
+# What the task sets itself.
+OWN_VARIABLES = frozenset(("messages", "add_generation_prompt"))
 
 _HOW_TO_TAG = (
     "Copy the template, put {% generation %} and {% endgeneration %} around what the assistant writes (its "
@@ -26,19 +32,55 @@ class ChatTemplate:
 
     def __init__(self, jinja: str, variables: Mapping[str, Any], added_tokens: Collection[str]) -> None:
         self._variables = {"tools": None, "documents": None, **variables}
-        self._added_tokens = added_tokens
+        # Matches any white space, and then a token that was added to the vocabulary.
+        self._control_token = re.compile(rf"\s*(?:{any_of(filter(str.strip, added_tokens)).pattern})")
+        self._eos = str(variables.get("eos_token", ""))
         self._tracer = Tracer(jinja, Sandbox())
+        self.words = self._tracer.words
         self._dialect, self._probe_tools = self._find_dialect()
         self.planner, self._prompt_planner = [
             Planner(jinja, partial(self._variables_for, self._dialect, tools=None, prompt=prompt))
             for prompt in (False, True)
         ]
 
-    def trace(self, messages: list[Message], tools: Tools = None, prompt: bool = False) -> Trace:
+    def trace(
+        self, messages: list[Message], tools: Tools = None, prompt: bool = False, arguments: Arguments = None
+    ) -> Trace:
         """The text that `apply_chat_template` gives, with or without the generation prompt."""
         planner = self._prompt_planner if prompt else self.planner
-        planned = None if tools else planner.trace(messages)
-        return planned or self._run(self._dialect, messages, tools, prompt)
+        planned = None if tools or arguments else planner.trace(messages)
+        return planned or self._run(self._dialect, messages, tools, prompt, arguments)
+
+    def reads(self, variable: str) -> bool:
+        """Whether it makes any use of a variable that a user or a record may set."""
+        return variable in self._tracer.names and variable not in OWN_VARIABLES
+
+    @property
+    def reasoning_is_a_part(self) -> bool:
+        return self._dialect.reasoning_part
+
+    @cached_property
+    def prints_system(self) -> bool:
+        return self._prints("Qreadsystem", [{"role": "system", "content": "Qreadsystem"}, *probe.TALK[2:]])
+
+    @cached_property
+    def prints_tools(self) -> bool:
+        return self._prints(probe.TOOL_NAME, probe.TALK[2:], probe.TOOLS)
+
+    @cached_property
+    def prints_reasoning(self) -> bool:
+        """That of a last reply."""
+        return self._prints(probe.THOUGHT, probe.REASONED_TALK)
+
+    @cached_property
+    def ending(self) -> str | None:
+        """What follows the words of a last reply to stop it. None where a trial can't tell."""
+        with suppress(Rejected):
+            return probe.find_ending(self._try, self._control_token, self._eos)
+        return None
+
+    def is_control_token_in(self, text: str) -> bool:
+        return bool(self._control_token.search(text) or (self._eos and self._eos in text))
 
     def replies(self, trace: Trace, messages: list[Message]) -> list[Reply]:
         """What the model would have to write, turn by turn."""
@@ -52,8 +94,7 @@ class ChatTemplate:
     def edges(self) -> Edges:
         """Asking for them refuses a template whose spans can't be trusted."""
         try:
-            eos = str(self._variables.get("eos_token", ""))
-            edges = probe.find_edges(self._try, self._added_tokens, eos, self._tracer.tagged)
+            edges = probe.find_edges(self._try, self._control_token, self._eos, self._tracer.tagged)
             for messages in (probe.TALK[:2], probe.TALK):
                 trace = self._try(messages, None, False)
                 replies = _find_replies(trace, messages, edges)
@@ -90,11 +131,30 @@ class ChatTemplate:
             "Check template_args, or pass another chat_template."
         )
 
+    def _prints(self, word: str, messages: list[Message], tools: Tools = None) -> bool:
+        """One that fails on the trial says so itself, or is not to be judged by it."""
+        with suppress(Rejected):
+            return word in self._try(messages, tools, False).text
+        return True
+
     def _try(self, messages: list[Message], tools: Tools, prompt: bool) -> Trace:
         return self._run(self._dialect, messages, tools or self._probe_tools, prompt)
 
-    def _run(self, dialect: Dialect, messages: list[Message], tools: Tools, prompt: bool) -> Trace:
-        return self._tracer.run(self._variables_for(dialect, messages, tools, prompt))
+    def _run(
+        self,
+        dialect: Dialect,
+        messages: list[Message],
+        tools: Tools,
+        prompt: bool,
+        arguments: Arguments = None,
+    ) -> Trace:
+        variables = self._variables_for(dialect, messages, tools, prompt) | (arguments or {})
+        if arguments and arguments.get("documents") and variables["tools"] is None:
+            with suppress(Rejected):
+                return self._tracer.run(variables)
+            # Some templates list the tools whenever there are documents, and fail if those are None.
+            variables["tools"] = []
+        return self._tracer.run(variables)
 
     def _variables_for(
         self, dialect: Dialect, messages: list[Message], tools: Tools, prompt: bool
@@ -110,5 +170,8 @@ def _find_replies(trace: Trace, messages: list[Message], edges: Edges) -> list[R
     replies = []
     for turn, group in enumerate(group_messages(messages, len(trace.turns))):
         previous_role = messages[group[0] - 1]["role"] if group[0] else ""
-        replies.append(Reply(group, edges.trim(trace, trace.turns[turn], previous_role)))
+        spans = edges.trim(trace, trace.turns[turn], previous_role)
+        if "tool_calls" in messages[group[0]]:
+            spans = edges.split_after_eos(trace.text, spans)
+        replies.append(Reply(group, spans))
     return replies

@@ -37,6 +37,10 @@ class Tracer:
         try:
             tree = sandbox.parse(jinja)
             self.tagged = any(map(GenerationTag.made, tree.find_all(nodes.CallBlock)))
+            # The variables that it may read, and the keys and constants that it spells out.
+            self.names = {name.name for name in tree.find_all(nodes.Name) if name.ctx == "load"}
+            self.words = {node.attr for node in tree.find_all(nodes.Getattr)}
+            self.words |= {node.value for node in tree.find_all(nodes.Const) if isinstance(node.value, str)}
             self._template = sandbox.load(_Hooks().visit(tree, 0))
         except (TemplateSyntaxError, SyntaxError, RecursionError) as error:
             line = f", line {error.lineno}," if isinstance(error, TemplateSyntaxError) else ""

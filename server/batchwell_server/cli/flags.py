@@ -22,6 +22,7 @@ _HELP = {
     "encoding": "Default: UTF-8.",
     "split": "train or validation.",
     "validation_share": "The share of records that validation gets.",
+    "ignore": "A column, or a key such as messages.name, to leave out with no warning. Repeatable.",
     "mixture": "A source's keyword, such as web.weight=3. Repeatable.",
     "tokenizer": "A hub name, or a folder that the server may read.",
     "added_tokens": "A token to add. Repeatable.",

@@ -6,6 +6,8 @@ import unicodedata
 
 from rich.console import Console
 
+from batchwell._findings import count as count
+
 # Scripts and emoji need these two, and they do no harm.
 _JOINERS = "\u200c\u200d"
 
@@ -27,11 +29,3 @@ def printable(text: str, *, keep: str = "", escape: str = "") -> str:
         return letter.isprintable() or letter in keep + _JOINERS or unicodedata.category(letter) == "Zs"
 
     return "".join(each if shows(each) and each not in escape else ascii(each)[1:-1] for each in text)
-
-
-def count(number: int, noun: str) -> str:
-    """
-    >>> count(1, "row"), count(1200, "row")
-    ('1 row', '1,200 rows')
-    """
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -1,6 +1,5 @@
 """The spec with its defaults filled in, checked as far as that needs no file, tokenizer or task."""
 
-import difflib
 import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
@@ -9,6 +8,7 @@ from typing import Any
 from google.protobuf import json_format, struct_pb2
 from google.protobuf.unknown_fields import UnknownFieldSet
 
+from batchwell._words import hint_for
 from batchwell.errors import SpecError
 from batchwell.v1 import spec_pb2
 
@@ -21,7 +21,7 @@ MAX_BATCH_SLOTS = 1 << 26
 MAX_SHUFFLE_WINDOW = 1 << 30
 MIN_SHUFFLE_WINDOW = 1 << 10
 
-SOURCE_KEYWORDS = ("data", "columns", "format", "encoding", "split", "validation_share")
+SOURCE_KEYWORDS = ("data", "columns", "format", "encoding", "split", "validation_share", "ignore")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +35,7 @@ class Source:
     encoding: str = ""
     split: str = ""
     validation_share: float = 0.0
+    ignore: tuple[str, ...] = ()
     weight: float = 1.0
 
 
@@ -105,10 +106,9 @@ def read_spec(message: spec_pb2.Spec) -> Spec:
 
 
 def check_choice(keyword: str, value: str, choices: Collection[str]) -> None:
-    """Refuse a value that is not among the choices, and point to the nearest."""
+    """Refuse a value that is not among the choices, and point to what may be meant."""
     if value not in choices:
-        nearest = difflib.get_close_matches(value, list(choices), n=1)
-        hint = f' Did you mean "{nearest[0]}"?' if nearest else ""
+        hint = hint_for(keyword, value, choices)
         raise SpecError(f'Unknown {keyword} "{value[:100]}".{hint} Choose from: {", ".join(choices)}.')
 
 
@@ -172,6 +172,9 @@ def _read_source(name: str, message: spec_pb2.Spec | spec_pb2.Source, weight: fl
     for role, column in columns.items():
         if not (isinstance(column, str) or (type(column) is int and column >= 0)):
             raise SpecError(f'columns["{role}"] is {column!r}. Pass a column\'s name, or its number from 0.')
+    for role, column in columns.items():
+        if column in message.ignore:
+            raise SpecError(f'"{column}" is in ignore, and in columns as the {role}. Take it out of one.')
     return Source(
         name=name,
         data=tuple(message.data),
@@ -180,6 +183,7 @@ def _read_source(name: str, message: spec_pb2.Spec | spec_pb2.Source, weight: fl
         encoding=message.encoding,
         split=message.split,
         validation_share=message.validation_share,
+        ignore=tuple(sorted(set(message.ignore))),
         weight=weight,
     )
 

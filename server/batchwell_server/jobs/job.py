@@ -97,6 +97,7 @@ def _open_source(source: Source, listing: Listing, task: Task[Any]) -> JobSource
         encoding=source.encoding,
         split=source.split,
         validation_share=source.validation_share,
+        ignore=source.ignore,
         on_error=task.spec.on_error,
         sizes=chunk_sizes(task.spec, listing),
     )

@@ -17,9 +17,9 @@ from batchwell_server.sources.sniff import guess
 from batchwell_server.tasks.task import Task
 
 # Of tokenized chunks: how files are read, what tasks encode, and the stored form.
-TOKENS_VERSION = 1
+TOKENS_VERSION = 2
 # Of all that is made from them: orders, windows, runs and surveys.
-BATCHES_VERSION = 1
+BATCHES_VERSION = 2
 
 
 def tokens_key(task: Task[Any]) -> str:

@@ -69,7 +69,14 @@ class Planner:
         spec, position = sources[0].job.spec, load_position(start, len(sources))
         step_rows = spec.batch_size * self._world_size
         walks = [
-            Walk(number, source.order, cursor, step_rows=step_rows, repeat=spec.repeat)
+            Walk(
+                number,
+                source.order,
+                cursor,
+                step_rows=step_rows,
+                repeat=spec.repeat,
+                is_legacy=spec.is_legacy,
+            )
             for number, (source, cursor) in enumerate(zip(sources, position.cursors, strict=True))
         ]
         memory_per_byte = self._windows.held.capacity / sum(source.order.window_bytes for source in sources)

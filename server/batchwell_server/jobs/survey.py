@@ -9,17 +9,20 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from batchwell.v1.service_pb2 import SurveyRequest, SurveyResponse
+from batchwell.v1.service_pb2 import DecodeRequest, Notes, SurveyRequest, SurveyResponse
 from batchwell_server.batches.totals import EpochTotals
 from batchwell_server.cache.cache import Cache
 from batchwell_server.cache.memo import Memo
+from batchwell_server.core.counts import origins_of
 from batchwell_server.core.digests import digest
 from batchwell_server.jobs.chunks import Chunks
 from batchwell_server.jobs.concurrency import abandon
 from batchwell_server.jobs.indexing import Indexer
 from batchwell_server.jobs.job import Job
+from batchwell_server.jobs.notes import find_notes
 from batchwell_server.layouts import layouts_for
 from batchwell_server.orders.order import Order, WindowId
+from batchwell_server.sources.extents import Listing
 from batchwell_server.steps.position import start_of
 from batchwell_server.windows.content import Content
 from batchwell_server.windows.window import build_window
@@ -60,6 +63,10 @@ class Surveys:
         finally:
             abandon(result)
 
+    async def notes(self, job: Job, request: DecodeRequest) -> list[Notes]:
+        async with self._turns:
+            return await find_notes(job, request.epoch, request.records, self._chunks, self._indexer)
+
     def close(self) -> None:
         self._threads.shutdown(cancel_futures=True)
 
@@ -84,7 +91,7 @@ class Surveys:
                     at = await loop.run_in_executor(self._threads, tally.add, content, order, at)
                 if at.epoch == request.epoch:
                     report(indexed + (1 - indexed) * (number + order.progress(at)) / len(job.sources))
-            tally.end_source()
+            tally.end_source(job.spec.sources[number].name, source.listing)
         await self._cache.put(key, (totals := tally.report(1)).SerializeToString())
         return totals
 
@@ -100,6 +107,10 @@ class _Tally:
         self._counts: Counter[str] = Counter()
         self._lengths: Counter[int] = Counter()
         self._cache_bytes = 0
+        # By counter, the first record that it counts: in words, and in the source that is under way.
+        self._firsts: dict[str, str] = {}
+        self._origins: dict[str, int] = {}
+        self._in_last_row = 0
 
     def add(self, content: Content, order: Order, at: WindowId) -> WindowId:
         """Gives the next window."""
@@ -109,19 +120,31 @@ class _Tally:
             totals.add(window)
             if totals is self._own:
                 self._counts.update(window.index.facts.counts)
+                for key, origin in window.index.facts.firsts.items():
+                    self._origins[key] = min(self._origins.get(key, origin), origin)
+                if len(window.index):
+                    self._in_last_row = int(
+                        origins_of(window.rows.examples)[window.rows.starts[totals.last_row]]
+                    )
                 lengths, examples = np.unique(window.example_lengths, return_counts=True)
                 self._lengths.update(dict(zip(lengths.tolist(), examples.tolist(), strict=True)))
         return window.index.facts.following
 
-    def end_source(self) -> None:
+    def end_source(self, name: str, listing: Listing) -> None:
         for totals in self._totals.values():
             totals.end_source()
+        self._origins |= {key: self._in_last_row for key in self._own.counts if "last_step" in key}
+        self._firsts = {
+            key: listing.name_record(name, at) for key, at in self._origins.items()
+        } | self._firsts
+        self._origins = {}
 
     def report(self, progress: float) -> SurveyResponse:
         own = self._own
         return SurveyResponse(
             progress=progress,
             counters=self._counts + own.counts,
+            firsts=self._firsts,
             examples=self._lengths.total(),
             tokens=own.message.tokens,
             loss_tokens=own.loss_tokens,

@@ -131,7 +131,11 @@ class Servicer:
     async def _decode(self, request: DecodeRequest, context: Context) -> DecodeResponse:
         async with self.calls.admit(context):
             job = await self.resolver.resolve(request.spec)
-            return await asyncio.to_thread(decode, job.task, request.ids)
+            response = await asyncio.to_thread(decode, job.task, request.ids)
+            if request.records:
+                check_range("epoch", request.epoch, 0, MAX_COUNT - 1)
+                response.notes.extend(await self.surveys.notes(job, request))
+            return response
 
 
 def _check_epoch_and_world(job: Job, request: StreamBatchesRequest | SurveyRequest) -> None:

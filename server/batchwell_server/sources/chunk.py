@@ -8,6 +8,8 @@ from typing import Any
 from batchwell.errors import DataError
 from batchwell_server.core.arrays import Ints
 from batchwell_server.sources.extents import ChunkSizes
+from batchwell_server.sources.findings import Findings
+from batchwell_server.sources.suspects import suspicion
 
 
 @dataclass(frozen=True)
@@ -16,6 +18,10 @@ class Shape:
 
     required: tuple[str, ...]
     optional: tuple[str, ...] = ()
+    # What it takes in if a record has it, with no say in detection: "response" or any of `EXTRA_ROLES`.
+    extras: tuple[str, ...] = ()
+    # False for prompts to generate from, whose weights and labels mean nothing.
+    trained: bool = True
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +36,7 @@ class Reading:
     encoding: str = ""
     split: str = ""
     validation_share: float = 0.0
+    ignore: tuple[str, ...] = ()
     on_error: str = "raise"
     sizes: ChunkSizes
 
@@ -43,24 +50,30 @@ class Chunk:
     | `text`, `system` | a string |
     | `messages` | a list of messages |
     | `prompt`, `response`, `chosen`, `rejected` | a string, or a list of messages |
-    | `tools` | a list of dicts |
+    | `reasoning` | a string, for the last reply |
+    | `tools`, `documents` | a list of dicts |
+    | `template_args` | a dict |
     | `input_ids`, `labels`, `loss_mask` | a list of integers |
 
     An optional role may be absent, or None for some records. One that only a fuller shape requires counts as
     optional. A chunk with no record may have no column.
     A message is a dict in OpenAI's form with no None in it. It always has `role` and a string `content`,
     and the `arguments` of a tool call are parsed. Other keys, such as `weight`, are as in the file.
+    A message that is not to be trained has the weight 0, however the file says so. If that holds for only a
+    piece of it, it has an `Untrained`.
     """
 
     columns: Mapping[str, list[Any]]
+    # By role: its column, as the file spells it.
+    names: Mapping[str, str]
     # Of each record: the byte offset of its line in a line-based file, else its index in the file.
     records: Ints
     # Whether the extent has no further chunk.
     last: bool
     # As `Block.progress`.
     progress: float = 1
-    # "read" is all records met, and "skipped.<reason>" those left out. A task adds what it finds.
-    counts: Counter[str]
+    # A task adds what it finds.
+    findings: Findings
     on_error: str
     # Words for a value of `records`: "chats/part-03.jsonl, line 1208". It may have to read the file.
     locate: Callable[[int], str]
@@ -68,11 +81,26 @@ class Chunk:
     def __len__(self) -> int:
         return len(self.records)
 
+    @property
+    def counts(self) -> Counter[str]:
+        return self.findings.counts
+
+    def count(self, index: int, key: str) -> None:
+        self.findings.add(key, int(self.records[index]))
+
+    def leave_unused(self, index: int, field: str, kind: str | None = None) -> None:
+        """Count a field of the record that is not in its example. Without a `kind`, the name tells it."""
+        record = int(self.records[index])
+        self.findings.add_suspect(
+            field, suspicion(field, self.findings.setting) if kind is None else kind, record
+        )
+        self.findings.add_unused(field, record)
+
     def reject(self, index: int, reason: str, cause: str) -> None:
         """Raise an error that names the record, or count it under `reason` for the caller to leave out."""
         if self.on_error == "raise":
             raise record_error(self.locate(int(self.records[index])), cause)
-        self.counts[f"skipped.{reason}"] += 1
+        self.count(index, f"skipped.{reason}")
 
 
 def record_error(place: str, cause: str) -> DataError:

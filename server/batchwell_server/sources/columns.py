@@ -1,15 +1,18 @@
 """From records to roles: where a role's values stand in a file, and taking them from there."""
 
 import json
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from itertools import compress
 from typing import Any
 
 from batchwell_server.sources.faults import Fault, quoted
 from batchwell_server.sources.formats.blocks import Record, fold
-from batchwell_server.sources.messages import MEDIA_KEYS, Message, parsed, read_messages
+from batchwell_server.sources.messages import Message, moved, read_messages
+from batchwell_server.sources.parts import MEDIA_KEYS
+from batchwell_server.sources.remarks import Remarks
 from batchwell_server.sources.roles import ROLES
+from batchwell_server.sources.values import parsed
 
 Column = str | int
 
@@ -45,7 +48,7 @@ def pick(records: list[Record], keys: Collection[Column], columns: Collection[Co
     ['a', 'b', None]
     """
     values: list[Any] = [None] * len(records)
-    for number, (key, path) in enumerate(way for column in columns for way in _ways(column, keys)):
+    for number, (key, path) in enumerate(way for column in columns for way in ways_to(column, keys)):
         found = (
             [_descend(record.get(key), path) for record in records]
             if path
@@ -57,7 +60,14 @@ def pick(records: list[Record], keys: Collection[Column], columns: Collection[Co
     return values
 
 
-def _ways(column: Column, keys: Collection[Column]) -> list[tuple[Column, list[str]]]:
+def spelling_of(columns: Iterable[Column], keys: Collection[Column]) -> str:
+    """The first of these columns that the records have, as they spell it."""
+    ways = (way for column in columns for way in ways_to(column, keys))
+    return next((".".join([str(key), *path]) for key, path in ways), "")
+
+
+def ways_to(column: Column, keys: Collection[Column]) -> list[tuple[Column, list[str]]]:
+    """The keys under which a column may stand, best first, each with the path inside its value."""
     ways: list[tuple[Column, list[str]]] = [(key, []) for key in _spellings(column, keys)]
     if isinstance(column, str) and "." in column:
         top, *path = column.split(".")
@@ -67,7 +77,8 @@ def _ways(column: Column, keys: Collection[Column]) -> list[tuple[Column, list[s
 
 def _spellings(column: Column, keys: Collection[Column]) -> list[Column]:
     folded = fold(column)
-    return sorted((key for key in keys if fold(key) == folded), key=lambda key: (key != column, key))
+    found = [key for key in keys if fold(key) == folded]
+    return sorted(found, key=lambda key: (key != column, key)) if len(found) > 1 else found
 
 
 def _descend(value: Any, path: list[str]) -> Any:
@@ -83,32 +94,57 @@ def _descend(value: Any, path: list[str]) -> Any:
     return value
 
 
-def read_field(field: Field, records: list[Record], keys: Collection[Column]) -> tuple[list[Any], bool]:
-    """The role's value for each record, or the Fault in its way, and whether any may be a Fault."""
+def read_field(
+    field: Field, records: list[Record], keys: Collection[Column], remarks: dict[int, Remarks] | None = None
+) -> tuple[list[Any], bool]:
+    """The role's value for each record, or the Fault in its way, and whether any may be a Fault.
+
+    `remarks` are by the index of the record.
+    """
     role = ROLES[field.role]
     values = pick(records, keys, field.columns)
     contexts, histories = pick(records, keys, field.context), pick(records, keys, field.history)
     masks = pick(records, keys, role.mask)
-    padded = any(masks) and any(not isinstance(mask, list) or 0 in mask for mask in masks)
+    padded = any(masks) and any(not isinstance(mask, list) or mask.count(1) < len(mask) for mask in masks)
     if role.is_ready(values) and not (any(contexts) or 0 in contexts or any(histories) or padded):
         return values, False
 
-    def read(record: Record, value: Any, context: Any, history: Any, mask: Any) -> Any:
+    said: Remarks = []
+    name, history_name = spelling_of(field.columns, keys), spelling_of(field.history, keys)
+
+    def file_under(index: int, column: str) -> None:
+        if said and remarks is not None:
+            remarks.setdefault(index, []).extend(
+                one.replace("unused.", f"unused.{column}", 1) for one in said
+            )
+        said.clear()
+
+    def read(index: int, value: Any, context: Any, history: Any, mask: Any) -> Any:
         if value is None:
-            lack = f"the record has no {quoted(field.columns[:1])}"
-            present = (key for key in record if record[key] is not None)
-            return Fault(f"{lack} (it has values for: {quoted(present)})") if field.required else None
+            return _lack(field, records[index]) if field.required else None
         try:
-            value = value if role.is_ready([value]) else role.read(value)
+            value = value if role.is_ready([value]) else role.read(value, said)
+            if said:
+                file_under(index, name)
             if context not in (None, ""):
-                value = _join(value, role.read(context))
-            if history and (earlier := _earlier_turns(history)):
-                value = earlier + as_messages(value, "user")
-            return _without_padding(value, mask, field.role) if mask else value
+                value = _join(value, role.read(context, said))
+            if history and (earlier := _earlier_turns(history, said)):
+                value = moved(earlier, history_name) + as_messages(value, "user")
+                file_under(index, history_name)
+            if mask:
+                value = _without_padding(value, mask, field.role, said)
+                file_under(index, spelling_of(role.mask, keys))
+            return value
         except Fault as fault:
+            said.clear()
             return fault
 
-    return list(map(read, records, values, contexts, histories, masks)), True
+    return list(map(read, range(len(records)), values, contexts, histories, masks)), True
+
+
+def _lack(field: Field, record: Record) -> Fault:
+    present = (key for key in record if record[key] is not None)
+    return Fault(f"the record has no {quoted(field.columns[:1])} (it has values for: {quoted(present)})")
 
 
 def find_attachments(field: Field, records: list[Record], keys: Collection[Column]) -> dict[int, Fault]:
@@ -116,14 +152,40 @@ def find_attachments(field: Field, records: list[Record], keys: Collection[Colum
     faults: dict[int, Fault] = {}
     for name in field.attachments:
         if _spellings(name, keys):
-            alone = json.dumps({field.role: field.columns[0]})
-            fault = Fault(
-                f'its "{name}" would be left out of the {field.role} (to allow it, pass columns={alone})',
-                "not_text" if name in MEDIA_KEYS else "wrong_shape",
-            )
+            fault = attachment_fault(field, name, "not_text" if name in MEDIA_KEYS else "wrong_shape")
             values = pick(records, keys, [name])
             faults |= {index: fault for index, value in enumerate(values) if value and value != "[]"}
     return faults
+
+
+def attachment_fault(field: Field, name: str, reason: str) -> Fault:
+    ignore, alone = json.dumps([name], ensure_ascii=False), json.dumps({field.role: field.columns[0]})
+    remedy = f"to allow it, pass ignore={ignore} or columns={alone}"
+    return Fault(f'its "{name}" would be left out of the {field.role} ({remedy})', reason)
+
+
+def repeats(value: Any, read: Collection[Any], depth: int = 0) -> bool:
+    """Whether a value holds no words but those of the values that were read from its record.
+
+    >>> repeats([{"role": "user", "content": "Why? "}], ["Why? Say.", None]), repeats(7, ["7"])
+    (True, False)
+    """
+    if isinstance(value, str):
+        words = value.strip()
+        for one in read:
+            if type(one) is str and words in one:
+                return True
+            for item in one if type(one) is list else ():
+                if isinstance(item, dict) and any(
+                    words in text for text in item.values() if type(text) is str
+                ):
+                    return True
+        return not words
+    if isinstance(value, dict):
+        value = [
+            item for key, item in value.items() if key not in ("role", "from", "type") and item is not None
+        ]
+    return isinstance(value, list) and depth < 8 and all(repeats(item, read, depth + 1) for item in value)
 
 
 def as_messages(value: str | list[Message], role: str) -> list[Message]:
@@ -136,10 +198,10 @@ def _join(prompt: Any, context: Any) -> str:
     return f"{prompt}\n\n{context}" if prompt else context
 
 
-def _earlier_turns(history: Any) -> list[Message]:
+def _earlier_turns(history: Any, remarks: Remarks) -> list[Message]:
     pairs = parsed(history, "the history")
     if isinstance(pairs, list) and pairs and isinstance(pairs[0], dict):
-        return read_messages(pairs)
+        return read_messages(pairs, remarks)
     if not isinstance(pairs, list) or not all(
         isinstance(pair, list) and list(map(type, pair)) == [str, str] for pair in pairs
     ):
@@ -148,8 +210,10 @@ def _earlier_turns(history: Any) -> list[Message]:
     return [{"role": role, "content": text} for pair in pairs for role, text in zip(roles, pair, strict=True)]
 
 
-def _without_padding(ids: list[int], mask: Any, role: str) -> list[int]:
+def _without_padding(ids: list[int], mask: Any, role: str, remarks: Remarks) -> list[int]:
     mask = parsed(mask, "the attention_mask")
     if not isinstance(mask, list) or len(mask) != len(ids):
         raise Fault(f"the attention_mask does not have one value for each of the {len(ids)} {role}")
+    if mask.count(0) + mask.count(1) < len(mask):
+        remarks.append("unused.")  # Some trainers number the examples of a packed row in it.
     return list(compress(ids, mask))

@@ -185,12 +185,27 @@ def decompress(feed: Feed, compression: Compression, name: str) -> Iterator[byte
         ) from None
 
 
-def encoding_of(head: bytes, given: str) -> str:
-    """A byte order mark outranks what the spec says, which may be meant for the source's other files."""
+def encoding_of(head: bytes, given: str) -> tuple[str, bool]:
+    """The encoding, and whether the given one overrules what looks like a byte order mark.
+
+    The given one may be meant for a source's other files, so a file that is plainly not in it keeps its own.
+
+    >>> encoding_of("ÿþ is text".encode("cp1252"), "cp1252"), encoding_of("Text".encode("utf-16"), "cp1252")
+    (('cp1252', True), ('utf-16', False))
+    """
     marked = next((encoding for mark, encoding in _MARKS if re.match(mark, head)), "")
-    encoding = codecs.lookup(marked or given or "utf-8").name.removesuffix("-sig")
+    given = codecs.lookup(given).name.removesuffix("-sig") if given else ""
+    if marked and (not given or given.startswith("utf") or _is_plainly(marked, head)):
+        return marked, False
     # With no mark, Python's own choice of byte order would depend on the machine.
-    return encoding + "-le" if encoding in ("utf-16", "utf-32") and not marked else encoding
+    return given + "-le" if given in ("utf-16", "utf-32") else given or "utf-8", bool(marked)
+
+
+def _is_plainly(encoding: str, head: bytes) -> bool:
+    """UTF-16 and UTF-32 have a NUL byte in every line break, and text in a legacy encoding has none."""
+    if encoding != "utf-8":
+        return b"\0" in head
+    return "\ufffd" not in codecs.getincrementaldecoder(encoding)("replace").decode(head)
 
 
 def transcode(pieces: Iterator[bytes], encoding: str) -> Iterator[bytes]:

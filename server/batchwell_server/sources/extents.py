@@ -7,6 +7,8 @@ import msgspec
 import numpy as np
 
 from batchwell_server.core.arrays import Ints, indices_of
+from batchwell_server.core.counts import split_origin
+from batchwell_server.core.spec import SOLE_SOURCE
 
 CHUNK_BYTES = 256 << 10
 
@@ -125,3 +127,8 @@ class Listing:
             start = number * file.extent_bytes
             found.append((index, Extent(file, start, min(start + file.extent_bytes, file.size))))
         return found
+
+    def name_record(self, source: str, origin: int) -> str:
+        """A record as `batchwell preview` names it, from its `origin_number`."""
+        file, record = split_origin(origin)
+        return f"{'' if source == SOLE_SOURCE else f'{source}: '}{self.files[file].name} @{record}"

@@ -57,4 +57,8 @@ def quoted(names: Iterable[object], most: int = 30) -> str:
 
 def kind_of(value: object) -> str:
     kinds = {dict: "an object", list: "a list", str: "a string", bool: "true or false", type(None): "null"}
-    return "a number" if type(value) in (int, float) else kinds.get(type(value), f"a {type(value).__name__}")
+    return (
+        "a number"
+        if type(value) in (int, float)
+        else kinds.get(type(value), f"of the type {type(value).__name__}")
+    )

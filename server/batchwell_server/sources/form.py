@@ -1,7 +1,7 @@
 """The form in which a file was saved, as its first bytes tell it."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from batchwell_server.sources.content import Compression, Feed, decompress, stored_pieces, transcode
 from batchwell_server.sources.extents import File
@@ -15,6 +15,8 @@ class Form:
     encoding: str = "utf-8"
     # Whether lines end in a carriage return alone.
     carriage_returns: bool = False
+    # The keyword that decided, where the first release let the file's first bytes overrule it.
+    corrected: str = field(default="", compare=False)
 
     @property
     def plain(self) -> bool:

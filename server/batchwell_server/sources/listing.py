@@ -18,7 +18,7 @@ from batchwell_server.sources.formats import FORMATS
 from batchwell_server.sources.limits import MAX_FILES
 from batchwell_server.sources.places import place_of
 from batchwell_server.sources.places.walk import has_wildcard
-from batchwell_server.sources.roles import ROLES
+from batchwell_server.sources.roles import EXTRA_ROLES, ROLES
 from batchwell_server.sources.roots import DataRoots
 from batchwell_server.sources.sniff import guess, sniff
 
@@ -56,7 +56,7 @@ def _check(source: Source) -> None:
     if source.format:
         check_choice("format", source.format, FORMATS)
     for role in source.columns:
-        check_choice("role in columns", role, ROLES)
+        check_choice("role in columns", role, (*ROLES, *EXTRA_ROLES))
     if source.encoding:
         try:
             "a".encode(source.encoding)

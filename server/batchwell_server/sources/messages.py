@@ -1,19 +1,20 @@
-"""Conversations and tools, from the forms in which they are published to OpenAI's."""
+"""Conversations, from the forms in which they are published to OpenAI's."""
 
 import difflib
 import json
 import unicodedata
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
-from batchwell_server.sources.faults import Fault, kind_of, quoted, too_deep
-from batchwell_server.sources.limits import MAX_NESTING
+from batchwell_server.sources.faults import Fault, kind_of, quoted
+from batchwell_server.sources.parts import MEDIA_KEYS, REASONING_FIELDS, is_part, not_text, read_part
+from batchwell_server.sources.remarks import Remarks, has_value, remark_others
+from batchwell_server.sources.tools import read_call
+from batchwell_server.sources.values import check_depth, listed, parsed
+from batchwell_server.sources.weights import UNTRAINED, Untrained, set_untrained, stated_weights, untrained_of
 
 Message = dict[str, Any]
-
-MEDIA_KEYS = ("image", "images", "image_url", "image_path", "audio", "audios", "video", "videos")
-# The names that reasoning goes by, the standard one first.
-REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 
 _USUAL_ROLES = ("system", "user", "assistant")
 _SPEAKERS = {
@@ -24,14 +25,23 @@ _SPEAKERS = {
 }
 _CALLERS = ("function_call", "tool_call")
 _KEYS = {"role": "role", "from": "role", "content": "content", "value": "content"}
-_TEXT_PARTS = ("text", "input_text", "output_text")
-# Other trainers' words for `weight`.
-_TRAINED_KEYS = ("train", "training", "loss")
 
 
-def read_messages(value: Any) -> list[Message]:
+class MovedMessage(dict[str, Any]):
+    """A message that joined a conversation from another column, under which its unused keys are counted."""
+
+    def __init__(self, message: Message, column: str) -> None:
+        super().__init__(message)
+        self.column = column
+
+
+def moved(messages: list[Message], column: str) -> list[Message]:
+    return [MovedMessage(message, column) if len(message) > 2 else message for message in messages]
+
+
+def read_messages(value: Any, remarks: Remarks) -> list[Message]:
     """
-    >>> read_messages([{"from": "human", "value": "Hi"}, {"from": "gpt", "value": [{"text": "Yes?"}]}])
+    >>> read_messages([{"from": "human", "value": "Hi"}, {"from": "gpt", "value": [{"text": "Yes?"}]}], [])
     [{'role': 'user', 'content': 'Hi'}, {'role': 'assistant', 'content': 'Yes?'}]
     """
     value = parsed(value, "the conversation")
@@ -42,74 +52,73 @@ def read_messages(value: Any) -> list[Message]:
     messages: list[Message] = []
     for number, given in enumerate(value, 1):
         try:
-            message, is_call = _read_message(given)
+            message, is_call = _read_message(given, remarks)
         except Fault as fault:
             raise Fault(f"message {number} {fault.cause}", fault.reason) from None
         # A function turn belongs to the assistant's turn just before it.
         if is_call and messages and messages[-1]["role"] == "assistant":
-            messages[-1]["tool_calls"] = messages[-1].get("tool_calls", []) + message["tool_calls"]
+            _add_calls(messages[-1], message, remarks)
         else:
             messages.append(message)
     return messages
 
 
-def read_tools(value: Any) -> list[dict[str, Any]] | None:
-    tools = []
-    for tool in _listed(parsed(value, "the list of tools") if value != "" else None):
-        tool = parsed(tool, "a tool")
-        if not isinstance(tool, dict):
-            raise Fault(f"a tool is {kind_of(tool)}, not an object")
-        _check_json(tool)
-        if "name" in tool and "function" not in tool and tool.get("type", "function") == "function":
-            tool = {"type": "function", "function": {key: tool[key] for key in tool if key != "type"}}
-        tools.append(tool)
-    return tools or None
-
-
-def parsed(value: Any, what: str) -> Any:
-    """Tables, and many JSON files too, hold structured values as strings of JSON."""
-    if not isinstance(value, str):
-        return value
-    try:
-        result = json.loads(value, strict=False)
-        if "\\ud" in value or "\\uD" in value:
-            json.dumps(result, ensure_ascii=False).encode()
-    except ValueError:
-        raise Fault(f"{what} is a string that is not valid JSON: {quoted([value])}") from None
-    except RecursionError:
-        raise too_deep() from None
-    return result
-
-
-def _read_message(given: Any) -> tuple[Message, bool]:
+def _read_message(given: Any, remarks: Remarks) -> tuple[Message, bool]:
     if not isinstance(given, dict):
         raise Fault(f"is {kind_of(given)}, not an object")
-    message: Message = {
+    others: Message = {
         _KEYS.get(key.lower()) or key: value for key, value in given.items() if value is not None
     }
-    role = message.pop("role", None)
+    if len(others) < len(given):
+        _remark_second_spellings(given, others, remarks)
+    role = others.pop("role", None)
     if not isinstance(role, str) or not role.strip():
         raise Fault(f'has no "role" (its keys: {quoted(given)})')
     role = _read_role(role)
-    content = message.pop("content", None)
-    if media := [key for key in MEDIA_KEYS if message.get(key)]:
-        raise _not_text(media[0])
-    if message:
-        _check_json(message)
+    content = others.pop("content", None)
+    is_call = role in _CALLERS
+    if isinstance(content, str) and not (others or is_call):
+        return {"role": role, "content": content}, False
 
-    calls = _listed(parsed(message.pop("tool_calls", None) or None, "has tool calls, which"))
-    calls += _listed(message.pop("function_call", None) or None)
-    if is_call := role in _CALLERS:
-        role, calls, content = "assistant", _listed(parsed(content, "has a function call that")), None
-    if content is None and not calls and not any(map(message.get, REASONING_FIELDS)):
+    if media := [key for key in MEDIA_KEYS if others.get(key)]:
+        raise not_text(media[0])
+    check_depth(others)
+    if UNTRAINED in others:
+        remarks.append(f"unused..{UNTRAINED}")
+        del others[UNTRAINED]
+    calls = _take_calls(others)
+    if is_call:
+        remarks += [f"unused.{path}" for path, _ in calls]
+        calls = [(_content_path(given), call) for call in listed(parsed(content, "has a function call that"))]
+        role, content = "assistant", None
+    if content is None and not calls and not any(map(others.get, REASONING_FIELDS)):
         raise Fault(f'has no "content" (its keys: {quoted(given)})')
+    read_calls = [read_call(call, path, remarks) for path, call in calls]
+    message = {"role": role, "content": content or "", **others}
     if calls:
-        message["tool_calls"] = list(map(_read_call, calls))
-    if any(message.get(key) is False for key in _TRAINED_KEYS):
-        message.setdefault("weight", 0)
-    if message.get("weight", 1) not in (0, 1):
-        raise Fault(f"has the weight {message['weight']!r:.20}, not 0 or 1")
-    return {"role": role, "content": _read_content(content, role), **message}, is_call
+        message["tool_calls"] = [call for call, _ in read_calls]
+    _read_weight(message, remarks)
+    if content is not None and not isinstance(content, str):
+        _read_parts(message, content, _content_path(given), remarks)
+    if any(weight is not None for _, weight in read_calls):
+        _weigh_calls(message, [weight for _, weight in read_calls], remarks)
+    return message, is_call
+
+
+def _remark_second_spellings(given: Message, read: Message, remarks: Remarks) -> None:
+    """Of `content` and `value`, or of `role` and `from`, only one is read."""
+    for key, value in given.items():
+        if (
+            value is not None
+            and (name := _KEYS.get(key.lower()))
+            and has_value(value)
+            and value != read[name]
+        ):
+            remarks.append(f"unused..{key}")
+
+
+def _content_path(given: Message) -> str:
+    return next((f".{key}" for key in reversed(given) if _KEYS.get(key.lower()) == "content"), ".content")
 
 
 @lru_cache(maxsize=256)
@@ -121,62 +130,84 @@ def _read_role(given: str) -> str:
     return _SPEAKERS.get(role, role)
 
 
-def _read_content(content: Any, role: str) -> str:
-    if content is None or isinstance(content, str):
-        return content or ""
-    parts = _listed(content)
-    if role == "tool" and not (parts and all(map(_is_part, parts))):
-        _check_json(content)
-        return json.dumps(content, ensure_ascii=False)
-    return "".join(map(_read_part, parts))
+def _take_calls(keys: Message) -> list[tuple[str, Any]]:
+    """Remove the calls from a message's keys. Each comes with its path."""
+    calls = listed(parsed(keys.pop("tool_calls", None) or None, "has tool calls, which"))
+    older = listed(keys.pop("function_call", None) or None)
+    return [(".tool_calls", call) for call in calls] + [(".function_call", call) for call in older]
 
 
-def _is_part(part: Any) -> bool:
-    return isinstance(part, dict) and part.get("type") in (*_TEXT_PARTS, *MEDIA_KEYS)
+def _read_weight(message: Message, remarks: Remarks) -> None:
+    if message.get("weight", 1) not in (0, 1):
+        raise Fault(f"has the weight {message['weight']!r:.20}, not 0 or 1")
+    if not (weights := stated_weights(message)):
+        return
+    weight = weights.get("weight", min(weights.values()))
+    remarks += [f"unused..{key}" for key in weights if weights[key] != weight]
+    if not weight and "weight" not in message:
+        message["weight"] = 0
+        remarks.append("corrected.weights")
 
 
-def _read_part(part: Any) -> str:
-    if isinstance(part, str):
-        return part
-    if not isinstance(part, dict):
-        raise Fault(f"has content that is {kind_of(part)}, not text")
-    kind = part.get("type") or next((key for key in MEDIA_KEYS if part.get(key)), "text")
-    if kind not in _TEXT_PARTS:
-        raise _not_text(kind)
-    text = next((part[key] for key in ("text", "value", "content") if part.get(key) is not None), None)
-    if not isinstance(text, str):
-        raise Fault(f'has a part with no "text" (its keys: {quoted(part)})')
-    return text
+def _read_parts(message: Message, content: Any, path: str, remarks: Remarks) -> None:
+    """Fill in the message's content and reasoning. A part with no weight of its own has the message's."""
+    given = listed(content)
+    if message["role"] == "tool" and not (given and all(map(is_part, given))):
+        check_depth(content)
+        message["content"] = json.dumps(content, ensure_ascii=False)
+        return
+    default, has_weights = message.get("weight", 1), False
+    text, thoughts, reasoning_weight = "", list[str](), default
+    ranges: list[tuple[int, int]] = []
+    for one in given:
+        part, weight = read_part(one, message["role"]), default
+        if isinstance(one, dict) and len(one) > 1 + ("type" in one):
+            weights = stated_weights(one)
+            remark_others(one, {"type", part.key, *weights}, path, remarks)
+            weight, has_weights = min(weights.values(), default=default), has_weights or bool(weights)
+        if part.is_reasoning:
+            reasoning_weight = min(weight, reasoning_weight) if thoughts else weight
+            thoughts.append(part.text)
+            continue
+        if part.text and not weight:
+            start = ranges.pop()[0] if ranges and ranges[-1][1] == len(text) else len(text)
+            ranges.append((start, len(text) + len(part.text)))
+        text += part.text
+    message["content"] = text
+    if thoughts:
+        _add_reasoning(message, "".join(thoughts), remarks)
+    if has_weights and (text or thoughts):
+        remarks.append("corrected.weights")
+        reasoning = not reasoning_weight and any(map(message.get, REASONING_FIELDS))
+        set_untrained(message, replace(untrained_of(message), content=tuple(ranges), reasoning=reasoning))
 
 
-def _not_text(kind: Any) -> Fault:
-    return Fault(f"holds a part of type {quoted([str(kind)])}, and only text can be read", "not_text")
+def _add_reasoning(message: Message, reasoning: str, remarks: Remarks) -> None:
+    remarks.append("corrected.reasoning")
+    for key in REASONING_FIELDS:
+        if has_value(other := message.pop(key, None)) and other != reasoning:
+            remarks.append(f"unused..{key}")
+    message["reasoning_content"] = reasoning
 
 
-def _read_call(call: Any) -> dict[str, Any]:
-    function = call.get("function") or call if isinstance(call, dict) else None
-    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
-        raise Fault('has a tool call with no "name"')
-    given = function.get("arguments", function.get("parameters"))
-    arguments = parsed(given or {}, "has a tool call whose list of arguments")
-    if isinstance(arguments, str):  # Encoded twice.
-        arguments = parsed(arguments, "has a tool call whose list of arguments")
-    if not isinstance(arguments, dict):
-        raise Fault(f"has a tool call whose arguments are {kind_of(arguments)}, not an object")
-    _check_json(arguments)
-    identity = {"id": call["id"]} if call.get("id") is not None else {}
-    return {**identity, "type": "function", "function": {"name": function["name"], "arguments": arguments}}
+def _weigh_calls(message: Message, weights: list[int | None], remarks: Remarks) -> None:
+    """A call with no weight of its own has the message's."""
+    remarks.append("corrected.weights")
+    untrained = untrained_of(message)
+    calls = (
+        at for at, weight in enumerate(weights) if weight == 0 or (weight is None and at in untrained.calls)
+    )
+    set_untrained(message, replace(untrained, calls=tuple(calls)))
 
 
-def _listed(value: Any) -> list[Any]:
-    return [] if value is None else list(value) if isinstance(value, list) else [value]
-
-
-def _check_json(value: Any, depth: int = 1) -> None:
-    """What goes on to a template as it is must be shallow enough for it to print."""
-    if isinstance(value, dict | list):
-        if depth > MAX_NESTING:
-            raise too_deep()
-        for item in value.values() if isinstance(value, dict) else value:
-            if type(item) is not str:
-                _check_json(item, depth + 1)
+def _add_calls(reply: Message, turn: Message, remarks: Remarks) -> None:
+    """Each call keeps the weight of its own turn."""
+    before = len(reply.get("tool_calls", ()))
+    untrained = untrained_of(reply)
+    calls = (*untrained.calls, *(before + at for at in untrained_of(turn).calls))
+    reply["tool_calls"] = reply.get("tool_calls", []) + turn["tool_calls"]
+    if calls or untrained != Untrained() or reply.get("weight") == 0:
+        remarks.append("corrected.weights")
+        set_untrained(reply, replace(untrained, calls=calls))
+    if len(turn) > 3:
+        remark_others(turn, {"role", "tool_calls", UNTRAINED, *stated_weights(turn)}, "", remarks)

@@ -1,27 +1,29 @@
 """From an extent to its chunks. This runs in a worker process, on one thread."""
 
-from collections import Counter
+from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
-from itertools import chain, compress
-from typing import Any, cast
+from itertools import chain
 
 import numpy as np
 
 from batchwell.errors import DataError
+from batchwell_server.sources.assembly import FileShape, assemble
 from batchwell_server.sources.chunk import Chunk, Reading, Shape, record_error
-from batchwell_server.sources.columns import Column, Field, find_attachments, pick, read_field
+from batchwell_server.sources.columns import Column, Field, repeats, tops_of
 from batchwell_server.sources.content import check_unchanged
 from batchwell_server.sources.extents import ChunkSizes, Extent, File
+from batchwell_server.sources.extras import find_extras
 from batchwell_server.sources.faults import Fault
 from batchwell_server.sources.form import Form
 from batchwell_server.sources.formats import FORMATS
-from batchwell_server.sources.formats.blocks import Block, Parsed, Record, Scan
+from batchwell_server.sources.formats.blocks import Block, Parsed, Record, Scan, fold
+from batchwell_server.sources.ignoring import is_ignored, remove_ignored
 from batchwell_server.sources.limits import MAX_RECORD_BYTES
 from batchwell_server.sources.pool import Pool, Reader
 from batchwell_server.sources.shapes import Sample, detect, known_columns, possible_shapes
 from batchwell_server.sources.sniff import sniff
-from batchwell_server.sources.split import in_validation
+from batchwell_server.sources.suspects import WORDY_KINDS, Setting, suspicion
 
 # A file's shape is detected from this many records, or from those in so many bytes.
 _SAMPLE_RECORDS = 32
@@ -43,15 +45,23 @@ def read_chunk(extent: Extent, index: int, reading: Reading) -> Chunk:
     shapes = tuple(possible_shapes(reading.shapes, reading.columns))
     form = sniff(file, reading.format, reading.encoding)
     _check_division(file, form)
-    known, fields = _detect(file, form, shapes, tuple(reading.columns.items()), reading.on_error)
+    given = tuple(reading.columns.items())
+    shape = _detect(file, form, shapes, given, reading.ignore, reading.on_error)
     scan = Scan(
         extent=extent,
         form=form,
         sizes=ChunkSizes(MAX_RECORD_BYTES) if file.single_chunk else reading.sizes,
-        known=known,
-        needed=frozenset(top for field in fields for top in field.tops),
+        known=_known(given),
+        needed=frozenset(top for field in shape.fields for top in field.tops),
+        extras=frozenset(
+            top
+            for extra in shape.extras
+            for column in extra.columns
+            for top in tops_of(column)
+            if not is_ignored(top, reading.ignore)
+        ),
     )
-    return _assemble(_read_block(scan, index), fields, reading)
+    return assemble(_read_block(scan, index), shape, reading)
 
 
 def _check_division(file: File, form: Form) -> None:
@@ -66,9 +76,14 @@ def _check_division(file: File, form: Form) -> None:
 
 @lru_cache(maxsize=4096)
 def _detect(
-    file: File, form: Form, shapes: tuple[Shape, ...], given: tuple[tuple[str, Column], ...], on_error: str
-) -> tuple[frozenset[Column], tuple[Field, ...]]:
-    known = _known(given)
+    file: File,
+    form: Form,
+    shapes: tuple[Shape, ...],
+    given: tuple[tuple[str, Column], ...],
+    ignore: tuple[str, ...],
+    on_error: str,
+) -> FileShape:
+    known, columns = _known(given), dict(given)
     scan = Scan(
         extent=Extent(file, 0, file.size),
         form=form,
@@ -76,8 +91,45 @@ def _detect(
         known=known,
         needed=known,
     )
-    sample = _sample(scan, on_error)
-    return known, detect(sample, shapes, dict(given)) if sample.records else ()
+    sample = _sample(scan, ignore, on_error)
+    if not sample.records:
+        return FileShape(corrected=form.corrected)
+    shape, fields = detect(sample, shapes, columns)
+    setting = Setting(
+        asks=shape.required not in (("text",), ("input_ids",)),
+        trained=shape.trained,
+        ids="input_ids" in shape.required,
+        picked="text" in columns,
+    )
+    extras = find_extras(sample, shape, fields, columns)
+    repeating = _find_repeating(scan, sample, fields, setting) if FORMATS[form.format].magic else frozenset()
+    return FileShape(fields, extras, setting, form.corrected, repeating)
+
+
+def _find_repeating(
+    scan: Scan, sample: Sample, fields: tuple[Field, ...], setting: Setting
+) -> frozenset[str]:
+    """A columnar file's unused columns are never read, so their first values speak for them."""
+    read = {top for field in fields for top in field.tops}
+    names = [
+        str(key)
+        for key in sample.keys
+        if fold(key) not in read and suspicion(str(key), setting) in WORDY_KINDS
+    ]
+    if not scan.needed.issuperset(map(fold, names)):
+        with suppress(DataError):
+            sample = _sample(replace(scan, needed=scan.needed.union(map(fold, names))), (), "skip")
+    records = list(zip(*map(sample.values, fields), strict=True)) if names else []
+    return frozenset(
+        name
+        for name in names
+        if (
+            pairs := [
+                (raw[name], one) for raw, one in zip(sample.records, records, strict=True) if raw.get(name)
+            ]
+        )
+        and all(repeats(*pair) for pair in pairs)
+    )
 
 
 @lru_cache(maxsize=64)
@@ -85,7 +137,7 @@ def _known(given: tuple[tuple[str, Column], ...]) -> frozenset[Column]:
     return known_columns(dict(given))
 
 
-def _sample(scan: Scan, on_error: str) -> Sample:
+def _sample(scan: Scan, ignore: tuple[str, ...], on_error: str) -> Sample:
     records: list[Record] = []
     faults: list[tuple[Parsed, int, Fault]] = []
     for number, block in enumerate(FORMATS[scan.form.format].read(scan), 1):
@@ -108,7 +160,9 @@ def _sample(scan: Scan, on_error: str) -> Sample:
             raise record_error(parsed.locate(at), fault.cause)
         raise DataError(f"{parsed.locate(at)}: {fault.cause}, and no record is readable. Check the format.")
     records = records[:_SAMPLE_RECORDS]
-    return Sample(scan.name, records, list(dict.fromkeys(chain(parsed.unread, *records))))
+    keys = list(dict.fromkeys(chain(parsed.unread, *records)))
+    remove_ignored(records, keys, ignore)
+    return Sample(scan.name, records, [key for key in keys if not is_ignored(key, ignore)])
 
 
 def _read_block(scan: Scan, index: int) -> Block:
@@ -129,58 +183,3 @@ def _read_block(scan: Scan, index: int) -> Block:
         if block.last:
             break
     return _NO_RECORDS
-
-
-def _assemble(block: Block, fields: tuple[Field, ...], reading: Reading) -> Chunk:
-    parsed = block.parse()
-    records, faults = cast(list[Record], parsed.records), dict[int, Fault]()
-    if Fault in set(map(type, records)):
-        faults = {index: record for index, record in enumerate(parsed.records) if isinstance(record, Fault)}
-        records = [{} if isinstance(record, Fault) else record for record in parsed.records]
-    keys = set[Column]().union(*records)
-    columns: dict[str, list[Any]] = {}
-    for field in fields:
-        values, may_be_faulty = read_field(field, records, keys)
-        if may_be_faulty:
-            values = _keep_fractions(values, field, records, keys, parsed)
-            faults = {index: value for index, value in enumerate(values) if isinstance(value, Fault)} | faults
-        faults = find_attachments(field, records, keys) | faults
-        if field.required or values.count(None) < len(values):
-            columns[field.role] = values
-
-    chunk = Chunk(
-        columns=columns,
-        records=parsed.numbers,
-        last=block.last,
-        progress=block.progress,
-        counts=Counter(read=len(records)),
-        on_error=reading.on_error,
-        locate=parsed.locate,
-    )
-    if not faults and not reading.split:
-        return chunk
-    kept = [True] * len(records)
-    for index in range(len(records)):
-        if fault := faults.get(index):
-            chunk.reject(index, fault.reason, fault.cause)
-            kept[index] = False
-        elif reading.split and in_validation(columns, index, reading.validation_share) == (
-            reading.split == "train"
-        ):
-            chunk.counts["skipped.other_split"] += 1
-            kept[index] = False
-    columns = {role: list(compress(values, kept)) for role, values in columns.items()}
-    return replace(chunk, columns=columns, records=parsed.numbers[np.array(kept, bool)])
-
-
-def _keep_fractions(
-    values: list[Any], field: Field, records: list[Record], keys: set[Column], parsed: Parsed
-) -> list[Any]:
-    """An answer written as the number 2.50 stays "2.50"."""
-    if not parsed.verbatim:
-        return values
-    for column in (*field.columns, *field.context):
-        for index, value in enumerate(pick(records, keys, [column])):
-            if type(value) is float and isinstance(values[index], str):
-                values[index] = read_field(field, [cast(Record, parsed.verbatim(index))], keys)[0][0]
-    return values

@@ -10,7 +10,11 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from batchwell_server.sources.faults import Fault, kind_of
-from batchwell_server.sources.messages import Message, parsed, read_messages, read_tools
+from batchwell_server.sources.messages import Message, read_messages
+from batchwell_server.sources.parts import REASONING_FIELDS
+from batchwell_server.sources.remarks import Remarks
+from batchwell_server.sources.tools import read_tools
+from batchwell_server.sources.values import parsed
 
 
 class _PlainMessage(msgspec.Struct, forbid_unknown_fields=True, gc=False):
@@ -27,7 +31,7 @@ _Flags = list[Annotated[int, msgspec.Meta(ge=0, le=1)] | bool]
 @dataclass(frozen=True)
 class Role:
     # Raises a Fault for a value that can't fill the role.
-    read: Callable[[Any], Any]
+    read: Callable[[Any, Remarks], Any]
     # The type of a column whose values need no reading, which msgspec checks in one call.
     ready: Any
     # Names that leave no doubt, and names that are also in use for other things.
@@ -49,17 +53,17 @@ class Role:
         return True
 
 
-def _read_text(value: Any) -> str:
+def _read_text(value: Any, _: Remarks) -> str:
     if not isinstance(value, str):
         raise Fault(f"the text is {kind_of(value)}, not a string")
     return value
 
 
-def _read_system(value: Any) -> str | None:
-    return _read_text(value) or None
+def _read_system(value: Any, remarks: Remarks) -> str | None:
+    return _read_text(value, remarks) or None
 
 
-def _read_turns(value: Any) -> str | list[Message]:
+def _read_turns(value: Any, remarks: Remarks) -> str | list[Message]:
     if isinstance(value, str):
         return value
     if isinstance(value, float) and math.isnan(value):
@@ -71,11 +75,11 @@ def _read_turns(value: Any) -> str | list[Message]:
             "a prompt, its context or a response is a list of strings, not a string or a list of messages "
             '(columns can name one item, as in "answer.0")'
         )
-    return read_messages([value] if isinstance(value, dict) else value)
+    return read_messages([value] if isinstance(value, dict) else value, remarks)
 
 
-def _integers(kind: Any, what: str, items: str = "token ids") -> Callable[[Any], Any]:
-    def read(value: Any) -> Any:
+def _integers(kind: Any, what: str, items: str = "token ids") -> Callable[[Any, Remarks], Any]:
+    def read(value: Any, _: Remarks) -> Any:
         try:
             return msgspec.convert(parsed(value, what), kind)
         except msgspec.ValidationError as error:
@@ -118,4 +122,11 @@ ROLES = {
         ("loss_mask", "completion_mask", "assistant_masks"),
         mask=_MASK,
     ),
+}
+
+# The roles that no shape depends on, with their usual columns. `extras.py` reads them.
+EXTRA_ROLES = {
+    "reasoning": REASONING_FIELDS,
+    "documents": ("documents",),
+    "template_args": ("chat_template_kwargs",),
 }

@@ -11,8 +11,8 @@ from batchwell_server.sources.chunk import Shape
 from batchwell_server.sources.columns import Column, Field, as_messages, pick, read_field, tops_of
 from batchwell_server.sources.faults import Fault, quoted
 from batchwell_server.sources.formats.blocks import Record, fold
-from batchwell_server.sources.messages import MEDIA_KEYS
-from batchwell_server.sources.roles import ROLES
+from batchwell_server.sources.parts import MEDIA_KEYS
+from batchwell_server.sources.roles import EXTRA_ROLES, ROLES
 
 # What Alpaca and its like keep beside a prompt's column, and which is part of the prompt.
 _CONTEXTS: dict[Column, tuple[str, ...]] = {
@@ -25,6 +25,11 @@ _HISTORY = ("history",)
 _ASKING = {"messages": MEDIA_KEYS, "prompt": (*MEDIA_KEYS, "choices", "options"), "chosen": MEDIA_KEYS}
 # Last resorts for spare roles: the answer to score a generation by, and the turns before a choice.
 _FALLBACKS = {"response": ("reward_model.ground_truth",), "prompt": ("conversations", "messages")}
+# Where a file fits no shape otherwise: pairs of whole conversations, as ms-swift has them.
+_LAST_RESORTS: dict[str, tuple[Column, ...]] = {
+    "chosen": ("chosen_messages", "chosen_conversations", "messages", "conversations"),
+    "rejected": ("rejected_messages", "rejected_conversations"),
+}
 
 
 @dataclass(frozen=True)
@@ -65,17 +70,24 @@ class Sample:
 def known_columns(columns: Mapping[str, Column]) -> frozenset[Column]:
     """Every top-level column that detection may look at."""
     usual = [name for role in ROLES.values() for name in (*role.names, *role.aliases) if name != 0]
-    extra = [name for names in (*_CONTEXTS.values(), *_FALLBACKS.values(), _HISTORY) for name in names]
+    extra = [
+        name
+        for names in (*_CONTEXTS.values(), *_FALLBACKS.values(), *_LAST_RESORTS.values(), _HISTORY)
+        for name in names
+    ]
     return frozenset(top for column in (*usual, *extra, *columns.values()) for top in tops_of(column))
 
 
 def possible_shapes(shapes: Sequence[Shape], columns: Mapping[str, Column]) -> list[Shape]:
     """The task's shapes that have all the roles in `columns`."""
-    possible = [shape for shape in shapes if set(columns) <= {*shape.required, *shape.optional}]
+    possible = [
+        shape for shape in shapes if set(columns) <= {*shape.required, *shape.optional, *shape.extras}
+    ]
     if not possible:
         choices = [
-            " and ".join(shape.required) + f" (optionally {', '.join(shape.optional)})" * bool(shape.optional)
+            " and ".join(shape.required) + f" (optionally {', '.join(spare)})" * bool(spare)
             for shape in shapes
+            for spare in [shape.optional + shape.extras]
         ]
         raise SpecError(
             f"columns has the roles {quoted(columns)}, but this task reads {', or '.join(choices)}. "
@@ -84,15 +96,19 @@ def possible_shapes(shapes: Sequence[Shape], columns: Mapping[str, Column]) -> l
     return possible
 
 
-def detect(sample: Sample, shapes: Sequence[Shape], columns: Mapping[str, Column]) -> tuple[Field, ...]:
+def detect(
+    sample: Sample, shapes: Sequence[Shape], columns: Mapping[str, Column]
+) -> tuple[Shape, tuple[Field, ...]]:
     if not columns:
         _check_not_by_column(sample)
     for role, column in columns.items():
         if not sample.has(column):
             raise DataError(sample.refusal(f"has no column {quoted([column])}", {**columns, role: "..."}))
-    shapes = [_with_later_roles(shape, shapes) for shape in shapes]
-    spare = {role for shape in shapes for role in shape.optional}
-    fits = [fields for shape in shapes if (fields := _fit(sample, shape, columns, spare))]
+    # A response that is named goes with a prompt if there is one, and only else after the messages.
+    own = [one for one in shapes if set(columns) <= {*one.required, *one.optional, *EXTRA_ROLES}]
+    fits = (
+        _fits(sample, own, columns) or _fits(sample, shapes, columns) or _last_fits(sample, shapes, columns)
+    )
     if not fits:
         wanted = ", or ".join(" and ".join(shape.required) for shape in shapes)
         shape = max(shapes, key=lambda shape: len(shape.required))
@@ -101,19 +117,44 @@ def detect(sample: Sample, shapes: Sequence[Shape], columns: Mapping[str, Column
         example = dict.fromkeys(missing, "...") | dict(columns)
         raise DataError(sample.refusal(f"has no columns that are known to hold {wanted}", example))
     usable = [fields for fields in fits if all(_is_usable(sample, one) for one in fields if one.required)]
-    best, *others = usable or fits[:1]
+    best, *others = usable or list(fits)[:1]
     for other in others:
         if not _agree(sample, best, other):
             problem = f"can be read in two ways, as {_columns(best)} or as {_columns(other)}"
             example = _columns([field for field in best if not field.context]) or _columns(best)
             raise DataError(sample.refusal(problem.replace("'", '"'), {**example, **columns}))
     asking = next((field for field in best if field.required and field.role in _ASKING), None)
-    return tuple(
+    return fits[best], tuple(
         replace(field, attachments=_ASKING[field.role])
         if field is asking and field.role not in columns
         else field
         for field in best
     )
+
+
+def _fits(
+    sample: Sample, shapes: Sequence[Shape], columns: Mapping[str, Column]
+) -> dict[tuple[Field, ...], Shape]:
+    shapes = [_with_later_roles(shape, shapes) for shape in shapes]
+    spare = {role for shape in shapes for role in shape.optional}
+    return {fields: shape for shape in shapes if (fields := _fit(sample, shape, columns, spare))}
+
+
+def _last_fits(
+    sample: Sample, shapes: Sequence[Shape], columns: Mapping[str, Column]
+) -> dict[tuple[Field, ...], Shape]:
+    found = dict(columns)
+    for role, names in _LAST_RESORTS.items():
+        if role in found or _candidates(sample, role, True, False, columns):
+            continue
+        for name in names:
+            # Conversations that end in no reply are a prompt.
+            if any(
+                one and one[-1]["role"] == "assistant" for one in sample.values(Field("messages", (name,)))
+            ):
+                found[role] = name
+                break
+    return _fits(sample, shapes, found)
 
 
 def _check_not_by_column(sample: Sample) -> None:
@@ -132,7 +173,7 @@ def _with_later_roles(shape: Shape, shapes: Sequence[Shape]) -> Shape:
     """A role that a fuller shape requires may begin after the sample, and must not be lost then."""
     fuller = [other for other in shapes if set(other.required) > set(shape.required)]
     later = [role for other in fuller for role in other.required if role not in shape.required]
-    return Shape(shape.required, tuple(dict.fromkeys((*shape.optional, *later))))
+    return replace(shape, optional=tuple(dict.fromkeys((*shape.optional, *later))))
 
 
 def _fit(sample: Sample, shape: Shape, columns: Mapping[str, Column], spare: set[str]) -> tuple[Field, ...]:

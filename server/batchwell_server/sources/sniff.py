@@ -2,6 +2,7 @@
 
 import re
 from codecs import BOM_UTF8
+from dataclasses import replace
 from functools import lru_cache
 from itertools import chain
 
@@ -18,7 +19,8 @@ from batchwell_server.sources.content import (
 )
 from batchwell_server.sources.extents import File
 from batchwell_server.sources.form import Form
-from batchwell_server.sources.formats import FORMATS
+from batchwell_server.sources.formats import FORMATS, json
+from batchwell_server.sources.meter import Meter
 
 _HEAD_BYTES = 64 << 10
 
@@ -72,9 +74,10 @@ def sniff(file: File, format: str, encoding: str) -> Form:
     name = format or guess(file.name)[0]
     if name and FORMATS[name].magic:
         raise DataError(
-            f"{file.name} does not begin as a {name} file does. Copy it again, or pass the right format."
+            f"{file.name} does not begin as {'an' if name[0] in 'aeiou' else 'a'} {name} file does. "
+            "Copy it again, or pass the right format."
         )
-    encoding = encoding_of(head, encoding)
+    encoding, overrules_mark = encoding_of(head, encoding)
     if encoding != "utf-8":
         head = b"".join(transcode(iter([head]), encoding))
     if carriage_returns := b"\n" not in head and b"\r" in head[:-1]:
@@ -85,6 +88,17 @@ def sniff(file: File, format: str, encoding: str) -> Form:
     name = name or "json"
     if not FORMATS[name].prose and _WEB_PAGE.match(head):
         raise DataError(f"{file.name} is a web page, not the data. Use the address of the raw file.")
-    if refine := FORMATS[name].refine:
-        name = refine(head)
-    return Form(format=name, compression=compression, encoding=encoding, carriage_returns=carriage_returns)
+    form = Form(
+        format=name,
+        compression=compression,
+        encoding=encoding,
+        carriage_returns=carriage_returns,
+        corrected="encoding" if overrules_mark else "",
+    )
+    if not (refine := FORMATS[name].refine):
+        return form
+    refined = replace(form, format=refine(head))
+    # The start of a long first line may look like that of a document. Its end settles it.
+    if name == "jsonl" and json.may_be_long_line(head) and json.has_lines(joined(form.pieces(file, Meter()))):
+        return replace(form, corrected="format")
+    return refined

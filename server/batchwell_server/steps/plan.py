@@ -104,6 +104,10 @@ def plan_run(start: Position, walks: Sequence[Walk], spec: Spec, world_size: int
         slices += taken
         turns += step_turns
         steps += _describe(position, count, spec, step_rows, opened=_take_counts(walks))
+        for walk in reversed(walks):
+            if walk.firsts:
+                steps[-count].firsts.update(walk.name_firsts(spec.sources[walk.source].name))
+                walk.firsts = {}
 
     windows, row_windows, rows, totals = _line_up(slices, turns)
     _add_totals(steps, totals, step_rows)

@@ -23,7 +23,16 @@ class Slice(NamedTuple):
 class Walk:
     """It loads nothing itself: ask which window is `missing`, `add` that one's index, and then `take`."""
 
-    def __init__(self, source: int, order: Order, cursor: Cursor, *, step_rows: int, repeat: bool) -> None:
+    def __init__(
+        self,
+        source: int,
+        order: Order,
+        cursor: Cursor,
+        *,
+        step_rows: int,
+        repeat: bool,
+        is_legacy: bool = False,
+    ) -> None:
         self.source = source
         self.cursor = cursor
         # The open window, and those after it that have been added.
@@ -32,9 +41,11 @@ class Walk:
         self.passed: list[WindowId] = []
         # Of the windows that it has entered. Whoever reports them clears them.
         self.counts: Counter[str] = Counter()
+        self.firsts: dict[str, int] = {}
         self._order = order
         self._step_rows = step_rows
         self._repeat = repeat
+        self._is_legacy = is_legacy
         self._rows_ahead = 0
         self._last_epoch_with_rows = cursor.epoch
 
@@ -63,12 +74,8 @@ class Walk:
             self._rows_ahead += len(window)
             return
         if self.cursor.digest not in (0, window.facts.digest):
-            names = sorted({pick.extent.file.name for pick in self._order.picks(self.cursor.at)})
-            raise SpecError(
-                f"The data has changed since this position was reached, though not in size: see "
-                f"{_some(names)}. Restore it, or go on with load_state_dict(state, strict=False)."
-            )
-        if not self.cursor.step_rows:
+            self._start_again(window)
+        elif not self.cursor.step_rows:
             self._enter(lead=0)
         self._rows_ahead = self.left
 
@@ -91,10 +98,40 @@ class Walk:
         reasons = sorted(name for name in counted if name.startswith(("dropped.", "skipped.")))
         if not reasons:
             return DataError(f"The dataset is empty: {names} holds no record. Point data at other files.")
+        remedy = "Check columns, max_length, overlong and split against the data."
+        if "noted.no_reply" in counted:
+            remedy = (
+                "Its conversations have no assistant turn to train on. For prompts to generate from, pass "
+                'the option generate=True: task={"sft": {"generate": True}}.'
+            )
+        elif {"skipped.undesirable", "skipped.zero_weight"} & counted:
+            remedy = "If their label or weight means something else, name its column in ignore."
         return DataError(
-            f"No record of {names} gives an example: all were left out, as {', '.join(reasons)}. "
-            "Check columns, max_length, overlong and split against the data."
+            f"No record of {names} gives an example: all were left out, as {', '.join(reasons)}. {remedy}"
         )
+
+    def name_firsts(self, source: str) -> dict[str, str]:
+        """By counter, the first record that it counts, in words."""
+        return {key: self._order.listing.name_record(source, origin) for key, origin in self.firsts.items()}
+
+    def _start_again(self, window: WindowIndex) -> None:
+        """For a window that is not what the position expects.
+
+        A position of the legacy order may be from the first release, which read some records wrongly. Where
+        the window holds such a record, its rows can't be matched up. Any other difference is an edit.
+        """
+        corrected = [
+            key.removeprefix("corrected.") for key in window.facts.counts if key.startswith("corrected.")
+        ]
+        if not (self._is_legacy and corrected):
+            names = sorted({pick.extent.file.name for pick in self._order.picks(self.cursor.at)})
+            raise SpecError(
+                f"The data has changed since this position was reached, though not in size: see "
+                f"{_some(names)}. Restore it (and ignore, if you changed that), or go on with "
+                "load_state_dict(state, strict=False)."
+            )
+        self._enter(lead=0)
+        self.counts.update(f"restarted.{what}" for what in corrected)
 
     def _take_here(self, count: int) -> Slice:
         old, window = self.cursor, self.windows[0]
@@ -108,6 +145,7 @@ class Walk:
         start = self.cursor.at_start_of(facts.at)
         self.cursor = replace(start, digest=facts.digest, lead=lead, step_rows=self._step_rows)
         self.counts.update(facts.counts)
+        self.firsts = facts.firsts | self.firsts
 
 
 def _some(names: list[str]) -> str:

@@ -1,6 +1,5 @@
 """`glm`: a prompt and its response as ChatGLM-6B is tuned on them."""
 
-from collections import Counter
 from dataclasses import replace
 from typing import Annotated
 
@@ -8,6 +7,7 @@ import numpy as np
 from msgspec import Meta
 
 from batchwell.v1.run_pb2 import Tensor
+from batchwell_server.core.counts import Counts
 from batchwell_server.core.examples import Examples
 from batchwell_server.core.spec import MAX_LENGTH
 from batchwell_server.core.tokens import Tokens, concatenate, constant, join
@@ -49,7 +49,7 @@ class Glm(GlmBase[GlmOptions]):
     def encode(self, chunk: Chunk, tokenizer: Tokenizer) -> Examples:
         return encode_prompts(chunk, tokenizer, self.generate)
 
-    def fit(self, examples: Examples, counts: Counter[str]) -> Examples:
+    def fit(self, examples: Examples, counts: Counts) -> Examples:
         sources, targets = examples.parts
         ends = constant([] if self.generate else [self.eop], len(examples))
         whole = sources.lengths + targets.lengths + ends.lengths
@@ -65,8 +65,13 @@ class Glm(GlmBase[GlmOptions]):
             sources = truncate(sources, np.maximum(room - targets.lengths, 0), self.overlong)
         kept = sources.lengths + (targets.lengths if self.overlong == "drop" else 0) <= room
         sources = sources.take(kept)
-        targets = truncate(targets.take(kept), room - sources.lengths)
-        count_cuts(whole[kept] - sources.lengths - targets.lengths, counts)
+        targets = targets.take(kept)
+        if not self.generate:
+            counts.add(
+                "noted.stop_cut", examples, np.flatnonzero(kept)[targets.lengths > room - sources.lengths]
+            )
+        targets = truncate(targets, room - sources.lengths)
+        count_cuts(examples.take(kept), whole[kept] - sources.lengths - targets.lengths, counts)
         return examples.take(kept).with_parts(join(self._open(sources), targets))
 
     def tensors(self, frame: Frame) -> dict[str, Tensor]:

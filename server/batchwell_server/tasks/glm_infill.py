@@ -1,7 +1,6 @@
 """`glm_infill`: GLM's pretraining, in which the model writes the spans that were blanked out of a text."""
 
 import re
-from collections import Counter
 from functools import cached_property
 from typing import Annotated
 
@@ -10,6 +9,7 @@ from msgspec import Meta
 
 from batchwell.errors import SpecError
 from batchwell_server.core.arrays import Bools, Ints, indices_of, sum_each
+from batchwell_server.core.counts import Counts
 from batchwell_server.core.examples import Examples
 from batchwell_server.core.randomness import derive
 from batchwell_server.core.spec import MAX_LENGTH, check_choice, check_range
@@ -71,7 +71,7 @@ class GlmInfill(GlmBase[InfillOptions]):
             texts = texts.with_columns(ends=self._ends_sentence[texts.flat("ids")])
         return Examples((texts,), chunk.records)
 
-    def fit(self, examples: Examples, counts: Counter[str]) -> Examples:
+    def fit(self, examples: Examples, counts: Counts) -> Examples:
         """Each span adds two tokens. Leave room for half as many spans again as are likely."""
         spans_per_token = self.options.density / max(self.options.mean_span / 1.5, 1)
         growth = 1 if list(self.weights) == ["tail"] else 1 + 2 * spans_per_token

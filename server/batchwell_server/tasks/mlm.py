@@ -1,6 +1,5 @@
 """`mlm`: masked language modelling, with new masks each epoch from cached tokens."""
 
-from collections import Counter
 from functools import cached_property
 from typing import Annotated
 
@@ -10,6 +9,7 @@ from msgspec import Meta
 from batchwell.errors import SpecError
 from batchwell.v1.run_pb2 import Tensor
 from batchwell_server.core.arrays import Bools, Ints, starts_of
+from batchwell_server.core.counts import Counts
 from batchwell_server.core.examples import Examples
 from batchwell_server.core.randomness import derive, uniform
 from batchwell_server.core.spec import check_choice, check_range
@@ -87,7 +87,7 @@ class Mlm(Task[MlmOptions]):
         examples = encode_bare(chunk, tokenizer)
         return examples.with_parts(tokenizer.mark_words(examples.tokens)) if self.needs_words else examples
 
-    def fit(self, examples: Examples, counts: Counter[str]) -> Examples:
+    def fit(self, examples: Examples, counts: Counts) -> Examples:
         pieces = overlong.fit(examples, self.room, self.overlong, counts)
         return pieces.with_parts(enclose(self.vocabulary.prefix, pieces.tokens, self.vocabulary.suffix))
 

@@ -1,15 +1,14 @@
 """What becomes of an example that is longer than its limit."""
 
-from collections import Counter
-
 import numpy as np
 
 from batchwell_server.core.arrays import Ints, restart_positions
+from batchwell_server.core.counts import Counts
 from batchwell_server.core.examples import Examples
 from batchwell_server.core.tokens import Tokens
 
 
-def fit(examples: Examples, limit: int, overlong: str, counts: Counter[str]) -> Examples:
+def fit(examples: Examples, limit: int, overlong: str, counts: Counts) -> Examples:
     """Bring every part to at most `limit` tokens. Only examples of one part can be split."""
     excess = [np.maximum(part.lengths - limit, 0) for part in examples.parts]
     too_long = np.any(excess, axis=0)
@@ -18,9 +17,9 @@ def fit(examples: Examples, limit: int, overlong: str, counts: Counter[str]) -> 
     if overlong == "drop":
         return examples.take(~too_long)
     if overlong == "split":
-        counts["noted.split"] += int(too_long.sum())
+        counts.add("noted.split", examples, too_long)
         return split(examples, limit)
-    count_cuts(np.sum(excess, axis=0), counts)
+    count_cuts(examples, np.sum(excess, axis=0), counts)
     return examples.with_parts(*(truncate(part, limit, overlong) for part in examples.parts))
 
 
@@ -40,7 +39,20 @@ def split(examples: Examples, limit: int) -> Examples:
     )
 
 
-def count_cuts(lost: Ints, counts: Counter[str]) -> None:
+def count_lost_stops(whole: Examples, cut: Examples, counts: Counts) -> None:
+    """Count the examples whose last label, which is their stop token, was cut off. They must be in line."""
+    shortened = np.flatnonzero(
+        np.any([a.lengths != b.lengths for a, b in zip(whole.parts, cut.parts, strict=True)], axis=0)
+    )
+    if len(shortened):
+        before, after = (
+            sum(part.count_labels() for part in one.take(shortened).parts) for one in (whole, cut)
+        )
+        # One with no label left is dropped.
+        counts.add("noted.stop_cut", cut, shortened[(after > 0) & (after < before)])
+
+
+def count_cuts(examples: Examples, lost: Ints, counts: Counts) -> None:
     """Report the tokens that each example lost."""
-    counts["cut.examples"] += int(np.count_nonzero(lost))
-    counts["cut.tokens"] += int(lost.sum())
+    counts.add("cut.examples", examples, lost > 0)
+    counts.add("cut.tokens", examples, lost > 0, int(lost.sum()))

@@ -6,13 +6,17 @@ from typing import Any
 import numpy as np
 
 from batchwell.v1.run_pb2 import Tensor
-from batchwell_server.chat.chat import CONTEXT_ROLES, Chat, Rendered, Turns
-from batchwell_server.chat.messages import Rejected, Tools
+from batchwell_server.chat.chat import Chat, Rendered, Turns
+from batchwell_server.chat.checks import is_printed
+from batchwell_server.chat.messages import Arguments, Rejected, Tools
 from batchwell_server.core.arrays import Bools, Ints, restart_positions, starts_of
+from batchwell_server.core.counts import Counts
 from batchwell_server.core.examples import Examples
 from batchwell_server.core.tokens import Tokens, concatenate
 from batchwell_server.sources.chunk import Chunk, Shape
+from batchwell_server.tasks import overlong
 from batchwell_server.tasks.bare_texts import enclose
+from batchwell_server.tasks.conversations import CONTEXT_ROLES, TEMPLATE_ROLES, Account, contexts_of
 from batchwell_server.tasks.task import Options, Task
 from batchwell_server.tensors.frame import Frame
 from batchwell_server.tokenizer.tokenizer import Tokenizer
@@ -30,8 +34,8 @@ class Preference(Task[PreferenceOptions]):
     """An example has two parts. In both, the completion starts where either departs from the bare prompt."""
 
     shapes = (
-        Shape(("prompt", "chosen", "rejected"), CONTEXT_ROLES),
-        Shape(("chosen", "rejected"), CONTEXT_ROLES),
+        Shape(("prompt", "chosen", "rejected"), CONTEXT_ROLES, TEMPLATE_ROLES),
+        Shape(("chosen", "rejected"), CONTEXT_ROLES, TEMPLATE_ROLES),
     )
     overlong_choices = ("truncate", "truncate_left", "drop")
     why_not_packed = "trainers find a pair's two answers by their rows"
@@ -64,30 +68,52 @@ class Preference(Task[PreferenceOptions]):
         return self.chat.fingerprint if self.chat else {}
 
     def encode(self, chunk: Chunk, tokenizer: Tokenizer) -> Examples:
-        absent = [None] * len(chunk)
-        columns = [
-            chunk.columns.get(role, absent) for role in ("prompt", "chosen", "rejected", *CONTEXT_ROLES)
-        ]
-        kept, texts, plain = [], [], []
-        for index, (prompt, chosen, rejected, system, tools) in enumerate(zip(*columns, strict=True)):
+        columns = [chunk.columns.get(role, [None] * len(chunk)) for role in ("prompt", "chosen", "rejected")]
+        kept, plain = [], []
+        rendered: list[Rendered] = []
+        chats: dict[int, Rendered] = {}
+        for index, (prompt, chosen, rejected, *context) in enumerate(
+            zip(*columns, *contexts_of(chunk), strict=True)
+        ):
             strings = not any(isinstance(turns, list) for turns in (prompt, chosen, rejected))
             try:
                 if joined := strings and not self.wraps_strings:
-                    texts += self._join(prompt, chosen, rejected, bool(system or tools))
+                    rendered += self._join(prompt, chosen, rejected, any(context[:2]))
+                    self._account_for_strings(chunk, index, chosen, rejected)
                 else:
-                    rendered = self._render(prompt, chosen, rejected, system, tools)
-                    texts += [one.text for one in rendered]
-                    chunk.counts.update({f"noted.{note}" for one in rendered for note in one.notes})
+                    rendered += (three := self._render(prompt, chosen, rejected, *context))
+                    text = f"{three[1].text}\0{three[2].text}"
+                    chats[index] = Rendered(text, [], [], [note for one in three for note in one.notes])
+                    if isinstance(prompt, str) and not is_printed(prompt, text):
+                        chunk.leave_unused(index, chunk.names["prompt"], "content")
             except Rejected as fault:
                 chunk.reject(index, fault.reason, fault.cause)
             else:
                 kept.append(index)
                 plain.append(joined)
+        if self.chat:
+            Account(chunk, self.chat).add(chats, tokenizer)
 
-        tokens = self._add_special_tokens(tokenizer.encode(texts), np.repeat(np.array(plain, bool), 3))
+        tokens = tokenizer.encode([one.text for one in rendered])
+        tokens = self._add_special_tokens(tokens, np.repeat(np.array(plain, bool), 3))
         prompts, *answers = (tokens.take(np.arange(first, len(tokens), 3)) for first in range(3))
         shared = np.minimum(*(_shared_start(prompts, answer) for answer in answers))
-        return Examples(tuple(_train_after(answer, shared) for answer in answers), chunk.records[kept])
+        parts = (
+            _apply_weights(_train_after(answer, shared), rendered[first::3], tokenizer)
+            for first, answer in enumerate(answers, 1)
+        )
+        return Examples(tuple(parts), chunk.records[kept])
+
+    def fit(self, examples: Examples, counts: Counts) -> Examples:
+        fitted = super().fit(examples, counts)
+        if fitted is examples or self.overlong == "drop":
+            return fitted
+        if self.overlong == "truncate":
+            overlong.count_lost_stops(examples, fitted, counts)
+        # A pair with no label left is dropped.
+        alike = np.flatnonzero(_are_alike(fitted) & (self.count_labels(fitted) > 0))
+        counts.add("noted.pair_identical", fitted, alike[~_are_alike(examples.take(alike))])
+        return fitted
 
     def count_labels(self, examples: Examples, leading: Bools | bool = True) -> Ints:
         chosen, rejected = (part.count_labels(skip=1) for part in examples.parts)
@@ -109,7 +135,7 @@ class Preference(Task[PreferenceOptions]):
         del tensors["labels"]
         return tensors | {"completion_mask": frame.grid().trained_mask()}
 
-    def _join(self, prompt: str | None, chosen: str, rejected: str, has_context: bool) -> list[str]:
+    def _join(self, prompt: str | None, chosen: str, rejected: str, has_context: bool) -> list[Rendered]:
         """The prompt alone and with each answer, which ends in eos."""
         if has_context and self.options.chat_template is None:
             raise Rejected(
@@ -122,17 +148,39 @@ class Preference(Task[PreferenceOptions]):
             shared -= chosen[:shared].endswith(" ")
             prompt, chosen, rejected = chosen[:shared], chosen[shared:], rejected[shared:]
         eos = self.vocabulary.special_tokens.get("eos_token", "")
-        return [prompt, *(prompt + answer.removesuffix(eos) + eos for answer in (chosen, rejected))]
+        texts = [prompt, *(prompt + answer.removesuffix(eos) + eos for answer in (chosen, rejected))]
+        return [Rendered(text, [(0, len(text))]) for text in texts]
+
+    def _account_for_strings(self, chunk: Chunk, index: int, chosen: str, rejected: str) -> None:
+        for role in (*CONTEXT_ROLES, *TEMPLATE_ROLES):
+            if role in chunk.columns and chunk.columns[role][index]:
+                chunk.leave_unused(index, chunk.names[role], "content")
+        if not (chosen.strip() and rejected.strip()):
+            chunk.count(index, "noted.empty_reply")
+        if not (self.vocabulary.special_tokens.get("eos_token") or self.vocabulary.suffix):
+            chunk.count(index, "noted.no_stop_token")
 
     def _render(
-        self, prompt: Turns | None, chosen: Turns, rejected: Turns, system: str | None, tools: Tools
+        self,
+        prompt: Turns | None,
+        chosen: Turns,
+        rejected: Turns,
+        system: str | None,
+        tools: Tools,
+        arguments: Arguments,
     ) -> list[Rendered]:
         """The prompt with the generation prompt, and with each answer."""
         if not self.chat:
             raise Rejected("needs_template", "it holds messages, which need the option chat_template")
         if [] in (chosen, rejected):
             raise Rejected("no_messages", "one of its answers is an empty list")
-        if isinstance(chosen, list) and isinstance(rejected, list):
+        notes = []
+        is_reply = isinstance(rejected, str) or rejected[0]["role"] == "assistant"
+        if is_reply and _is_conversation(chosen) and not isinstance(prompt, list):
+            # As ms-swift has it: the rejected answer stands in for the conversation's last reply.
+            assert isinstance(chosen, list)
+            prompt, chosen, notes = chosen[:-1], chosen[-1:], ["corrected.pairs"]
+        elif isinstance(chosen, list) and isinstance(rejected, list):
             # Many datasets repeat the prompt's words beside two whole conversations.
             repeated = isinstance(prompt, str) and chosen[0]["role"] != "assistant"
             if prompt is None or repeated:
@@ -143,14 +191,22 @@ class Preference(Task[PreferenceOptions]):
                 "no_messages",
                 'it has no prompt (columns={"prompt": ...} names one), and its answers start differently',
             )
-        answers = [self.chat.render(prompt, answer, system, tools) for answer in (chosen, rejected)]
-        return [self.chat.render_prompt(prompt, system, tools), *answers]
+        answers = [
+            self.chat.render(prompt, answer, system, tools, arguments) for answer in (chosen, rejected)
+        ]
+        asked = self.chat.render_prompt(prompt, system, tools, arguments)
+        return [Rendered(asked.text, [], [], asked.notes + notes), *answers]
 
     def _add_special_tokens(self, tokens: Tokens, plain: Bools) -> Tokens:
         """Plain strings get the tokenizer's own. A template writes them by itself."""
         enclosed = enclose(self.vocabulary.prefix, tokens, self.vocabulary.suffix)
         skip = len(self.vocabulary.prefix) * ~plain
         return enclosed.narrow(skip, np.where(plain, enclosed.lengths, tokens.lengths))
+
+
+def _is_conversation(turns: Turns) -> bool:
+    """Whether it asks something before its last reply."""
+    return isinstance(turns, list) and turns[0]["role"] != "assistant" and turns[-1]["role"] == "assistant"
 
 
 def _shared_length(chosen: Turns, rejected: Turns) -> int:
@@ -166,6 +222,25 @@ def _shared_start(ones: Tokens, others: Tokens) -> Ints:
     places, starts = np.flatnonzero(np.append(unlike, True)), starts_of(lengths)
     shared: Ints = np.minimum(places[np.searchsorted(places, starts)] - starts, lengths)
     return shared
+
+
+def _are_alike(pairs: Examples) -> Bools:
+    chosen, rejected = pairs.parts
+    alike: Bools = chosen.lengths == rejected.lengths
+    alike[alike] = _shared_start(chosen.take(alike), rejected.take(alike)) == chosen.lengths[alike]
+    return alike
+
+
+def _apply_weights(tokens: Tokens, rendered: list[Rendered], tokenizer: Tokenizer) -> Tokens:
+    """Take what has the weight 0 out of the completions."""
+    weighted = [index for index, one in enumerate(rendered) if one.spans != [(0, len(one.text))]]
+    if not weighted:
+        return tokens
+    texts, spans = [rendered[index].text for index in weighted], [rendered[index].spans for index in weighted]
+    trained = tokens.flat("trained").copy()
+    is_weighted = np.repeat(np.isin(np.arange(len(tokens)), weighted), tokens.lengths)
+    trained[is_weighted] &= tokenizer.encode_spans(texts, spans).flat("trained")
+    return tokens.with_columns(trained=trained)
 
 
 def _train_after(tokens: Tokens, skip: Ints) -> Tokens:

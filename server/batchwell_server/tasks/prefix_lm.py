@@ -4,9 +4,11 @@ import numpy as np
 
 from batchwell.errors import SpecError
 from batchwell.v1.run_pb2 import Tensor
+from batchwell_server.core.counts import Counts
 from batchwell_server.core.examples import Examples
 from batchwell_server.core.tokens import constant, join, strip_end
 from batchwell_server.sources.chunk import Chunk
+from batchwell_server.tasks.overlong import count_lost_stops
 from batchwell_server.tasks.prompts import encode_prompts, prompt_shapes
 from batchwell_server.tasks.task import Options, Task
 from batchwell_server.tensors.encodings import integers, tensor
@@ -39,6 +41,12 @@ class PrefixLm(Task[PrefixOptions]):
         prompts = prompts.with_columns(trained=np.zeros(prompts.lengths.sum(), bool))
         ends = constant([self.eos], len(examples))
         return examples.with_parts(join(prompts, strip_end(responses, self.eos), ends))
+
+    def fit(self, examples: Examples, counts: Counts) -> Examples:
+        fitted = super().fit(examples, counts)
+        if self.overlong == "truncate" and not self.generate:
+            count_lost_stops(examples, fitted, counts)
+        return fitted
 
     def tensors(self, frame: Frame) -> dict[str, Tensor]:
         tensors = super().tensors(frame)

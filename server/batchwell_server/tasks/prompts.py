@@ -9,7 +9,7 @@ from batchwell_server.tokenizer.tokenizer import Tokenizer
 
 def prompt_shapes(generate: bool) -> tuple[Shape, ...]:
     """Prompts for evaluation need no response."""
-    return (Shape(("prompt",), ("response",)) if generate else Shape(("prompt", "response")),)
+    return (Shape(("prompt",), ("response",), trained=False) if generate else Shape(("prompt", "response")),)
 
 
 def encode_prompts(chunk: Chunk, tokenizer: Tokenizer, generate: bool) -> Examples:
@@ -20,6 +20,8 @@ def encode_prompts(chunk: Chunk, tokenizer: Tokenizer, generate: bool) -> Exampl
     for index, pair in enumerate(zip(prompts, responses, strict=True)):
         if all(isinstance(value, str) for value in pair):
             kept.append(index)
+            if not (generate or pair[1].strip()):
+                chunk.count(index, "noted.empty_reply")
         else:
             cause = 'it holds a list of messages where this task reads a string (task="sft" reads messages)'
             chunk.reject(index, "not_text", cause)

@@ -1,9 +1,9 @@
 """`seq2seq`: a prompt for the encoder and its response for the decoder, as T5 and BART are tuned."""
 
-from collections import Counter
 from dataclasses import replace
 
 from batchwell.errors import SpecError
+from batchwell_server.core.counts import Counts
 from batchwell_server.core.examples import Examples
 from batchwell_server.sources.chunk import Chunk
 from batchwell_server.tasks.bare_texts import room_inside
@@ -49,13 +49,15 @@ class Seq2Seq(EncoderDecoder[Seq2SeqOptions]):
         chunk = replace(chunk, columns={**chunk.columns, "prompt": prompts})
         return encode_prompts(chunk, tokenizer, self.generate)
 
-    def fit(self, examples: Examples, counts: Counter[str]) -> Examples:
+    def fit(self, examples: Examples, counts: Counts) -> Examples:
         if self.overlong == "drop":
             prompts, responses = examples.parts
             examples = examples.take((prompts.lengths <= self.room) & (responses.lengths <= self.room))
         prompts, responses = examples.parts
-        count_cuts((prompts.lengths - self.room).clip(0) + (responses.lengths - self.room).clip(0), counts)
+        lost = (prompts.lengths - self.room).clip(0) + (responses.lengths - self.room).clip(0)
+        count_cuts(examples, lost, counts)
         inputs = self.enclose(truncate(prompts, self.room, self.overlong))
         if self.generate:
             return examples.with_parts(inputs)
+        counts.add("noted.stop_cut", examples, responses.lengths > self.room)
         return examples.with_parts(inputs, truncate(self.as_target(responses), self.spec.max_length))

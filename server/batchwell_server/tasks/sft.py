@@ -6,10 +6,19 @@ from typing import Any
 
 import numpy as np
 
-from batchwell_server.chat.chat import CONTEXT_ROLES, Chat, Turns
+from batchwell_server.chat.chat import Chat, Turns
 from batchwell_server.chat.messages import Message, Rejected, functions_of
+from batchwell_server.core.counts import Counts
 from batchwell_server.core.examples import Examples
 from batchwell_server.sources.chunk import Chunk, Shape
+from batchwell_server.tasks import overlong
+from batchwell_server.tasks.conversations import (
+    CONTEXT_ROLES,
+    TEMPLATE_ROLES,
+    Account,
+    contexts_of,
+    with_reasoning,
+)
 from batchwell_server.tasks.pretokenized import PRETOKENIZED, pass_through
 from batchwell_server.tasks.task import Options, Task
 from batchwell_server.tokenizer.tokenizer import Tokenizer
@@ -38,11 +47,13 @@ class Sft(Task[SftOptions]):
             train_on=options.train_on,
             escape_special_tokens=options.escape_special_tokens,
         )
-        context = () if self.chat.joins else CONTEXT_ROLES
+        joins, trained = self.chat.joins, not self.generate
+        context = () if joins else CONTEXT_ROLES
+        extras = () if joins else (*TEMPLATE_ROLES, *["reasoning"] * trained)
         self.shapes = (
-            *([] if self.chat.joins else [Shape(("messages",), context)]),
-            Shape(("prompt", "response"), context),
-            Shape(("prompt",), context) if self.generate else PRETOKENIZED,
+            *([] if joins else [Shape(("messages",), context, ("response", *extras), trained)]),
+            Shape(("prompt", "response"), context, extras, trained),
+            PRETOKENIZED if trained else Shape(("prompt",), context, extras, trained),
         )
 
     def check(self, tokenizer: Tokenizer) -> None:
@@ -59,24 +70,38 @@ class Sft(Task[SftOptions]):
     def encode(self, chunk: Chunk, tokenizer: Tokenizer) -> Examples:
         if "input_ids" in chunk.columns:
             return pass_through(chunk, self.vocabulary)
-        context = [chunk.columns.get(role, [None] * len(chunk)) for role in CONTEXT_ROLES]
-        records = list(zip(*self._prompts_and_responses(chunk), *context, strict=True))
+        prompts, responses = self._prompts_and_responses(chunk)
+        records = list(zip(prompts, with_reasoning(chunk, responses), *contexts_of(chunk), strict=True))
         rendered = {} if self.generate else self.chat.render_most(records)
-        for index, (prompt, response, system, tools) in enumerate(records):
+        for index, (prompt, response, system, tools, arguments) in enumerate(records):
             try:
                 if self.generate:
-                    rendered[index] = self.chat.render_prompt(prompt, system, tools)
+                    rendered[index] = self.chat.render_prompt(prompt, system, tools, arguments)
                 elif index not in rendered:
-                    rendered[index] = self.chat.render(prompt, response, system, tools)
+                    rendered[index] = self.chat.render(prompt, response, system, tools, arguments)
             except Rejected as fault:
                 chunk.reject(index, fault.reason, fault.cause)
         kept = sorted(rendered)
         in_order = [rendered[index] for index in kept]
-        tokens = self.chat.encode(in_order, tokenizer, chunk.counts, prompts=self.generate)
+        tokens = self.chat.encode(in_order, tokenizer, prompts=self.generate)
         if not self.generate:
+            Account(chunk, self.chat).add(rendered, tokenizer)
             return Examples((tokens,), chunk.records[kept])
-        references = np.array([_reference(records[index][1]) for index in kept], object)
-        return Examples((tokens,), chunk.records[kept], references=references)
+        references = {index: _reference(records[index][1]) for index in kept}
+        Account(chunk, self.chat).add_prompts(rendered, references)
+        for index in (
+            index for index in kept if len(responses[index] or "") > 1 and type(responses[index]) is list
+        ):
+            chunk.leave_unused(index, chunk.names["response"], "")  # A reference is its first message.
+        return Examples(
+            (tokens,), chunk.records[kept], references=np.array(list(references.values()), object)
+        )
+
+    def fit(self, examples: Examples, counts: Counts) -> Examples:
+        fitted = super().fit(examples, counts)
+        if self.overlong == "truncate" and not self.generate:
+            overlong.count_lost_stops(examples, fitted, counts)
+        return fitted
 
     def _prompts_and_responses(self, chunk: Chunk) -> Iterable[Sequence[Any]]:
         if "messages" not in chunk.columns:

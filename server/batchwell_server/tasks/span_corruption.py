@@ -3,7 +3,6 @@
 import bisect
 import itertools
 import math
-from collections import Counter
 from typing import Annotated
 
 import numpy as np
@@ -11,6 +10,7 @@ from msgspec import Meta
 
 from batchwell.errors import SpecError
 from batchwell_server.core.arrays import restart_positions, starts_of, sum_each
+from batchwell_server.core.counts import Counts
 from batchwell_server.core.examples import Examples
 from batchwell_server.core.randomness import derive
 from batchwell_server.core.tokens import Tokens, id_type
@@ -71,7 +71,7 @@ class SpanCorruption(EncoderDecoder[SpanCorruptionOptions]):
             chunk.reject(index, "sentinel", "it holds a sentinel token (<extra_id_...>), which marks a span")
         return examples.take(~quoting)
 
-    def fit(self, examples: Examples, counts: Counter[str]) -> Examples:
+    def fit(self, examples: Examples, counts: Counts) -> Examples:
         return overlong.fit(examples, self.longest_text, self.overlong, counts)
 
     def add_noise(self, examples: Examples, key: int) -> Examples:

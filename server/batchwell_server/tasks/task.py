@@ -1,7 +1,6 @@
 """What a task is: how records become examples, and how rows become tensors."""
 
 from abc import ABC, abstractmethod
-from collections import Counter
 from typing import Any, ClassVar, Generic, TypeVar, get_args
 
 import msgspec
@@ -9,6 +8,7 @@ import msgspec
 from batchwell.errors import SpecError
 from batchwell.v1.run_pb2 import Tensor
 from batchwell_server.core.arrays import Bools, Ints
+from batchwell_server.core.counts import Counts
 from batchwell_server.core.examples import Examples
 from batchwell_server.core.spec import Spec, check_choice, check_range
 from batchwell_server.sources.chunk import Chunk, Shape
@@ -90,7 +90,7 @@ class Task(ABC, Generic[OptionsT]):
         The result is cached, so it can't depend on `max_length`, the layout or the seed.
         """
 
-    def fit(self, examples: Examples, counts: Counter[str]) -> Examples:
+    def fit(self, examples: Examples, counts: Counts) -> Examples:
         """Cut to length, keeping the order. The window counts the records that vanish here as overlong."""
         return overlong.fit(examples, self.spec.max_length, self.overlong, counts)
 
@@ -132,8 +132,9 @@ class Task(ABC, Generic[OptionsT]):
         """The id of the tokenizer's "eos", "mask" or other such token."""
         token = self.vocabulary.special_id(role)
         if token is None:
+            article = "an" if role[0] in "aeiou" else "a"
             raise SpecError(
-                f"The task {self.spec.task} needs a tokenizer with a {role} token, and "
+                f"The task {self.spec.task} needs a tokenizer with {article} {role} token, and "
                 f"{self.vocabulary.name} has none. Use the tokenizer of a model that is trained this way."
             )
         return token

@@ -33,6 +33,8 @@ class WindowFacts(msgspec.Struct, frozen=True, kw_only=True, array_like=True):
     digest: int
     # As `Step.counters`.
     counts: dict[str, int]
+    # By counter: the `origin_number` of the first record that it counts.
+    firsts: dict[str, int] = {}
     # The form of the rows, and the memory that they take.
     schema: Schema
     payload_bytes: int

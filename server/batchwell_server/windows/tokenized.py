@@ -1,7 +1,7 @@
 """A chunk after its task has encoded it, and its form in the cache."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import msgspec
 import numpy as np
@@ -22,6 +22,8 @@ class TokenizedChunk:
     counts: Mapping[str, int]
     last: bool
     progress: float = 1
+    # As `Findings.records`.
+    counted: Mapping[str, list[int]] = field(default_factory=dict)
 
     @property
     def tokens(self) -> int:
@@ -41,6 +43,7 @@ class _StoredChunk(msgspec.Struct, array_like=True):
     counts: dict[str, int]
     last: bool
     progress: float
+    counted: dict[str, list[int]]
 
 
 _decoder = msgspec.msgpack.Decoder(_StoredChunk)
@@ -55,7 +58,13 @@ def dump_chunk(chunk: TokenizedChunk) -> bytes:
     references = None if examples.references is None else examples.references.tolist()
     return msgspec.msgpack.encode(
         _StoredChunk(
-            parts, _dump(examples.records), references, dict(chunk.counts), chunk.last, chunk.progress
+            parts,
+            _dump(examples.records),
+            references,
+            dict(chunk.counts),
+            chunk.last,
+            chunk.progress,
+            dict(chunk.counted),
         )
     )
 
@@ -68,7 +77,7 @@ def load_chunk(data: bytes | memoryview) -> TokenizedChunk:
     )
     references = None if stored.references is None else np.array(stored.references, object)
     examples = Examples(parts, _load(stored.records), references=references)
-    return TokenizedChunk(examples, stored.counts, stored.last, stored.progress)
+    return TokenizedChunk(examples, stored.counts, stored.last, stored.progress, stored.counted)
 
 
 def _dump(values: Array) -> _StoredArray:

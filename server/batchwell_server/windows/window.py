@@ -1,6 +1,6 @@
 """Inside a window: cut to length, add noise, shuffle, lay out in rows, shuffle the rows."""
 
-from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +8,7 @@ import numpy as np
 import xxhash
 
 from batchwell_server.core.arrays import Array, Ints, sum_each
+from batchwell_server.core.counts import Counts, origins_of
 from batchwell_server.core.examples import Examples
 from batchwell_server.core.randomness import derive, permutation
 from batchwell_server.core.tokens import id_type
@@ -28,10 +29,12 @@ class Window:
     rows: Rows
     # The lengths of the examples that went into the layout.
     example_lengths: Ints
+    # As `Counts.origins`.
+    counted: Mapping[str, Ints]
 
 
 def build_window(content: Content, task: Task[Any], layout: Layout, order: Order, at: WindowId) -> Window:
-    read, counts, key = content.examples, content.counts.copy(), order.key(at)
+    read, counts, key = content.examples, Counts(content.counts, content.counted), order.key(at)
     examples = _prepare(read, task, layout, key, counts) if len(read) else read
     rows = _lay_out(examples, task, layout, key)
     totals = _row_totals(rows, task)
@@ -45,10 +48,12 @@ def build_window(content: Content, task: Task[Any], layout: Layout, order: Order
         key=key if task.spec.shuffle else None,
         digest=_digest(read, examples, task),
         counts=dict(+counts),
+        firsts=counts.firsts(),
         schema=schema_of(rows.examples),
         payload_bytes=rows.examples.nbytes,
     )
-    return Window(index=WindowIndex(facts, totals, layout), rows=rows, example_lengths=_lengths(examples))
+    index = WindowIndex(facts, totals, layout)
+    return Window(index=index, rows=rows, example_lengths=_lengths(examples), counted=counts.origins)
 
 
 def _digest(read: Examples, kept: Examples, task: Task[Any]) -> int:
@@ -60,13 +65,14 @@ def _digest(read: Examples, kept: Examples, task: Task[Any]) -> int:
     return hasher.intdigest() or 1
 
 
-def _prepare(examples: Examples, task: Task[Any], layout: Layout, key: int, counts: Counter[str]) -> Examples:
-    encoded = len(examples)
+def _prepare(examples: Examples, task: Task[Any], layout: Layout, key: int, counts: Counts) -> Examples:
+    encoded = examples
     # A layout that cuts does the splitting itself, at the ends of its rows.
     if not (layout.cuts and task.overlong == "split"):
         examples = task.fit(examples, counts)
     fitting = len(_first_of_each_record(examples))
-    counts["dropped.overlong"] += encoded - fitting
+    if fitting < len(encoded):
+        counts.add("dropped.overlong", encoded, ~np.isin(origins_of(encoded), origins_of(examples)))
     if not fitting:
         return examples
 
@@ -96,7 +102,7 @@ def _lay_out(examples: Examples, task: Task[Any], layout: Layout, key: int) -> R
     return rows.take(interleave(derive(key, "files"), files))
 
 
-def _without_unlabelled(rows: Rows, totals: Array, counts: Counter[str]) -> Rows:
+def _without_unlabelled(rows: Rows, totals: Array, counts: Counts) -> Rows:
     """A cut can leave a row with nothing but a prompt, whose mean loss would be NaN."""
     labelled = totals["loss_tokens"] > 0
     kept = rows.take(labelled)
@@ -104,12 +110,12 @@ def _without_unlabelled(rows: Rows, totals: Array, counts: Counter[str]) -> Rows
     return kept
 
 
-def _count_losses(kept: Examples, lost: Examples, reason: str, counts: Counter[str]) -> None:
+def _count_losses(kept: Examples, lost: Examples, reason: str, counts: Counts) -> None:
     """A lost example is a cut where another piece of its record is kept, and else a dropped record."""
     if len(lost):
-        pieces = np.isin(_origins(lost), _origins(kept))
-        counts["cut.tokens"] += int(_lengths(lost)[pieces].sum())
-        counts[f"dropped.{reason}"] += len(_first_of_each_record(lost.take(~pieces)))
+        pieces = np.isin(origins_of(lost), origins_of(kept))
+        counts.add("cut.tokens", lost, pieces, int(_lengths(lost)[pieces].sum()))
+        counts.add(f"dropped.{reason}", lost, ~pieces, len(_first_of_each_record(lost.take(~pieces))))
 
 
 def _row_totals(rows: Rows, task: Task[Any]) -> Array:
@@ -135,11 +141,5 @@ def _lengths(examples: Examples) -> Ints:
     return sum((part.lengths for part in examples.parts), np.zeros(len(examples), np.int64))
 
 
-def _origins(examples: Examples) -> Array:
-    """One number for each record. A file has fewer than 2**43 bytes, and a source fewer than 2**20 files."""
-    assert examples.files is not None
-    return examples.files << 43 | examples.records
-
-
 def _first_of_each_record(examples: Examples) -> Ints:
-    return np.unique(_origins(examples), return_index=True)[1]
+    return np.unique(origins_of(examples), return_index=True)[1]

@@ -30,6 +30,8 @@ def render_page(sample: Sample) -> str:
         data=name_data(sample.spec),
         settings=name_settings(sample.spec),
         batches=sample.batches,
+        unused=sample.unused,
+        advice=sample.advice,
         examples=sample.lengths.total(),
         bins=histogram(sample.lengths, _MOST_BINS),
         median=percentiles(sample.lengths)["p50"],

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -26,6 +26,8 @@ class Segment:
     # Neither of these for padding.
     origin: str = ""
     pieces: Sequence[Piece] = ()
+    # What deserves a look in its record, in words.
+    notes: Sequence[str] = ()
 
     @property
     def trained(self) -> int:
@@ -61,7 +63,14 @@ class Row:
     reference: str
 
 
-def read_rows(tensors: Tensors, contents: Contents, batch: int, decoding: DecodeResponse) -> list[Row]:
+def read_rows(
+    tensors: Tensors,
+    contents: Contents,
+    batch: int,
+    decoding: DecodeResponse,
+    notes: Mapping[str, Sequence[str]],
+) -> list[Row]:
+    """`notes` are by `name_origin`."""
     count, references = contents.step(batch).rows, contents.references(batch)
     rows = []
     for row, group in itertools.groupby(contents.examples(batch), lambda example: example.row):
@@ -73,6 +82,9 @@ def read_rows(tensors: Tensors, contents: Contents, batch: int, decoding: Decode
         lines = [_read_input(tensors, index, name, examples, decoding) for name, index in named.items()]
         if decoding.separate_labels and "labels" in tensors:
             lines.append(_read_labels(tensors["labels"][row], examples[0].origin, decoding))
+        # They stand once in a row, with its first line.
+        noted = [replace(one, notes=notes.get(one.origin, ())) for one in lines[0].segments]
+        lines[0] = replace(lines[0], segments=noted)
         rows.append(Row(lines, references[row] if references else ""))
     return rows
 
@@ -109,9 +121,13 @@ def _read_labels(labels: Ints, origin: Origin, decoding: DecodeResponse) -> Line
 
 
 def _segment(columns: range, origin: Origin, ids: Ints, labels: Ints, decoding: DecodeResponse) -> Segment:
-    source = "" if origin.source == "data" else f"{origin.source}: "
     pieces = read_pieces(ids[columns].tolist(), labels[columns].tolist(), columns.start, decoding)
-    return Segment(columns, printable(f"{source}{origin.file} @{origin.record}"), pieces)
+    return Segment(columns, name_origin(origin), pieces)
+
+
+def name_origin(origin: Origin) -> str:
+    source = "" if origin.source == "data" else f"{origin.source}: "
+    return printable(f"{source}{origin.file} @{origin.record}")
 
 
 def _with_padding(segments: Sequence[Segment], width: int) -> Iterator[Segment]:

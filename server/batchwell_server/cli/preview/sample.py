@@ -1,7 +1,7 @@
 """Fetch the first batches of a spec, as a job of one rank would get them, and decode them."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
@@ -11,11 +11,14 @@ import numpy as np
 from batchwell._connection import Connection
 from batchwell._expand import Intervals, expand_run, read_integers
 from batchwell._origins import Contents
+from batchwell._stats import Tally, group_counters
 from batchwell.errors import DataError
 from batchwell.v1.run_pb2 import Step
-from batchwell.v1.service_pb2 import DecodeRequest, StreamBatchesRequest
+from batchwell.v1.service_pb2 import DecodeRequest, Record, StreamBatchesRequest
 from batchwell.v1.spec_pb2 import Spec
-from batchwell_server.cli.preview.rows import Row, read_rows
+from batchwell_server.cli.preview.rows import Row, name_origin, read_rows
+from batchwell_server.cli.stats.advice import explain, meaning_of
+from batchwell_server.cli.terminal import count, printable
 
 # The histogram reads on until it has either.
 _ENOUGH_EXAMPLES, _ENOUGH_TOKENS = 2000, 4_000_000
@@ -40,19 +43,22 @@ class Sample:
     batches: list[Batch]
     # Of the examples in all the batches that were fetched, as they lie in `input_ids`.
     lengths: Counter[int]
+    # For the windows that the batches come from: each field that nothing read, and advice.
+    unused: list[str]
+    advice: list[str]
 
 
-def take_sample(connection: Connection, spec: Spec, epoch: int, count: int, *, with_lengths: bool) -> Sample:
+def take_sample(connection: Connection, spec: Spec, epoch: int, wanted: int, *, with_lengths: bool) -> Sample:
     fetched: list[tuple[dict[str, Any], Contents, int]] = []
     lengths: Counter[int] = Counter()
     request = StreamBatchesRequest(spec=spec, world_size=1, epoch=epoch)
     with closing(connection.stream_batches(request)) as responses:
         for run in (response.run for response in responses if response.run.steps):
             values, contents = expand_run(run), Contents(run)
-            for index in range(min(len(run.steps), count - len(fetched))):
+            for index in range(min(len(run.steps), wanted - len(fetched))):
                 fetched.append(({key: next(each) for key, each in values.items()}, contents, index))
             lengths.update(read_integers(run.origins.lengths).tolist())
-            if len(fetched) == count and (not with_lengths or _is_enough(lengths)):
+            if len(fetched) == wanted and (not with_lengths or _is_enough(lengths)):
                 break
     if not fetched:
         raise DataError(
@@ -63,12 +69,31 @@ def take_sample(connection: Connection, spec: Spec, epoch: int, count: int, *, w
         tensors[key].ravel() for tensors, _, _ in fetched for key in tensors.keys() & {"input_ids", "labels"}
     ]
     ids = np.unique(np.concatenate(used))
-    decoding = connection.decode(DecodeRequest(spec=spec, ids=ids[ids >= 0].tolist()))
+    origins = list({one.origin for _, contents, index in fetched for one in contents.examples(index)})
+    records = [Record(**origin._asdict()) for origin in origins]
+    decoding = connection.decode(
+        DecodeRequest(spec=spec, ids=ids[ids >= 0].tolist(), records=records, epoch=epoch)
+    )
+    # A server of the first release sends none.
+    notes = {
+        name_origin(origin): [f"{name}: {meaning_of('noted', name)}" for name in given.names]
+        for origin, given in zip(origins, decoding.notes, strict=False)
+    }
     batches = [
-        Batch(contents.step(index), _describe(tensors), read_rows(tensors, contents, index, decoding))
+        Batch(contents.step(index), _describe(tensors), read_rows(tensors, contents, index, decoding, notes))
         for tensors, contents, index in fetched
     ]
-    return Sample(spec, batches, lengths)
+    tally = Tally()
+    for batch in batches:
+        tally.add_counters(batch.step.counters, batch.step.firsts)
+    advice = list(map(printable, explain(tally.counters, tally.firsts)))
+    return Sample(spec, batches, lengths, list(_describe_unused(tally)), advice)
+
+
+def _describe_unused(tally: Tally) -> Iterator[str]:
+    for name, number in group_counters(tally.counters)["unused"].items():
+        share = f"{number:,} of {count(tally.counters['read'], 'record')}"
+        yield printable(f"{name}: {share}, first: {tally.firsts.get(f'unused.{name}')}")
 
 
 def _is_enough(lengths: Counter[int]) -> bool:

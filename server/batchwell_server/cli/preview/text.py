@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 
 from rich.console import Console
+from rich.padding import Padding
 from rich.text import Text
 
 from batchwell_server.cli.heading import heading
@@ -32,6 +33,13 @@ def print_sample(sample: Sample) -> None:
     )
     for batch in sample.batches:
         _print_batch(out, batch)
+    for title, lines in (
+        ("Unused fields, in the records read so far", sample.unused),
+        ("Advice", sample.advice),
+    ):
+        if lines:
+            out.print(f"\n{title}", style="bold")
+            out.print(Padding.indent(Text("\n".join(lines)), 2))
 
 
 def _print_batch(out: Console, batch: Batch) -> None:
@@ -54,6 +62,8 @@ def _print_line(out: Console, line: Line) -> None:
     for segment in line.segments:
         if segment.pieces:
             _print_block(out, _title(segment), Text().join(_stretches(segment.pieces)))
+            for note in segment.notes:
+                out.print(f"! {note}", style="yellow")
         else:
             out.print(f"··· {len(segment.columns):,} padding", style="dim")
 

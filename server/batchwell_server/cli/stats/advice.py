@@ -3,9 +3,10 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+from batchwell._findings import MUCH, NOTES, find_notes, find_suspects
+from batchwell._stats import NO_LOSS
 from batchwell_server.cli.terminal import count
 
-_MUCH = 0.05
 _MUCH_PADDING = 0.10
 _DRAWBACKS = {"concat": " (but it cuts examples at the ends of rows)"}
 
@@ -37,23 +38,17 @@ REASONS = {
     "untraceable": Reason("the replies can't be told apart"),
     "needs_template": Reason("messages, with chat_template=False"),
     "no_messages": Reason("nothing before the reply"),
+    "quoted_special": Reason("the chat template acts on a special token that is to be escaped"),
     "split": Reason("cut into several examples"),
-    "quoted_special": Reason(
-        "a special token stands in the text",
-        "It is read as that token, unless the task has escape_special_tokens=True.",
-    ),
-    "reply_shortened": Reason(
-        "the chat template left out part of a reply",
-        "Check them with batchwell preview: templates drop earlier reasoning, or words beside a tool call.",
-    ),
-    "no_stop_token": Reason(
-        "the last reply has no stop token",
-        "The model won't learn to stop: pass a chat_template that prints one inside its generation tags.",
-    ),
+    "undesirable": Reason("the label is false"),
+    "zero_weight": Reason("the record's weight is 0"),
+    "repeated_header": Reason("a row that repeats the header"),
 }
 
 
-def advise(report: Mapping[str, Any]) -> Iterator[str]:
+def advise(
+    report: Mapping[str, Any], counters: Mapping[str, int], firsts: Mapping[str, str]
+) -> Iterator[str]:
     wanted = report["read"] - report["skipped"].get("other_split", 0)
     if not wanted:
         yield "No record was found. Check data, and split and validation_share if you pass them."
@@ -61,14 +56,14 @@ def advise(report: Mapping[str, Any]) -> Iterator[str]:
         (group, name): number
         for group in ("dropped", "skipped")
         for name, number in report[group].items()
-        if name != "other_split"
+        if name not in NO_LOSS
     }
-    for (group, name), number in lost.items() if sum(lost.values()) > _MUCH * wanted else ():
+    for (group, name), number in lost.items() if sum(lost.values()) > MUCH * wanted else ():
         meaning, remedy = REASONS.get(name, Reason())
         yield f"{group.title()}: {number:,} of {count(wanted, 'record')} ({meaning or name}). {remedy}"
 
     cut = report["cut"].get("tokens", 0)
-    if cut > _MUCH * (report["tokens"] + cut):
+    if cut > MUCH * (report["tokens"] + cut):
         yield f"{cut / (report['tokens'] + cut):.0%} of the tokens are cut off. Raise max_length."
 
     padding = {name: layout["padding_share"] for name, layout in report["layouts"].items()}
@@ -77,6 +72,17 @@ def advise(report: Mapping[str, Any]) -> Iterator[str]:
         choices = ", ".join(f"{name} {padding[name]:.1%}{_DRAWBACKS.get(name, '')}" for name in better)
         yield f"{own:.0%} of the slots are padding. Another layout leaves less: {choices}."
 
-    for name in ("quoted_special", "reply_shortened", "no_stop_token"):
-        if number := report["noted"].get(name):
-            yield f"In {count(number, 'record')} {REASONS[name].meaning}. {REASONS[name].remedy}"
+    yield from explain(counters, firsts)
+
+
+def explain(counters: Mapping[str, int], firsts: Mapping[str, str]) -> Iterator[str]:
+    """The notes, and the unused fields that deserve a warning, each with its remedy."""
+    for key, problem, remedy in (*find_notes(counters), *find_suspects(counters)):
+        first = f" (first: {firsts[key]})" if key in firsts else ""
+        yield f"{problem[0].upper()}{problem[1:]}{first}. {remedy}"
+
+
+def meaning_of(group: str, name: str) -> str:
+    if note := NOTES.get(f"{group}.{name}") if group == "noted" else None:
+        return note.problem
+    return "" if group == "unused" else REASONS.get(name, Reason()).meaning

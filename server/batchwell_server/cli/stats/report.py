@@ -28,7 +28,11 @@ def take_report(connection: Connection, spec: Spec, world_size: int, epoch: int)
     report = {
         "read": totals.counters.get("read", 0),
         "delivered": totals.counters.get("delivered", 0),
-        **group_counters(totals.counters),
+        **(groups := group_counters(totals.counters)),
+        "first": {
+            group: {name: totals.firsts[key] for name in names if (key := f"{group}.{name}") in totals.firsts}
+            for group, names in groups.items()
+        },
         "examples": totals.examples,
         "tokens": totals.tokens,
         "loss_tokens": totals.loss_tokens,
@@ -42,7 +46,7 @@ def take_report(connection: Connection, spec: Spec, world_size: int, epoch: int)
         "layouts": layouts,
         "cache_bytes": totals.cache_bytes,
     }
-    return report | {"advice": list(advise(report))}
+    return report | {"advice": list(advise(report, totals.counters, totals.firsts))}
 
 
 def _share(part: int, whole: int) -> float:

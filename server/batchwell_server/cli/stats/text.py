@@ -11,8 +11,8 @@ from rich.text import Text
 
 from batchwell.v1.spec_pb2 import Spec
 from batchwell_server.cli.heading import heading
-from batchwell_server.cli.stats.advice import REASONS, Reason
-from batchwell_server.cli.terminal import console, count
+from batchwell_server.cli.stats.advice import meaning_of
+from batchwell_server.cli.terminal import console, count, printable
 
 _BAR_CELLS = 32
 
@@ -28,7 +28,7 @@ def print_report(report: Report, spec: Spec) -> None:
         "Records": _table("<>><", _records(report)),
         "Lengths of examples, after cutting": _table(">><", _lengths(report)),
         "Layouts": _table("<>><", _layouts(report)),
-        "Advice": _table("<<", ((Text("•", "yellow"), advice) for advice in report["advice"])),
+        "Advice": _table("<<", ((Text("•", "yellow"), printable(advice)) for advice in report["advice"])),
     }
     for title, table in sections.items():
         if table.row_count:
@@ -59,16 +59,18 @@ def _spread(lengths: Mapping[str, int]) -> str:
 
 
 def _records(report: Report) -> Lines:
-    def line(name: str, number: int, meaning: str = "") -> Sequence[str | Text]:
-        return name, f"{number:,}", f"{number / max(report['read'], 1):.1%}", _dim(meaning)
+    def line(name: str, number: int, meaning: str = "", first: str = "") -> Sequence[str | Text]:
+        remarks = ", ".join(filter(None, (meaning, first and f"first: {printable(first)}")))
+        return name, f"{number:,}", f"{number / max(report['read'], 1):.1%}", _dim(remarks)
 
     yield "read", f"{report['read']:,}"
     yield line("delivered", report["delivered"])
     if cut := report["cut"].get("examples"):
-        yield line("cut", cut, "longer than max_length")
-    for group in ("dropped", "skipped", "noted"):
+        yield line("cut", cut, "longer than max_length", report["first"]["cut"].get("examples", ""))
+    for group in ("dropped", "skipped", "noted", "unused"):
         for name, number in report[group].items():
-            yield line(f"{group}: {name}", number, REASONS.get(name, Reason()).meaning)
+            first = report["first"][group].get(name, "")
+            yield line(f"{group}: {printable(name)}", number, meaning_of(group, name), first)
 
 
 def _lengths(report: Report) -> Lines:

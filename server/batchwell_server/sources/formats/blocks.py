@@ -1,12 +1,12 @@
 """What a format is given and what it gives: the records of one chunk after another, as the file has them."""
 
 import io
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeVar
 
-from batchwell_server.core.arrays import Ints
+from batchwell_server.core.arrays import Bools, Ints
 from batchwell_server.sources.content import joined
 from batchwell_server.sources.extents import ChunkSizes, Extent
 from batchwell_server.sources.faults import Fault
@@ -29,6 +29,8 @@ class Scan:
     # Columns by which a header is recognised, and those that must be read. Names are folded.
     known: frozenset[str | int]
     needed: frozenset[str | int]
+    # Further columns to read, which don't count for a chunk's size. None: the rest needs no account.
+    extras: frozenset[str | int] | None = None
     meter: Meter = field(default_factory=Meter, compare=False)
 
     @property
@@ -51,10 +53,16 @@ class Parsed:
     # What become `Chunk.records` and `Chunk.locate`.
     numbers: Ints
     locate: Callable[[int], str]
-    # Columns that the file has and the records lack, as they were not needed.
+    # All columns of a file whose records have only those that were needed.
     unread: Sequence[str] = ()
     # A record once more, with fractions as the text that they were written in.
     verbatim: Callable[[int], Record | Fault] | None = None
+    # For each column that the records lack: which of them have a value in it.
+    filled: Mapping[str, Bools] = field(default_factory=dict)
+    # For each row that only repeats a table's header, and is no record: the number of a record beside it.
+    repeated_headers: Sequence[int] = ()
+    # By index, the records that may be several rows which a stray quote has joined, with their lines.
+    merged_lines: Mapping[int, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -1,15 +1,15 @@
 """What Parquet and Arrow share: record batches to blocks. pyarrow is imported only when needed."""
 
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from batchwell.errors import DataError
-from batchwell_server.core.arrays import Ints, sum_each
+from batchwell_server.core.arrays import Bools, Ints, sum_each
 from batchwell_server.sources.content import Stored
 from batchwell_server.sources.faults import Fault, bad_encoding, too_large
 from batchwell_server.sources.formats.blocks import Block, Parsed, Record, Scan, fold
@@ -17,6 +17,15 @@ from batchwell_server.sources.limits import MAX_COPY_BYTES, MAX_RECORD_BYTES
 
 # What a number, or any other value that is not a string, counts for in a chunk's size.
 _VALUE_BYTES = 4
+
+
+class ColumnBatch(NamedTuple):
+    # A record batch of the columns that are read.
+    values: Any
+    # As `Parsed.filled`.
+    filled: Mapping[str, Bools]
+    # The number of rows that the whole extent is expected to have.
+    expected_rows: float
 
 
 @contextmanager
@@ -47,30 +56,57 @@ def needed_columns(scan: Scan, names: Sequence[str]) -> list[str]:
     return needed or list(names[:1])
 
 
+def divide_columns(scan: Scan, names: Sequence[str]) -> tuple[list[str], list[str]]:
+    """The columns to read, and those of which it is enough to know where they have a value."""
+    needed = needed_columns(scan, names)
+    if scan.extras is None:
+        return needed, []
+    extras = [
+        name
+        for at, name in enumerate(names)
+        if name not in needed and (fold(name) in scan.extras or at in scan.extras)
+    ]
+    return needed + extras, [name for name in dict.fromkeys(names) if name not in needed + extras]
+
+
+def find_filled(array: Any) -> Bools:
+    """Which values are neither null nor empty. It follows no offset, so the array need not be validated."""
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    kind = array.type
+    if kind in (pa.string(), pa.large_string(), pa.binary(), pa.large_binary()):
+        return np.asarray(pc.binary_length(array).fill_null(0)) > 0
+    if pa.types.is_list(kind) or pa.types.is_large_list(kind):
+        return np.asarray(pc.list_value_length(array).fill_null(0)) > 0
+    return np.asarray((array.indices if pa.types.is_dictionary(kind) else array).is_valid(), bool)
+
+
 def read_blocks(
-    scan: Scan, batches: Iterable[tuple[Any, float]], names: Sequence[str], first: int = 0
+    scan: Scan, batches: Iterable[ColumnBatch], names: Sequence[str], first: int = 0
 ) -> Iterator[Block]:
-    """Chunks end by the size of the values, so neither the batches' borders nor the encoding counts.
+    """Chunks end by the needed values' size, so neither the batches' borders nor the encoding counts."""
 
-    Each batch comes with the number of rows that the whole extent is expected to have.
-    """
-
-    def parse(parts: list[tuple[Any, Ints]], first: int) -> Parsed:
-        records = [record for batch, sizes in parts for record in _records(batch, sizes)]
+    def parse(parts: list[tuple[Any, Ints, Mapping[str, Bools]]], first: int) -> Parsed:
+        records = [record for batch, sizes, _ in parts for record in _records(batch, sizes)]
+        filled = (
+            {name: np.concatenate([part[2][name] for part in parts]) for name in parts[0][2]} if parts else {}
+        )
         numbered = [(at, names[at]) for at in scan.known if isinstance(at, int) and at < len(names)]
         for at, name in numbered:
             records = [
                 record if isinstance(record, Fault) else {**record, at: record.get(name)}
                 for record in records
             ]
-        return Parsed(
-            records, first + np.arange(len(records)), lambda at: f"{scan.name}, row {at + 1}", names
-        )
+        numbers = first + np.arange(len(records))
+        return Parsed(records, numbers, lambda at: f"{scan.name}, row {at + 1}", names, filled=filled)
 
-    held: list[tuple[Any, Ints]] = []
+    needed = needed_columns(scan, names)
+    held: list[tuple[Any, Ints, Mapping[str, Bools]]] = []
     index, room, upcoming, extent_first = 0, scan.sizes.of(0), first, first
-    for batch, expected_rows in batches:
-        sizes = sum(map(_sizes, batch.columns), np.ones(len(batch), np.int64))
+    for batch, filled, expected_rows in batches:
+        sized = (one for name, one in zip(batch.schema.names, batch.columns, strict=True) if name in needed)
+        sizes = sum(map(_sizes, sized), np.ones(len(batch), np.int64))
         ends, start = np.cumsum(sizes), 0
         while start < len(batch):
             if room <= 0:
@@ -79,7 +115,8 @@ def read_blocks(
                 held, room, first = [], scan.sizes.of(index), upcoming
             before = int(ends[start] - sizes[start])
             stop = min(int(np.searchsorted(ends, before + room)) + 1, len(batch))
-            held.append((batch.slice(start, stop - start), sizes[start:stop]))
+            part_filled = {name: mask[start:stop] for name, mask in filled.items()}
+            held.append((batch.slice(start, stop - start), sizes[start:stop], part_filled))
             room, upcoming, start = room - int(ends[stop - 1]) + before, upcoming + stop - start, stop
     yield Block(partial(parse, held, first), last=True)
 

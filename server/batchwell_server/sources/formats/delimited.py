@@ -5,12 +5,13 @@ import re
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from itertools import chain, islice
 from typing import NamedTuple
 
 import numpy as np
 
+from batchwell._findings import count
 from batchwell.errors import DataError
 from batchwell_server.sources.faults import Fault, bad_encoding, oversized, quoted, too_large, unreadable
 from batchwell_server.sources.formats.blocks import Block, Parsed, Record, Scan, cut, fold
@@ -34,6 +35,10 @@ class _Entry(NamedTuple):
     line: int
     size: int
     values: list[str] | Fault
+    # How many lines it has, if it has several and each of them could be a row of its own.
+    merged_lines: int = 0
+    # How many rows beside it only repeat the header.
+    headers: int = 0
 
 
 @dataclass(frozen=True)
@@ -45,6 +50,16 @@ class _Table:
     line: int
     # Whether a space follows each separator, as the header shows.
     spaced: bool = False
+
+    @cached_property
+    def keys(self) -> list[str | int]:
+        """A name that comes again is numbered, so that its column is not lost from the count."""
+        seen = Counter[str | int]()
+        keys: list[str | int] = []
+        for name in self.names:
+            seen[name] += 1
+            keys.append(name if seen[name] == 1 else f"{name} ({seen[name]})".lstrip())
+        return keys
 
 
 def read_csv(scan: Scan) -> Iterator[Block]:
@@ -73,13 +88,30 @@ def _read(scan: Scan, usual: str) -> Iterator[Block]:
             [_record(entry.values, table) for entry in entries],
             before + np.arange(len(entries)),
             lambda index: f"{scan.name}, line {entries[index - before].line}",
+            repeated_headers=[at for at, one in enumerate(entries, before) for _ in range(one.headers)],
+            merged_lines={at: one.merged_lines for at, one in enumerate(entries) if one.merged_lines},
         )
 
     entries = _split(chain(head, lines), table.separator, scan.name, table.spaced)
-    # Files that were joined repeat their header.
+    return cut(((entry.size, entry) for entry in _records(entries, table)), scan, parse)
+
+
+def _records(entries: Iterable[_Entry], table: _Table) -> Iterator[_Entry]:
+    """Files that were joined repeat their header. Such a row is counted with the record before it."""
     header = table.names if len(table.names) > 1 else None
-    records = ((entry.size, entry) for entry in entries if entry.line > table.line and entry.values != header)
-    return cut(records, scan, parse)
+    previous, headers = None, 0
+    for entry in entries:
+        if entry.line <= table.line:
+            continue
+        if entry.values == header:
+            headers += 1
+            continue
+        if previous:
+            yield previous._replace(headers=headers) if headers else previous
+            headers = 0
+        previous = entry
+    if previous:
+        yield previous._replace(headers=headers)
 
 
 def _split(lines: Iterable[str], separator: str, name: str, spaced: bool = False) -> Iterator[_Entry]:
@@ -115,9 +147,16 @@ def _split(lines: Iterable[str], separator: str, name: str, spaced: bool = False
                     too_large() if "limit" in str(error) else unreadable(f"the quoting is broken ({error})")
                 )
         if isinstance(values, Fault) or any(map(str.strip, values)):
-            yield _Entry(number, size, values)
+            yield _Entry(number, size, values, _count_merged(taken, values, separator) if taken[1:] else 0)
         number, size = number + len(taken), 0
         taken.clear()
+
+
+def _count_merged(lines: list[str], values: list[str] | Fault, separator: str) -> int:
+    """Commas are common in prose, so two lines with as many of them may well be one record."""
+    if isinstance(values, Fault) or len(values) < 2 or (separator != "\t" and len(lines) < 3):
+        return 0
+    return len(lines) if all(line.count(separator) == len(values) - 1 for line in lines) else 0
 
 
 def _find_table(head: list[str], usual: str, scan: Scan) -> _Table:
@@ -148,7 +187,7 @@ def _find_table(head: list[str], usual: str, scan: Scan) -> _Table:
         if fit > best:
             best, table = fit, found
     counts = Counter[str | int](table.names)
-    if twice := [name for name, count in counts.items() if count > 1 and fold(name) in scan.needed]:
+    if twice := [name for name, times in counts.items() if times > 1 and fold(name) in scan.needed]:
         raise DataError(f"{scan.name} has two columns named {quoted(twice)}. Rename one of them.")
     return table
 
@@ -175,7 +214,7 @@ def _record(values: list[str] | Fault, table: _Table) -> Record | Fault:
         any(values[width:]) or any(name != "" for name in table.names[len(values) :])
     ):
         return unreadable(
-            f"the row has {len(values)} values and the table has {width} columns (a value that holds "
-            f"{table.separator!r} or a line break needs double quotes)"
+            f"the row has {count(len(values), 'value')} and the table has {count(width, 'column')} (a value "
+            f"that holds {table.separator!r} or a line break needs double quotes)"
         )
-    return dict(zip(table.names, values, strict=False))
+    return dict(zip(table.keys, values, strict=False))

@@ -6,6 +6,7 @@ import re
 from codecs import BOM_UTF8
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 
 import numpy as np
 
@@ -109,6 +110,19 @@ def refine(head: bytes) -> str:
     # The first record is not one whole line: it is cut off by the head's end, broken, or spread over lines.
     spread = len(lines) > 1 and not all(whole[1:]) and not lines[1].startswith(b"{")
     return "json" if spread or lines[0].endswith((b"{", b"[")) else "jsonl"
+
+
+def may_be_long_line(head: bytes) -> bool:
+    """Whether `refine` took it for an array of records with no second line to go by."""
+    head = head.strip()
+    return b"\n" not in head and (head.startswith(b"[") or _is_wrapped(head))
+
+
+def has_lines(stream: io.BufferedReader) -> bool:
+    """Whether the first line is a whole value, and another follows."""
+    lines = filter(None, map(bytes.strip, iter(partial(stream.readline, MAX_RECORD_BYTES + 1), b"")))
+    first = next(lines, b"").removeprefix(BOM_UTF8)
+    return len(first) <= MAX_RECORD_BYTES and any(lines) and _is_whole(first)
 
 
 def _is_whole(line: bytes) -> bool:

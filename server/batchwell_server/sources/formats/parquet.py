@@ -8,7 +8,14 @@ from batchwell_server.sources.content import Stored
 from batchwell_server.sources.extents import File
 from batchwell_server.sources.faults import oversized
 from batchwell_server.sources.formats.blocks import Block, Scan
-from batchwell_server.sources.formats.columnar import needed_columns, opened, read_blocks
+from batchwell_server.sources.formats.columnar import (
+    ColumnBatch,
+    divide_columns,
+    needed_columns,
+    opened,
+    read_blocks,
+)
+from batchwell_server.sources.formats.parquet_footer import filled_in_group, leaves_of
 from batchwell_server.sources.limits import MAX_RECORD_BYTES
 
 _BUFFER_BYTES = 256 << 10
@@ -28,18 +35,23 @@ def read(scan: Scan) -> Iterator[Block]:
             page_checksum_verification=True,
         )
         names = table.schema_arrow.names
-        columns = needed_columns(scan, names)
+        needed = needed_columns(scan, names)
+        columns, others = divide_columns(scan, names)
         groups, first = _row_groups(scan, footer)
         total_rows = sum(footer.row_group(index).num_rows for index in groups)
 
-        def batches() -> Iterator[tuple[Any, float]]:
+        def batches() -> Iterator[ColumnBatch]:
             for index in groups:
-                row_bytes = _row_bytes(footer.row_group(index), columns)
-                if row_bytes > MAX_RECORD_BYTES:
+                leaves = leaves_of(footer.row_group(index), names)
+                group_rows = footer.row_group(index).num_rows
+                if _row_bytes(leaves, needed, group_rows) > MAX_RECORD_BYTES:
                     raise oversized(f"{scan.name}, row group {index + 1}")
-                rows = min(_BUFFER_BYTES // row_bytes + 1, _MAX_BATCH_ROWS)
+                rows = min(_BUFFER_BYTES // _row_bytes(leaves, columns, group_rows) + 1, _MAX_BATCH_ROWS)
+                filled, start = filled_in_group(table, index, leaves, others), 0
                 for batch in table.iter_batches(rows, [index], columns, use_threads=False):
-                    yield batch, total_rows
+                    stop = start + len(batch)
+                    yield ColumnBatch(batch, {name: filled[name][start:stop] for name in others}, total_rows)
+                    start = stop
 
         yield from read_blocks(scan, batches(), names, first)
 
@@ -68,10 +80,6 @@ def _row_groups(scan: Scan, footer: Any) -> tuple[list[int], int]:
     return groups, rows_before
 
 
-def _row_bytes(group: Any, columns: list[str]) -> int:
-    parts = map(group.column, range(group.num_columns))
-    prefixes = tuple(f"{column}." for column in columns)
-    total = sum(
-        part.total_uncompressed_size for part in parts if f"{part.path_in_schema}.".startswith(prefixes)
-    )
-    return max(int(total // group.num_rows), 1)
+def _row_bytes(leaves: dict[str, list[Any]], columns: list[str], rows: int) -> int:
+    total = sum(leaf.total_uncompressed_size for column in columns for leaf in leaves[column])
+    return max(int(total // rows), 1)

@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from batchwell_server.core.arrays import Ints
-from batchwell_server.sources.faults import Fault, bad_encoding, oversized, too_large
+from batchwell_server.sources.faults import Fault, bad_encoding, oversized, too_large, unreadable
 from batchwell_server.sources.formats.blocks import Block, Parsed, Record, Scan, cut
 from batchwell_server.sources.formats.lines import each_line, read_blocks
 from batchwell_server.sources.limits import MAX_RECORD_BYTES
@@ -60,8 +60,12 @@ def _paragraphs(scan: Scan) -> Iterator[tuple[int, bytes]]:
 def _record(text: bytes) -> Record | Fault:
     if len(text) > MAX_RECORD_BYTES:
         return too_large()
+    if b"\0" in text:
+        return unreadable(
+            "the text holds a NUL byte, which is the sign of binary data or of UTF-16 "
+            '(for that, pass encoding="utf-16")'
+        )
     try:
-        # NUL bytes are the sign of binary data, or of UTF-16 that was not recognised.
-        return bad_encoding() if b"\0" in text else {"text": text.removeprefix(BOM_UTF8).decode()}
+        return {"text": text.removeprefix(BOM_UTF8).decode()}
     except UnicodeDecodeError:
         return bad_encoding()

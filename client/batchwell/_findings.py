@@ -1,0 +1,166 @@
+"""The counters that deserve a sentence with a remedy, in a trainer's log and in the command's output."""
+
+import json
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+MUCH = 0.05
+
+
+class Finding(NamedTuple):
+    # Its counter.
+    key: str
+    problem: str
+    remedy: str
+
+
+class _Note(NamedTuple):
+    # Above what share of the records it is worth a warning.
+    share: float
+    # What holds "in N records".
+    problem: str
+    remedy: str
+
+
+NOTES = {
+    "noted.quoted_special": _Note(
+        0,
+        "a special token stands in the text",
+        "It is read as that token, unless the task has escape_special_tokens=True.",
+    ),
+    "noted.reply_shortened": _Note(
+        MUCH,
+        "the chat template left out part of a reply",
+        "Check them with batchwell preview: templates drop earlier reasoning, or words beside a tool call.",
+    ),
+    "noted.no_stop_token": _Note(
+        MUCH,
+        "a trained reply has no stop token",
+        "The model won't learn to stop: pass a chat_template that prints one inside its generation tags.",
+    ),
+    "noted.stop_in_pieces": _Note(
+        0,
+        "the chat template's stop is not one token of the tokenizer",
+        "No id ends a reply: put its control tokens in added_tokens, or use the model's own template.",
+    ),
+    "noted.stop_cut": _Note(
+        0.01,
+        "max_length cuts off the end of a reply, with its stop token",
+        'They teach the model not to stop: raise max_length, or pass overlong="drop".',
+    ),
+    "noted.pair_identical": _Note(
+        0,
+        "the chosen and the rejected answer are the same after the cut",
+        'Raise max_length, or pass overlong="drop".',
+    ),
+    "noted.tools_unprinted": _Note(
+        0,
+        "the chat template does not print the tools",
+        "The model is to call tools that it was never shown: pass a chat_template that prints them.",
+    ),
+    "noted.system_unprinted": _Note(
+        0, "the chat template does not print the system message", "Pass a chat_template that prints it."
+    ),
+    "noted.reasoning_unprinted": _Note(
+        0,
+        "the chat template does not print the reasoning",
+        'Pass a chat_template that prints it, or name its field in ignore, as stats()["unused"] has it.',
+    ),
+    "noted.empty_reply": _Note(
+        0.01, "a reply is empty", "They teach the model to say nothing: fill them in, or take them out."
+    ),
+    "noted.no_reply": _Note(
+        MUCH,
+        "there is no assistant turn to train on",
+        'For prompts to generate from, pass task={"sft": {"generate": True}}.',
+    ),
+    "noted.null_fields": _Note(
+        0.01,
+        "a tool's parameters or a call's arguments hold nulls",
+        "They are trained as they are. Such nulls usually come from a trip through Arrow: remove them, or "
+        "read the Parquet or Arrow file itself.",
+    ),
+    "noted.merged_lines": _Note(
+        0,
+        "one value spans several lines that each look like a row",
+        "A stray double quote joins rows: put that value in quotes, and double the quote inside it.",
+    ),
+    "skipped.undesirable": _Note(
+        0,
+        "the label is false",
+        "They are left out, as bad answers of a KTO dataset. If the label means something else, name its "
+        "column in ignore.",
+    ),
+}
+
+# By what an unused field looks like.
+_SUSPECTS = {
+    "weight": ("as if it says what to train", 'Only "weight": 0 and its like are understood (docs/data.md).'),
+    "label": ("like a verdict on the answer", "Only a label that is true or false leaves bad answers out."),
+    "reasoning": (
+        "like reasoning",
+        'sft reads it with columns={"reasoning": ...} and a template that prints it.',
+    ),
+    "media": ("like a picture, a sound or a video", "Only text is read."),
+    "content": (
+        "like a part of the example",
+        "Name it in columns, or move its text into a column that is read.",
+    ),
+    "misspelt": ("like a misspelt name", "docs/data.md lists the names that are read."),
+    "argument": ("like a variable that the chat template never reads", "Check its spelling in the template."),
+}
+
+# What the first release misread, by the name of its counter.
+_CORRECTED = {
+    "weights": "weights and labels",
+    "context": "a context column",
+    "response": "a reply beside the messages",
+    "template_args": "chat_template_kwargs",
+    "pairs": "a rejected answer beside a whole conversation",
+    "spans": "the chat template's header",
+}
+
+
+def find_restart(counters: Mapping[str, int]) -> Iterator[Finding]:
+    names = sorted(key.removeprefix("restarted.") for key in counters if key.startswith("restarted."))
+    if names:
+        yield Finding(
+            "restarted",
+            "one window of the data has started again, so some of its examples come twice",
+            "The state is from a release that misread some of its records "
+            f"({', '.join(_CORRECTED.get(name, name) for name in names)}). They are read correctly now, so "
+            "the window has other rows than it had.",
+        )
+
+
+def find_notes(counters: Mapping[str, int], wanted: int | None = None) -> Iterator[Finding]:
+    """With `wanted`, the number of records, only the notes that hold for many enough of them."""
+    for key, note in NOTES.items():
+        number = counters.get(key, 0)
+        if key == "noted.reply_shortened" and number <= counters.get("noted.reasoning_unprinted", 0):
+            continue  # That one says more.
+        if number > note.share * (wanted or 0):
+            lines = f" ({counters.get('merged_lines', 0):,} lines in all)" * (key == "noted.merged_lines")
+            yield Finding(key, f"in {count(number, 'record')} {note.problem}{lines}", note.remedy)
+
+
+def find_suspects(counters: Mapping[str, int]) -> Iterator[Finding]:
+    """The unused fields that don't look like plain metadata."""
+    for key in sorted(key for key in counters if key.startswith("suspect.") and counters[key]):
+        _, kind, field = key.split(".", 2)
+        looks, remedy = _SUSPECTS.get(kind, ("as if it matters", ""))
+        records = count(counters.get(f"unused.{field}") or counters[key], "record")
+        name = json.dumps(field, ensure_ascii=not field.isprintable())
+        yield Finding(
+            key,
+            f"{name} is not used in {records}, and it looks {looks}",
+            f"{remedy} To leave it out with no warning, pass ignore=[{name}].".lstrip(),
+        )
+
+
+def count(number: int, noun: str) -> str:
+    """
+    >>> count(1, "record"), count(1200, "record")
+    ('1 record', '1,200 records')
+    """
+    return f"{number:,} {noun}{'s' * (number != 1)}"

@@ -1,0 +1,104 @@
+"""What a template leaves out of a conversation, beyond the messages and calls that `checks` insists on."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from batchwell_server.chat.checks import is_printed
+from batchwell_server.chat.messages import Message
+from batchwell_server.chat.template import ChatTemplate
+from batchwell_server.sources.parts import REASONING_FIELDS
+from batchwell_server.sources.remarks import has_value
+from batchwell_server.sources.weights import UNTRAINED, WEIGHT_KEYS
+
+_ACCOUNTED = frozenset(("role", "content", UNTRAINED))
+
+
+class Omission(NamedTuple):
+    # Inside its column, such as ".tool_calls.id".
+    path: str
+    # What it looks like, if it is worth a warning. None: its name tells.
+    kind: str | None = None
+    # A note to count for the record.
+    note: str = ""
+
+
+def omitted_of_message(
+    template: ChatTemplate, text: str, message: Message, trains_others: bool
+) -> Iterator[Omission]:
+    """`trains_others` is whether a weight of 1 is honoured on a message that is no reply."""
+    for key, value in message.items():
+        if key in _ACCOUNTED:
+            continue
+        if key in WEIGHT_KEYS and value in (0, 1):
+            if value != (key == "masked") and message["role"] != "assistant" and not trains_others:
+                yield Omission(f".{key}", "" if key == "masked" else "weight")
+        elif key == "tool_calls":
+            yield from _omitted_of_calls(text, value)
+        elif key in REASONING_FIELDS and type(value) is str:
+            yield from omitted_reasoning(template, text, value, f".{key}")
+        elif has_value(value) and not _is_used(template, text, key, value):
+            yield Omission(f".{key}")
+
+
+def omitted_reasoning(
+    template: ChatTemplate, text: str, reasoning: str, path: str = ""
+) -> Iterator[Omission]:
+    """Many templates drop that of earlier turns on purpose."""
+    if not is_printed(reasoning, text):
+        yield Omission(path, "", "" if template.prints_reasoning else "reasoning_unprinted")
+
+
+def omitted_of_tool(template: ChatTemplate, text: str, tool: dict[str, Any]) -> list[Omission]:
+    paths = dict.fromkeys(_unprinted(text, tool, ""))
+    # A template that prints no tool may still print its name, in a call.
+    if ".function.name" in paths or (paths and not template.prints_tools):
+        return [Omission("", "", "tools_unprinted")]
+    return [Omission(path, "") for path in paths]
+
+
+def omitted_arguments(template: ChatTemplate, text: str, arguments: Mapping[str, Any]) -> Iterator[Omission]:
+    for name, value in arguments.items():
+        if not template.reads(name):
+            yield Omission(f".{name}", "argument")
+        elif not _is_printed_or_spelled(template, text, value):
+            yield Omission(f".{name}")
+
+
+def omitted_of_documents(template: ChatTemplate, text: str, documents: list[Any]) -> Iterator[Omission]:
+    if not template.reads("documents"):
+        yield Omission("", "content")
+        return
+    for path in dict.fromkeys(_unprinted(text, documents, "")):
+        yield Omission(path, "content" if path in (".text", ".content") else None)
+
+
+def _omitted_of_calls(text: str, calls: list[dict[str, Any]]) -> Iterator[Omission]:
+    for call in calls:
+        if "id" in call and str(call["id"]) not in text:
+            yield Omission(".tool_calls.id", "")
+        if any(_unprinted(text, list(call["function"]["arguments"].values()), ".")):
+            yield Omission(".tool_calls.function.arguments", "content")
+
+
+def _is_used(template: ChatTemplate, text: str, key: str, value: Any) -> bool:
+    return (key in template.words or f'"{key}"' in text) and _is_printed_or_spelled(template, text, value)
+
+
+def _is_printed_or_spelled(template: ChatTemplate, text: str, value: Any) -> bool:
+    """A template prints a value, or acts on it: on a flag, or on a word that it spells out itself."""
+    return (type(value) is str and value in template.words) or not any(_unprinted(text, value, "."))
+
+
+def _unprinted(text: str, value: Any, path: str) -> Iterator[str]:
+    """The path, to two levels, of each string in the value that the text lacks."""
+    if type(value) is str:
+        if value not in text and not is_printed(value, text):
+            yield path
+    elif type(value) is dict:
+        for key, item in value.items():
+            # Templates have their own words for types.
+            if key != "type" and not (type(item) is str and item in text):
+                yield from _unprinted(text, item, path if path.count(".") > 1 else f"{path}.{key}")
+    elif type(value) is list:
+        for item in value:
+            yield from _unprinted(text, item, path)

@@ -1,0 +1,49 @@
+"""A window's counters, and the records that they count."""
+
+from collections import Counter
+from collections.abc import Mapping
+
+import numpy as np
+
+from batchwell_server.core.arrays import Array, Ints
+from batchwell_server.core.examples import Examples
+
+# A file has fewer than 2**43 bytes, and a source fewer than 2**20 files.
+_RECORD_BITS = 43
+
+
+def origin_number(file: int, record: int) -> int:
+    """One number for a record of a source."""
+    return file << _RECORD_BITS | record
+
+
+def split_origin(number: int) -> tuple[int, int]:
+    """
+    >>> split_origin(origin_number(2, 120))
+    (2, 120)
+    """
+    return divmod(number, 1 << _RECORD_BITS)
+
+
+def origins_of(examples: Examples) -> Ints:
+    assert examples.files is not None
+    return examples.files << _RECORD_BITS | examples.records
+
+
+class Counts(Counter[str]):
+    """The keys are those of `Step.counters`."""
+
+    def __init__(self, counts: Mapping[str, int], origins: Mapping[str, Ints] | None = None) -> None:
+        super().__init__(counts)
+        # By key, as `origin_number` gives them: every record that has a note, and else at least the first.
+        self.origins = dict(origins or {})
+
+    def add(self, key: str, examples: Examples, which: Array, amount: int | None = None) -> None:
+        """Count the examples at these indices, or where this mask is True: one each, or `amount` in all."""
+        origins = origins_of(examples)[which]
+        self[key] += len(origins) if amount is None else amount
+        if len(origins):
+            self.origins[key] = np.append(self.origins.get(key, origins[:0]), origins)
+
+    def firsts(self) -> dict[str, int]:
+        return {key: int(origins.min()) for key, origins in self.origins.items() if self[key]}

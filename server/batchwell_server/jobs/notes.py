@@ -1,0 +1,53 @@
+"""The notes of single records, for a person who looks at the first batches. No batch carries them."""
+
+import asyncio
+from collections.abc import Sequence
+
+from batchwell.v1.service_pb2 import Notes, Record
+from batchwell_server.core.counts import origin_number, origins_of
+from batchwell_server.jobs.chunks import Chunks
+from batchwell_server.jobs.indexing import Indexer
+from batchwell_server.jobs.job import Job, OrderedSource
+from batchwell_server.orders.order import WindowId
+from batchwell_server.steps.position import start_of
+from batchwell_server.windows.window import build_window
+
+
+async def find_notes(
+    job: Job, epoch: int, records: Sequence[Record], chunks: Chunks, indexer: Indexer
+) -> list[Notes]:
+    """One for each record. A source's windows are built again, from the epoch's start to the last of them."""
+    found = [Notes() for _ in records]
+    cursors = start_of(epoch, job.spec).cursors
+    for named, source, cursor in zip(job.spec.sources, job.sources, cursors, strict=True):
+        own = [
+            (record, notes)
+            for record, notes in zip(records, found, strict=True)
+            if record.source == named.name
+        ]
+        files = {file.name: index for index, file in enumerate(source.listing.files)} if own else {}
+        wanted = [
+            (origin_number(files[one.file], one.record), notes) for one, notes in own if one.file in files
+        ]
+        if wanted:
+            ordered = await indexer.open(job, source, cursor)
+            by_origin = await _search(ordered, cursor.at, {origin for origin, _ in wanted}, chunks)
+            for origin, notes in wanted:
+                notes.names.extend(by_origin[origin])
+    return found
+
+
+async def _search(
+    source: OrderedSource, at: WindowId, wanted: set[int], chunks: Chunks
+) -> dict[int, list[str]]:
+    job, order, epoch = source.job, source.order, at.epoch
+    notes: dict[int, list[str]] = {origin: [] for origin in wanted}
+    while wanted and at.epoch == epoch:
+        content = await chunks.load(job, source.source, await asyncio.to_thread(order.picks, at))
+        window = await asyncio.to_thread(build_window, content, job.task, job.layout, order, at)
+        for key, origins in sorted(window.counted.items()):
+            for origin in wanted.intersection(origins.tolist()) if key.startswith("noted.") else ():
+                notes[origin].append(key.removeprefix("noted."))
+        wanted = wanted.difference(origins_of(content.examples).tolist())
+        at = window.index.facts.following
+    return notes

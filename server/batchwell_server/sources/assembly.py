@@ -1,0 +1,251 @@
+"""From a block's records to a chunk: read the roles, leave out what is to be, and account for the rest."""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import compress
+from typing import Any, cast
+
+import numpy as np
+
+from batchwell_server.sources.chunk import Chunk, Reading
+from batchwell_server.sources.columns import (
+    Column,
+    Field,
+    attachment_fault,
+    find_attachments,
+    pick,
+    read_field,
+    repeats,
+    spelling_of,
+    ways_to,
+)
+from batchwell_server.sources.extras import Extra, add_extra, reason_to_skip
+from batchwell_server.sources.faults import Fault
+from batchwell_server.sources.findings import Findings
+from batchwell_server.sources.formats.blocks import Block, Parsed, Record
+from batchwell_server.sources.ignoring import is_ignored, remove_ignored
+from batchwell_server.sources.remarks import Remarks
+from batchwell_server.sources.roles import ROLES
+from batchwell_server.sources.split import in_validation
+from batchwell_server.sources.suspects import WORDY_KINDS, Setting, suspicion
+from batchwell_server.sources.unused import Use, find_leftovers, with_values
+
+# How datasets mark the place of a picture or a sound in the text.
+_MEDIA_MARK = re.compile(r"<(image|img|video|audio)[ _]?\d*>", re.IGNORECASE)
+_STEERING = ("weight", "label")
+
+
+@dataclass(frozen=True)
+class FileShape:
+    """Where a file keeps what a task reads."""
+
+    fields: tuple[Field, ...] = ()
+    extras: tuple[Extra, ...] = ()
+    setting: Setting = Setting()  # noqa: RUF009 (it is frozen)
+    # Why the first release could not read the file like this, if it couldn't.
+    corrected: str = ""
+    # Of the columns that are not read, those which in the first records only repeat what is.
+    repeating: frozenset[str] = frozenset()
+
+
+def assemble(block: Block, shape: FileShape, reading: Reading) -> Chunk:
+    return _Assembly(block.parse(), shape, reading).chunk(block)
+
+
+class _Assembly:
+    def __init__(self, parsed: Parsed, shape: FileShape, reading: Reading) -> None:
+        self._parsed, self._shape, self._reading = parsed, shape, reading
+        self._records, self._faults = cast(list[Record], parsed.records), dict[int, Fault]()
+        if Fault in set(map(type, self._records)):
+            self._faults = {at: one for at, one in enumerate(parsed.records) if isinstance(one, Fault)}
+            self._records = [{} if isinstance(one, Fault) else one for one in parsed.records]
+        self._keys = set[Column]().union(*self._records)
+        if reading.ignore:
+            remove_ignored(self._records, self._keys, reading.ignore)
+        self._columns: dict[str, list[Any]] = {}
+        self._names: dict[str, str] = {}
+        self._remarks: dict[int, Remarks] = defaultdict(list)
+        self._uses: list[Use] = []
+        self._findings = Findings(shape.setting, reading.ignore)
+
+    def chunk(self, block: Block) -> Chunk:
+        parsed = self._parsed
+        self._findings.counts["read"] = len(self._records)
+        if repeated := parsed.repeated_headers:
+            self._findings.counts["read"] += len(repeated)
+            self._findings.add("skipped.repeated_header", repeated[0], len(repeated))
+        if parsed.merged_lines:
+            self._findings.counts["merged_lines"] = sum(parsed.merged_lines.values())
+        for field in self._shape.fields:
+            self._read(field)
+        self._find_marked_media()
+        chunk = Chunk(
+            columns=self._columns,
+            names=self._names,
+            records=parsed.numbers,
+            last=block.last,
+            progress=block.progress,
+            findings=self._findings,
+            on_error=self._reading.on_error,
+            locate=parsed.locate,
+        )
+        if self._shape.corrected:
+            self._findings.counts[f"corrected.{self._shape.corrected}"] += 1
+        for index in parsed.merged_lines:
+            self._remarks[index].append("noted.merged_lines")
+        left_out = self._leave_out(chunk)
+        for extra in self._shape.extras:
+            if extra.role not in _STEERING:
+                self._add(extra, left_out)
+        self._account(chunk, left_out)
+        if not left_out:
+            return chunk
+        kept = [index not in left_out for index in range(len(chunk))]
+        columns = {role: list(compress(values, kept)) for role, values in self._columns.items()}
+        return replace(chunk, columns=columns, records=parsed.numbers[np.array(kept, bool)])
+
+    def _read(self, field: Field) -> None:
+        records, keys = self._records, self._keys
+        values, may_be_faulty = read_field(field, records, keys, self._remarks)
+        if may_be_faulty:
+            self._keep_fractions(values, field)
+            self._faults = {at: one for at, one in enumerate(values) if isinstance(one, Fault)} | self._faults
+        self._faults = find_attachments(field, records, keys) | self._faults
+        missing = 0 if field.required else values.count(None)
+        if field.required or missing < len(values):
+            self._columns[field.role] = values
+            self._names[field.role] = spelling_of(field.columns, keys)
+        # What belongs to a role is lost with it.
+        present = (
+            [at for at, one in enumerate(values) if one is not None] if 0 < missing < len(values) else None
+        )
+        self._use_first(field.columns, None)
+        if missing < len(values):
+            for columns in (field.context, field.history, ROLES[field.role].mask):
+                self._use_first(columns, present)
+
+    def _use_first(self, columns: Sequence[Column], among: list[int] | None) -> None:
+        """As `pick` reads them."""
+        found = [column for column in columns if ways_to(column, self._keys)]
+        for column in found:
+            self._uses.append(Use(column, among))
+            if column != found[-1]:
+                values = pick(self._records, self._keys, [column])
+                among = [at for at in (range(len(values)) if among is None else among) if values[at] is None]
+
+    def _keep_fractions(self, values: list[Any], field: Field) -> None:
+        """An answer written as the number 2.50 stays "2.50"."""
+        verbatim = self._parsed.verbatim
+        for column in (*field.columns, *field.context) if verbatim else ():
+            for index, value in enumerate(pick(self._records, self._keys, [column])):
+                if type(value) is float and isinstance(values[index], str):
+                    values[index] = read_field(field, [self._verbatim(index)], self._keys)[0][0]
+
+    def _verbatim(self, index: int) -> Record:
+        if not self._parsed.verbatim:
+            return self._records[index]
+        record = cast(Record, self._parsed.verbatim(index))
+        remove_ignored([record], list(record), self._reading.ignore)
+        return record
+
+    def _find_marked_media(self) -> None:
+        """Under whatever name a picture stands, a text that marks its place is incomplete without it."""
+        field = next((field for field in self._shape.fields if field.attachments), None)
+        for name in sorted(map(str, (*self._keys, *self._parsed.filled))) if field else ():
+            if suspicion(name, self._shape.setting) != "media" or is_ignored(name, self._reading.ignore):
+                continue
+            assert field
+            filled = self._parsed.filled.get(name)
+            values = pick(self._records, self._keys, [name]) if filled is None else filled.tolist()
+            for index in set(compress(range(len(values)), values)) - self._faults.keys():
+                if _MEDIA_MARK.search(str(self._columns[field.role][index])):
+                    self._faults[index] = attachment_fault(field, name, "not_text")
+                    self._findings.counts["corrected.media"] += 1
+
+    def _leave_out(self, chunk: Chunk) -> set[int]:
+        """The records that are broken, that belong to the other split, or that say not to train on them."""
+        reading, faults = self._reading, self._faults
+        for index in sorted(faults):
+            chunk.reject(index, faults[index].reason, faults[index].cause)
+        left_out = set(faults)
+        if reading.split:
+            held_out = reading.split == "train"
+            others = [
+                index
+                for index in range(len(chunk))
+                if index not in faults
+                and in_validation(self._columns, index, reading.validation_share) == held_out
+            ]
+            if others:
+                self._findings.add("skipped.other_split", int(chunk.records[others[0]]), len(others))
+            left_out.update(others)
+        for extra in self._shape.extras:
+            for column, values, indices in self._values_of(extra) if extra.role in _STEERING else ():
+                reasons = {at: reason_to_skip(extra.role, values[at]) for at in indices if at not in left_out}
+                self._uses.append(Use(column, [at for at in reasons if reasons[at] is not None]))
+                for index in (at for at in reasons if reasons[at]):
+                    chunk.count(index, f"skipped.{reasons[index]}")
+                    self._findings.counts["corrected.weights"] += 1
+                    left_out.add(index)
+        return left_out
+
+    def _values_of(self, extra: Extra) -> list[tuple[Column, list[Any], Sequence[int]]]:
+        """Each of its columns that is there, with its values and the records that have one."""
+        present = (column for column in extra.columns if ways_to(column, self._keys))
+        picked = ((column, pick(self._records, self._keys, [column])) for column in present)
+        return [(column, values, with_values(values)) for column, values in picked]
+
+    def _add(self, extra: Extra, left_out: set[int]) -> None:
+        done = set(left_out)
+        for column, values, indices in self._values_of(extra):
+            name, used = spelling_of([column], self._keys), []
+            for index in (at for at in indices if at not in done):
+                value, remarks = values[index], Remarks()
+                if type(value) is float:
+                    value = pick([self._verbatim(index)], self._keys, [column])[0]
+                record = {role: column[index] for role, column in self._columns.items()}
+                if add_extra(extra.role, name, value, record, remarks):
+                    used.append(index)
+                    self._remarks[index] += (one.replace("unused.", f"unused.{name}", 1) for one in remarks)
+                    for role, changed in record.items():
+                        if role not in self._columns:
+                            self._columns[role], self._names[role] = [None] * len(values), name
+                        self._columns[role][index] = changed
+            done.update(used)
+            self._uses.append(Use(column, used))
+
+    def _account(self, chunk: Chunk, left_out: set[int]) -> None:
+        def kept(indices: Sequence[int]) -> Sequence[int]:
+            return [index for index in indices if index not in left_out] if left_out else indices
+
+        for index in kept(sorted(self._remarks)):
+            for key in dict.fromkeys(self._remarks[index]):
+                if key.startswith("unused."):
+                    chunk.leave_unused(index, key.removeprefix("unused."))
+                else:
+                    chunk.count(index, key)
+        # A table's column that is passed by its number has its name too.
+        names, numbers = self._parsed.unread, [one for one in self._keys if isinstance(one, int)]
+        uses = self._uses + [Use(names[at]) for at in numbers if at < len(names)]
+        for name, indices, values in find_leftovers(self._records, self._keys, uses):
+            if indices := kept(indices):
+                kind = suspicion(name, self._shape.setting)
+                suspect = self._first_with_news(indices, values, kind) if kind else None
+                if suspect is not None:
+                    self._findings.add_suspect(name, kind, int(chunk.records[suspect]))
+                self._findings.add_unused(name, int(chunk.records[indices[0]]), len(indices))
+        for name, filled in self._parsed.filled.items():
+            if indices := kept(range(len(filled)) if filled.all() else np.flatnonzero(filled).tolist()):
+                first = int(chunk.records[indices[0]])
+                if name not in self._shape.repeating:
+                    self._findings.add_suspect(name, suspicion(name, self._shape.setting), first)
+                self._findings.add_unused(name, first, len(indices))
+
+    def _first_with_news(self, indices: Sequence[int], values: list[Any], kind: str) -> int | None:
+        """Many datasets repeat a prompt or an answer in a column of its own, which loses nothing."""
+        if kind not in WORDY_KINDS:
+            return indices[0]
+        columns = self._columns.values()
+        return next((at for at in indices if not repeats(values[at], [one[at] for one in columns])), None)

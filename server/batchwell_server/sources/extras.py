@@ -1,0 +1,141 @@
+"""Columns beside a shape that say more about a record, and which no record needs.
+
+They take no part in detecting the shape, in the split or in the size of a chunk, so the order doesn't depend
+on them. A value that can't be used breaks no record: it is reported as unused.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from batchwell_server.sources.chunk import Shape
+from batchwell_server.sources.columns import Column, Field, as_messages, repeats
+from batchwell_server.sources.faults import Fault
+from batchwell_server.sources.formats.blocks import fold
+from batchwell_server.sources.messages import moved
+from batchwell_server.sources.parts import REASONING_FIELDS
+from batchwell_server.sources.remarks import Remarks
+from batchwell_server.sources.roles import EXTRA_ROLES, ROLES
+from batchwell_server.sources.shapes import Sample
+from batchwell_server.sources.values import check_depth, listed, parsed
+
+# The roles of one record.
+Values = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Extra:
+    role: str
+    # Tried in order.
+    columns: tuple[Column, ...]
+
+
+def find_extras(
+    sample: Sample, shape: Shape, fields: tuple[Field, ...], given: Mapping[str, Column]
+) -> tuple[Extra, ...]:
+    by_role = {field.role: field for field in fields}
+    names: dict[str, tuple[Column, ...]] = {role: EXTRA_ROLES.get(role, ()) for role in shape.extras}
+    if "prompt" in by_role and "prompt" not in given:
+        names["context"] = ("context",)
+    if "response" in names:
+        names["response"] = ROLES["response"].names
+        # Other names are in use for a short answer beside a whole conversation, which is not worth reading.
+        if any(one and one[-1]["role"] != "assistant" for one in sample.values(by_role["messages"])):
+            names["response"] += ROLES["response"].aliases + ("reward_model.ground_truth",) * (
+                not shape.trained
+            )
+    if shape.trained:
+        names["weight"] = ("weight", "loss_weight", "sample_weight")
+        if {"messages", "response"} & set(shape.required):
+            names["label"] = ("label", "kto_tag")
+    taken = {fold(column) for field in fields for column in field.columns} | set(map(fold, given.values()))
+    return tuple(
+        Extra(role, (given[role],) if role in given else tuple(one for one in usual if one not in taken))
+        for role, usual in names.items()
+    )
+
+
+def reason_to_skip(role: str, value: Any) -> str | None:
+    """For a record's weight or label: why it is not trained, "" if it is, and None if that doesn't say.
+
+    >>> [reason_to_skip("label", value) for value in (False, "TRUE", 0)]
+    ['undesirable', '', None]
+    """
+    if role == "label":
+        # A label of 0 or 1 may as well be the number of a class.
+        return {"false": "undesirable", "true": ""}.get(
+            value.lower() if type(value) is str else repr(value).lower()
+        )
+    if isinstance(value, str):
+        value = {"0": 0, "0.0": 0, "1": 1, "1.0": 1}.get(value)
+    return "zero_weight" if value == 0 else "" if value == 1 else None
+
+
+def add_extra(role: str, column: str, value: Any, values: Values, remarks: Remarks) -> bool:
+    """Read it into the record's other values. Returns whether it is used."""
+    try:
+        used = _READERS[role](value, values, remarks)
+    except Fault:
+        return False
+    if used:
+        remarks.append(f"corrected.{role}")
+        if role == "response":
+            values["messages"] = values["messages"] + moved(values.pop("response"), column)
+    return used
+
+
+def _add_context(context: Any, values: Values, _: Remarks) -> bool:
+    prompt = values.get("prompt")
+    if not (isinstance(context, str) and isinstance(prompt, str)) or context.strip() in prompt:
+        return False
+    values["prompt"] = f"{prompt}\n\n{context}" if prompt else context
+    return True
+
+
+def _add_response(response: Any, values: Values, remarks: Remarks) -> bool:
+    if values["messages"][-1]["role"] == "assistant":
+        return False
+    values["response"] = as_messages(ROLES["response"].read(response, remarks), "assistant")
+    return True
+
+
+def _add_reasoning(reasoning: Any, values: Values, _: Remarks) -> bool:
+    last = as_messages(values.get("messages") or values.get("response") or "", "assistant")[-1]
+    if (
+        not isinstance(reasoning, str)
+        or last["role"] != "assistant"
+        or any(map(last.get, REASONING_FIELDS))
+        or "</think>" in last["content"]
+        or reasoning.strip() in last["content"]
+    ):
+        return False
+    values["reasoning"] = reasoning
+    return True
+
+
+def _add_documents(value: Any, values: Values, _: Remarks) -> bool:
+    is_json = isinstance(value, str) and value.startswith(('[{"', '["', '{"'))
+    documents = listed(parsed(value, "") if is_json else value)
+    check_depth(documents)
+    if not all(isinstance(one, str | dict) for one in documents) or repeats(documents, values.values()):
+        return False
+    values["documents"] = [{"text": one} if isinstance(one, str) else one for one in documents]
+    return True
+
+
+def _add_template_args(value: Any, values: Values, _: Remarks) -> bool:
+    if not isinstance(arguments := parsed(value, ""), dict):
+        return False
+    check_depth(arguments)
+    # A null is how Arrow fills in another record's key.
+    values["template_args"] = {str(name): one for name, one in arguments.items() if one is not None}
+    return True
+
+
+_READERS: dict[str, Callable[[Any, Values, Remarks], bool]] = {
+    "context": _add_context,
+    "response": _add_response,
+    "reasoning": _add_reasoning,
+    "documents": _add_documents,
+    "template_args": _add_template_args,
+}

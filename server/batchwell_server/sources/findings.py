@@ -1,0 +1,60 @@
+"""What reading and encoding a chunk find, and in which records."""
+
+from collections import Counter
+from collections.abc import Collection
+
+from batchwell_server.sources.ignoring import is_ignored
+from batchwell_server.sources.suspects import Setting
+
+# Data with a key of its own in every record must not make counters without end.
+_MAX_UNUSED_NAMES = 100
+_MAX_NAME_LENGTH = 100
+_OTHER_FIELDS = "(other fields)"
+
+
+class Findings:
+    """The keys of `counts`:
+
+    | key | counts |
+    |---|---|
+    | `read` | all records met |
+    | `skipped.<reason>` | those left out |
+    | `noted.<note>` | those that deserve a look |
+    | `unused.<field>` | those with a value that nothing read |
+    | `suspect.<kind>.<field>` | above 0 if that field is worth a warning. The kind picks the remedy |
+    | `corrected.<what>` | above 0 if the first release may have made other ids, or kept other records |
+    """
+
+    def __init__(self, setting: Setting, ignore: Collection[str]) -> None:
+        self.setting = setting
+        self.counts: Counter[str] = Counter()
+        # By key, as `Chunk.records` numbers them: every record that has a note, and else the first.
+        self.records: dict[str, list[int]] = {}
+        self._ignore = ignore
+        self._names: dict[str, str] = {}
+
+    def add(self, key: str, record: int, count: int = 1) -> None:
+        """Count this many records, of which `record` is the first."""
+        self.counts[key] += count
+        known = self.records.setdefault(key, [])
+        if key.startswith("noted.") or not known:
+            known.append(record)
+        elif record < known[0]:
+            known[0] = record
+
+    def add_unused(self, field: str, record: int, count: int = 1) -> None:
+        if name := self._name(field):
+            self.add(f"unused.{name}", record, count)
+
+    def add_suspect(self, field: str, kind: str, record: int) -> None:
+        if kind and (name := self._name(field, bounded=False)):
+            self.add(f"suspect.{kind}.{name}", record)
+
+    def _name(self, field: str, bounded: bool = True) -> str:
+        """Empty for a field that the user knows of."""
+        if field not in self._names:
+            if len(self._names) >= _MAX_UNUSED_NAMES * (1 if bounded else 2):
+                return _OTHER_FIELDS
+            name = field[:_MAX_NAME_LENGTH].encode(errors="replace").decode()
+            self._names[field] = "" if is_ignored(field, self._ignore) else name
+        return self._names[field]

@@ -1,0 +1,85 @@
+"""Which unused fields deserve a warning. A warning on every dataset would teach users to ignore it."""
+
+import difflib
+import re
+from dataclasses import dataclass
+from functools import lru_cache
+
+from batchwell_server.sources.roles import ROLES
+
+
+def _words(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+# A name that ends in one of these tells about a thing, and doesn't hold it.
+_ABOUT = _words(
+    "id ids uid uuid idx index key name type count num len length size tokens hash source lang language "
+    "score scores date time timestamp version model width height license category split format rating"
+)
+_WEIGHTS = _words("weight weights loss mask masks masked train trainable training ignore skip")
+_LABELS = _words("label labels kto_tag desirable is_desirable preferred is_preferred correct is_correct")
+_REASONING = _words("reasoning thinking thought thoughts think rationale cot scratchpad")
+_MEDIA = _words("image images img imgs picture pictures photo photos audio audios wav video videos")
+_CONTENT = _words(
+    "context contexts document documents doc docs passage passages input inputs instruction instructions "
+    "history system evidence article background choices options attachment attachments"
+)
+_CONTENT_NAMES = _words(
+    "prompt question query messages conversation conversations response completion content body tools "
+    "functions tool_calls function_call chat_template_kwargs table schema"
+)
+# Inside a message, these hold words too.
+_MESSAGE_CONTENT = _words("text value parts refusal arguments parameters tool_use tool_result role from")
+# They follow from the ids.
+_HARMLESS = _words("attention_mask special_tokens_mask parallel_tool_calls tool_call_id")
+_SPELLINGS = (
+    *(name for role in ROLES.values() for name in role.names if name != "labels"),
+    *("instruction", "question", "conversations", "content", "tool_calls", "function_call", "arguments"),
+    *("reasoning_content", "weight", "chat_template_kwargs", "documents"),
+)
+# Such a field loses nothing if it only repeats words that are read.
+WORDY_KINDS = ("content", "reasoning", "misspelt")
+_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setting:
+    """What is made of a file's records, which decides what would be missed."""
+
+    # Whether they ask something, and are not plain texts or ids.
+    asks: bool = True
+    # Whether there is a loss.
+    trained: bool = True
+    # Whether they are token ids.
+    ids: bool = False
+    # Whether the user picked the one column of a plain text.
+    picked: bool = False
+
+
+@lru_cache(maxsize=4096)
+def suspicion(path: str, setting: Setting) -> str:
+    """What a field looks like, by its name: one of the kinds that the client has a remedy for, or "".
+
+    >>> [suspicion(path, Setting()) for path in ("sampleWeight", "img_path", "mesages", "image_id", "url")]
+    ['weight', 'media', 'misspelt', '', '']
+    """
+    words = [word.lower() for word in _WORD.findall(path.rpartition(".")[2].replace("CoT", "Cot"))]
+    name = "_".join(words)
+    if setting.ids and name in ("labels", "label", "attention_mask", "position_ids", "seq_lengths"):
+        return "weight"
+    if not words or name in _HARMLESS or words[-1] in _ABOUT:
+        return ""
+    if _MEDIA.intersection(words):
+        return "media"
+    if _WEIGHTS.intersection(words):
+        return "weight" if setting.trained else ""
+    if name in _LABELS:
+        return "label" if setting.asks else ""
+    if _REASONING.intersection(words):
+        return "reasoning" if setting.trained and not setting.picked else ""
+    if _CONTENT.intersection(words) or name in _CONTENT_NAMES or ("." in path and name in _MESSAGE_CONTENT):
+        return "" if setting.picked or setting.ids else "content"
+    if name not in _SPELLINGS and difflib.get_close_matches(name, _SPELLINGS, 1, 0.85):
+        return "misspelt"
+    return ""

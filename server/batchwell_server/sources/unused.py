@@ -1,0 +1,86 @@
+"""Which of a chunk's columns have values that nothing read. It works a column at a time, to stay cheap."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from itertools import repeat
+from typing import Any, NamedTuple
+
+from batchwell_server.sources.columns import Column, ways_to
+from batchwell_server.sources.formats.blocks import Record
+from batchwell_server.sources.remarks import has_value
+
+
+class Use(NamedTuple):
+    """A column that was read, under its first spelling with a value: in these records, or else in all."""
+
+    column: Column
+    records: Collection[int] | None = None
+
+
+class Leftover(NamedTuple):
+    name: str
+    # The indices of the records that have a value in it, and the value of every record.
+    indices: Sequence[int]
+    values: list[Any]
+
+
+def find_leftovers(
+    records: Sequence[Record], keys: Collection[Column], uses: Sequence[Use], prefix: str = ""
+) -> Iterator[Leftover]:
+    """
+    >>> records = [{"t": {"en": "a", "de": "b"}, "id": 0}, {"t": {"en": "c"}, "url": ""}]
+    >>> [one[:2] for one in find_leftovers(records, ["t", "id", "url"], [Use("t.en")])]
+    [('id', [0]), ('t.de', [0])]
+    """
+    # By key: the records in which it was read as a whole (None for all), and what was read inside it.
+    whole: dict[Column, set[int] | None] = {}
+    inside: dict[Column, list[Use]] = defaultdict(list)
+    for use in uses:
+        ways = ways_to(use.column, keys)
+        waiting = use.records
+        for key, path in ways:
+            if path:
+                inside[key].append(Use(".".join(path), waiting))
+            elif waiting is None:
+                whole[key] = None
+            elif (read := whole.setdefault(key, set())) is not None:
+                read.update(waiting)
+            if len(ways) > 1 and not path:
+                among = range(len(records)) if waiting is None else waiting
+                waiting = [index for index in among if records[index].get(key) is None]
+
+    for key in sorted(keys, key=str):
+        if (read := whole.get(key, set())) is None:
+            continue
+        values = list(map(dict.get, records, repeat(key)))
+        if read:
+            values = [None if index in read else value for index, value in enumerate(values)]
+        name = f"{prefix}{'(no name)' if key == '' else key}"
+        if key in inside:
+            yield from _find_inside(name, values, inside[key])
+        elif indices := with_values(values):
+            yield Leftover(name, indices, values)
+
+
+def with_values(values: list[Any]) -> Sequence[int]:
+    if all(values) and "[]" not in values and "{}" not in values:
+        return range(len(values))
+    return [index for index, value in enumerate(values) if value is not None and has_value(value)]
+
+
+def _find_inside(name: str, values: list[Any], uses: list[Use]) -> Iterator[Leftover]:
+    """Of a column that was read only in part. The unread items of a list share the name "*"."""
+    items = {part for use in uses for part in [str(use.column).partition(".")[0]] if part.isdecimal()}
+
+    def as_object(value: Any) -> Record:
+        if type(value) is list:
+            others = [item for at, item in enumerate(value) if str(at) not in items and has_value(item)]
+            return {at: value[int(at)] for at in items if int(at) < len(value)} | {"*": others}
+        return {}
+
+    objects = [value if type(value) is dict else as_object(value) for value in values]
+    if not all(objects):
+        plain = [None if type(value) in (dict, list) else value for value in values]
+        if indices := with_values(plain):
+            yield Leftover(name, indices, plain)
+    yield from find_leftovers(objects, set[Column]().union(*objects), uses, f"{name}.")

@@ -1,0 +1,36 @@
+"""Structured values inside a record."""
+
+import json
+from typing import Any
+
+from batchwell_server.sources.faults import Fault, quoted, too_deep
+from batchwell_server.sources.limits import MAX_NESTING
+
+
+def parsed(value: Any, what: str) -> Any:
+    """Tables, and many JSON files too, hold structured values as strings of JSON."""
+    if not isinstance(value, str):
+        return value
+    try:
+        result = json.loads(value, strict=False)
+        if "\\ud" in value or "\\uD" in value:
+            json.dumps(result, ensure_ascii=False).encode()
+    except ValueError:
+        raise Fault(f"{what} is a string that is not valid JSON: {quoted([value])}") from None
+    except RecursionError:
+        raise too_deep() from None
+    return result
+
+
+def listed(value: Any) -> list[Any]:
+    return [] if value is None else list(value) if isinstance(value, list) else [value]
+
+
+def check_depth(value: Any, depth: int = 1) -> None:
+    """What goes on to a template as it is must be shallow enough for it to print."""
+    if isinstance(value, dict | list):
+        if depth > MAX_NESTING:
+            raise too_deep()
+        for item in value.values() if isinstance(value, dict) else value:
+            if type(item) is not str:
+                check_depth(item, depth + 1)
