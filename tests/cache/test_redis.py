@@ -239,7 +239,7 @@ async def test_a_wrong_password_is_logged_once_and_only_slows(levels, caplog):
 async def test_a_table_gives_all_the_values_asked_for_or_none(redis):
     values = [os.urandom(number * 1000) for number in range(100)]
     async with replica(redis.url) as writer, replica(redis.url) as reader:
-        assert await writer.shared.put_table("rows:a", values, ttl=60)
+        assert await writer.shared.put_table("rows:a", [values[:5], values[5:]], ttl=60)
         assert await reader.shared.get_from_table("rows:a", [99, 0, 7]) == [values[99], b"", values[7]]
         assert await reader.shared.get_from_table("rows:a", [7, 100]) is None
         [(client, name)] = stored(redis)
@@ -256,7 +256,7 @@ async def test_a_user_with_the_first_releases_rights_is_told_why_it_shares_no_wi
     with Redis("--user", "batchwell", "on", ">s3cret", *rights) as node:
         async with replica(f"redis://batchwell:s3cret@127.0.0.1:{node.port}") as cache:
             assert cache.shared.takes_table(3) and not await cache.shared.put_table(
-                "rows:a", [b"row"], ttl=60
+                "rows:a", [[b"row"]], ttl=60
             )
             assert not cache.shared.takes_table(3) and await works(cache)
     assert "+hset and +hmget" in caplog.text

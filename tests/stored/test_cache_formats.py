@@ -35,7 +35,7 @@ from tests.support.store import entry_files
 from tests.support.stored import STORED
 
 TOKENS = {1: "2aab373328d8edfb", 2: "95c7ac0ff73c7971"}
-BATCHES = {1: "0d6bd6d6137f35b1", 2: "4c7a0215fc1bec88"}
+BATCHES = {1: "0d6bd6d6137f35b1", 2: "4c7a0215fc1bec88", 3: "5be694c6855a2c21"}
 
 CHATS = [
     {
@@ -100,5 +100,9 @@ def test_a_change_to_windows_or_runs_as_they_are_cached_raises_their_version():
     )
     order = open_order(spec, Listing((File.undivided("a", "a", 99, ""),), 1 << 18), 0, 0, None)
     window = build_window(content, make_task(spec, vocabulary), LAYOUTS["pack"], order, WindowId(0))
-    values = [dump_index(window.index), *dump_rows(window.rows), dump_run(FinishedRun(b"run", b"end", 7, 1))]
+    values = [
+        dump_index(window.index),
+        *next(dump_rows(window.rows)),
+        dump_run(FinishedRun(b"run", b"end", 7, 1)),
+    ]
     assert digest_of(values) == BATCHES.get(BATCHES_VERSION), "raise BATCHES_VERSION"

@@ -5,6 +5,7 @@ import numpy as np
 from batchwell_server.core.examples import Examples
 from batchwell_server.core.tokens import Tokens
 from batchwell_server.layouts.layout import Rows
+from batchwell_server.windows import payload
 from batchwell_server.windows.payload import dump_rows, load_rows, schema_of
 
 
@@ -34,10 +35,14 @@ def plain(rows):
     return rows.sizes.tolist(), parts, examples.records.tolist(), examples.files.tolist(), references
 
 
-def test_any_rows_load_as_they_were_dumped():
+def test_any_rows_load_as_they_were_dumped(monkeypatch):
+    monkeypatch.setattr(payload, "_BYTES_AT_ONCE", 3000)
     rng = np.random.default_rng(0)
     for _ in range(100):
         rows = random_rows(rng)
-        stored, chosen = dump_rows(rows), rng.permutation(len(rows.sizes))[: rng.integers(1, 20)]
+        stored, chosen = (
+            [row for some in dump_rows(rows) for row in some],
+            rng.permutation(len(rows.sizes))[: rng.integers(1, 20)],
+        )
         loaded = load_rows([stored[row] for row in chosen], schema_of(rows.examples))
         assert plain(loaded) == plain(rows.take(chosen))

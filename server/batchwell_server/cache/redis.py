@@ -9,7 +9,7 @@ import asyncio
 import logging
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from redis import RedisCluster
@@ -17,7 +17,7 @@ from redis.exceptions import ResponseError
 
 from batchwell_server.cache.connection import Client, Connection
 from batchwell_server.cache.room import Room
-from batchwell_server.store.framing import unwrap, wrap
+from batchwell_server.store.framing import header, unwrap, wrap
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +28,6 @@ _LEASE_MILLISECONDS = int(LEASE_SECONDS * 1000)
 _LARGEST_VALUE = 32 << 20
 # Redis holds the answers to a pipeline in its own memory until they are read.
 _PIPELINED = 32
-_TABLE_BYTES_PER_COMMAND = 2 << 20
 _SECONDS_WITHOUT_TABLES = 60
 
 
@@ -101,23 +100,23 @@ class RedisCache:
         refused = time.monotonic() < self._no_tables_until
         return self._connection.is_up and not refused and self._room.fits_window(size)
 
-    async def put_table(self, key: str, values: Sequence[bytes], ttl: float) -> bool:
-        """Gives whether all of them were stored."""
+    async def put_table(self, key: str, parts: Iterable[Sequence[bytes]], ttl: float) -> bool:
+        """The values of all parts, numbered through. Gives whether they were stored."""
 
         def put(client: Client, name: str) -> bool | ResponseError:
-            self._room.update(client)
-            self._room.count(size := sum(map(len, values)))
-            step = max(len(values) * _TABLE_BYTES_PER_COMMAND // size, 1)
+            first = 0
             try:
-                for start in range(0, len(values), step):
-                    numbered = enumerate(values[start : start + step], start)
-                    client.hset(name, mapping={at: wrap(f"{name}:{at}", value) for at, value in numbered})
+                for values in parts:
+                    self._room.update(client)
+                    self._room.count(sum(map(len, values)))
+                    _set_fields(client, name, first, values)
                     client.pexpire(name, math.ceil(ttl * 1000))
+                    first += len(values)
             except ResponseError as refusal:
                 return refusal
             return True
 
-        outcome = await self._connection.call(put, _value_name(key)) if values else True
+        outcome = await self._connection.call(put, _value_name(key))
         if isinstance(outcome, ResponseError):
             self._no_tables_until = time.monotonic() + _SECONDS_WITHOUT_TABLES
             await self.delete(key)
@@ -172,6 +171,27 @@ class RedisCache:
 
     async def close(self) -> None:
         await self._connection.close()
+
+
+def _set_fields(client: Client, name: str, first: int, values: Sequence[bytes]) -> None:
+    """HSET of numbered values. The client's own would copy each four times, which took twice as long."""
+
+    def bulk(data: bytes, more: int = 0) -> bytes:
+        return b"$%d\r\n%b" % (len(data) + more, data)
+
+    pieces = [b"*%d\r\n$4\r\nHSET\r\n%b" % (2 + 2 * len(values), bulk(name.encode()))]
+    for number, value in enumerate(values, first):
+        field = b"\r\n%b\r\n%b" % (bulk(b"%d" % number), bulk(header(f"{name}:{number}", value), len(value)))
+        pieces += field, value
+    node: Any = client
+    if isinstance(client, RedisCluster):
+        node = client.get_redis_connection(client.get_node_from_key(name))
+    connection = node.connection_pool.get_connection()
+    try:
+        connection.send_packed_command([b"".join([*pieces, b"\r\n"])])
+        connection.read_response()
+    finally:
+        node.connection_pool.release(connection)
 
 
 def _value_name(key: str) -> str:

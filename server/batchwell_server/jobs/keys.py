@@ -19,7 +19,7 @@ from batchwell_server.tasks.task import Task
 # Of tokenized chunks: how files are read, what tasks encode, and the stored form.
 TOKENS_VERSION = 2
 # Of all that is made from them: orders, windows, runs and surveys.
-BATCHES_VERSION = 2
+BATCHES_VERSION = 3
 
 
 def tokens_key(task: Task[Any]) -> str:

@@ -49,6 +49,10 @@ class Planner:
         self.streams: Counter[int] = Counter()
         self.prefetcher = Prefetcher(planning.windows, planning.background)
 
+    @property
+    def shares_windows(self) -> bool:
+        return len(self.streams) < self._world_size and self._windows.can_share
+
     async def get(self, sources: Sequence[OrderedSource], start: bytes) -> SharedPlan:
         plans, key = self._planning.plans, (sources[0].job.key, self._world_size, start)
         shared = await plans.get(key, lambda: self._plan(sources, start))
@@ -113,7 +117,7 @@ class Planner:
 
     async def _wait_for(self, source: OrderedSource, walk: Walk, rows: int, memory_per_byte: float) -> None:
         while at := walk.missing(rows):
-            if walk.windows and len(self.streams) < self._world_size:
+            if walk.windows and self.shares_windows:
                 self._look_ahead(source, walk, rows, memory_per_byte)  # A step may need many.
             walk.add(await self._windows.index(source, at, self._spread_test()))
 
@@ -123,7 +127,7 @@ class Planner:
             open_window=walk.windows[0] if walk.windows else None,
             rows=rows,
             # About one for each replica, so that all have work.
-            windows=-(-self._world_size // max(len(self.streams), 1)) if self._windows.can_share else 1,
+            windows=-(-self._world_size // max(len(self.streams), 1)) if self.shares_windows else 1,
             memory_bytes=int(memory_per_byte * source.order.window_bytes),
             is_spread=self._spread_test(),
         )

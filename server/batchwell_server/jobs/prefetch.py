@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
-from batchwell_server.cache.cache import pauses
 from batchwell_server.jobs.concurrency import Background
 from batchwell_server.jobs.job import OrderedSource
 from batchwell_server.jobs.windows import IsSpread, Windows
@@ -14,6 +13,8 @@ from batchwell_server.windows.index import WindowIndex
 
 # Of one source. Thousands of ranks would want more for a whole run, but each is lost work if the job stops.
 _MOST_WINDOWS_AHEAD = 16
+# At windows that other replicas are building.
+_SECONDS_BETWEEN_LOOKS = 0.1
 
 
 class Goal(NamedTuple):
@@ -42,7 +43,7 @@ class Prefetcher:
 
     def aim(self, source: OrderedSource, goal: Goal) -> None:
         self._goals[source.key] = goal
-        if source.key not in self._tasks and any(self._lacking(source, goal)):
+        if source.key not in self._tasks and any(self._lacking(source)):
             self._tasks[source.key] = self._background.start(self._pursue(source))
 
     async def wait(self, seconds: float) -> None:
@@ -57,33 +58,33 @@ class Prefetcher:
     async def _pursue(self, source: OrderedSource) -> None:
         # Where memory is short, a window could otherwise be built and evicted for ever.
         got: set[WindowId] = set()
-        waits = pauses()
         try:
             with suppress(Exception):  # The stream meets the error in its turn.
-                while lacking := [
-                    at for at in self._lacking(source, self._goals[source.key]) if at not in got
-                ]:
-                    for at in lacking:
-                        if (
-                            await self._windows.try_index(source, at, self._goals[source.key].is_spread)
-                            is not None
-                        ):
-                            got, waits = {at} | {one for one in got if self._is_ahead(source, one)}, pauses()
-                            break
+                while lacking := [at for at in self._lacking(source) if at not in got]:
+                    if at := await self._get_one(source, lacking):
+                        got = {at, *(earlier for earlier in got if self._is_ahead(source, earlier))}
                     else:
-                        await asyncio.sleep(next(waits))
+                        await asyncio.sleep(_SECONDS_BETWEEN_LOOKS)
         finally:
             del self._tasks[source.key]
+
+    async def _get_one(self, source: OrderedSource, windows: list[WindowId]) -> WindowId | None:
+        """The first that no other replica is at."""
+        for at in windows:
+            if await self._windows.try_index(source, at, self._goals[source.key].is_spread) is not None:
+                return at
+        return None
 
     def _is_ahead(self, source: OrderedSource, at: WindowId) -> bool:
         open_at = self._goals[source.key].open_at
         return (at.epoch, at.group, at.window) >= (open_at.epoch, open_at.group, open_at.window)
 
-    def _lacking(self, source: OrderedSource, goal: Goal) -> Iterator[WindowId]:
+    def _lacking(self, source: OrderedSource) -> Iterator[WindowId]:
         """The windows up to the goal that are not at hand, as far as they can be named yet.
 
         Of an epoch that the stream won't go on into, only the first is wanted, for the next stream.
         """
+        goal = self._goals[source.key]
         if (typical := goal.open_window) is None:
             if self._windows.find(source, goal.open_at) is None:
                 yield goal.open_at

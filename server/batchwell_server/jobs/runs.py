@@ -110,6 +110,8 @@ class Runs:
         makers = await self._windows.rows([(stream.sources[n], index, rows) for n, index, rows in wanted])
         stream.planner.note_served(shared)
         run = await self._threads.run(metrics.timed("batch", _build), plan, stream.rank, makers, stream.job)
+        if stream.planner.shares_windows:
+            return run  # Its tokens have been through Redis once already, and would double the writes.
         await self._store_turns.acquire()
         storing = self._background.start(self._cache.put_batches(key, dump_run(run), _TIME_TO_LIVE))
         storing.add_done_callback(lambda _: self._store_turns.release())

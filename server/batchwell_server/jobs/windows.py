@@ -130,9 +130,8 @@ class Windows:
             # The ranks of a new job come one by one, and by now all may be here.
             if not is_spread():
                 return []
-            rows = await self._in_thread(dump_rows, built.rows)
             self.held.add(replace(built, published=True))
-            stored = await redis.put_table(f"rows:{digest(key)}", rows, _TIME_TO_LIVE)
+            stored = await redis.put_table(f"rows:{digest(key)}", dump_rows(built.rows), _TIME_TO_LIVE)
             return [dump_index(built.index)] if stored else []
 
         names = [f"index:{digest(key)}"]

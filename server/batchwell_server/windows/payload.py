@@ -1,12 +1,11 @@
 """A window's rows as one value each, so that another replica can fetch only those of its own ranks.
 
-A row is a MessagePack list: a table of its examples' origins and lengths, their references, and then its
+A row is a MessagePack list: a table of its examples' origins and lengths, their references, and its
 tokens in each column of each part. Whatever else must travel with an example is one more entry.
 """
 
-from collections.abc import Iterable, Sequence
-from itertools import pairwise
-from typing import Any
+from collections.abc import Iterator, Sequence
+from itertools import chain
 
 import msgspec
 import numpy as np
@@ -17,6 +16,8 @@ from batchwell_server.core.tokens import Tokens
 from batchwell_server.layouts.layout import Rows
 
 _TABLE_TYPE = np.dtype("<i8")
+_BYTES_AT_ONCE = 512 << 10
+_decoder = msgspec.msgpack.Decoder(tuple[memoryview, list[str], list[list[memoryview]]])
 
 
 class Schema(msgspec.Struct, frozen=True, array_like=True):
@@ -32,47 +33,63 @@ def schema_of(examples: Examples) -> Schema:
     return Schema(parts, examples.references is not None)
 
 
-def dump_rows(rows: Rows) -> list[bytes]:
+def dump_rows(rows: Rows) -> Iterator[list[bytes]]:
+    """A few at a time, so that they are still in the processor's cache when they are sent."""
+    count = len(rows.sizes)
+    step = max(count * _BYTES_AT_ONCE // rows.examples.nbytes, 1)
+    return (_dump(rows.take(np.arange(start, min(start + step, count)))) for start in range(0, count, step))
+
+
+def _dump(rows: Rows) -> list[bytes]:
     examples = rows.examples
-    if not len(examples):
-        return []
     assert examples.files is not None
     table = np.stack([examples.files, examples.records, *(part.lengths for part in examples.parts)], axis=1)
-    entries: list[Iterable[Any]] = [_split(table.astype(_TABLE_TYPE).ravel(), rows.sizes * table.shape[1])]
+    tables, each_row = table.astype(_TABLE_TYPE), _slices(rows.starts, rows.sizes)
     references = [] if examples.references is None else examples.references.tolist()
-    entries.append(references[start:stop] for start, stop in pairwise([0, *rows.sizes.cumsum().tolist()]))
-    for part in examples.parts:
-        lengths = sum_each(part.lengths, rows.sizes)
-        entries += (_split(part.flat(name), lengths) for name in part.columns)
-    return list(map(msgspec.msgpack.encode, zip(*entries, strict=True)))
+    columns = [_pieces(part, name, rows.sizes, each_row) for part in examples.parts for name in part.columns]
+    stored = zip(
+        (tables[row].data for row in each_row),
+        map(references.__getitem__, each_row),
+        zip(*columns, strict=True),
+        strict=True,
+    )
+    return list(map(msgspec.msgpack.encode, stored))
 
 
 def load_rows(stored: Sequence[bytes | memoryview], schema: Schema) -> Rows:
     """At least one row, in the order given."""
-    tables, references, *columns = zip(*map(msgspec.msgpack.decode, stored), strict=True)
+    tables, references, row_columns = zip(*map(_decoder.decode, stored), strict=True)
     width = 2 + len(schema.parts)
     sizes = np.fromiter(map(len, tables), np.int64) // (width * _TABLE_TYPE.itemsize)
     files, records, *lengths = np.frombuffer(b"".join(tables), _TABLE_TYPE).reshape(-1, width).T
-    pieces, parts = iter(columns), []
+    columns, parts = zip(*row_columns, strict=True), []
     for part_lengths, types in zip(lengths, schema.parts, strict=True):
         row_lengths = sum_each(part_lengths, sizes)
-        joined = {name: _join(next(pieces), dtype, row_lengths) for name, dtype in types.items()}
+        joined = {name: _join(next(columns), dtype, row_lengths) for name, dtype in types.items()}
         parts.append(Tokens.of(part_lengths, **joined))
-    texts = np.array([text for row in references for text in row], object) if schema.has_references else None
+    texts = np.array(list(chain(*references)), object) if schema.has_references else None
     return Rows(Examples(tuple(parts), records, files, texts), sizes)
 
 
-def _split(values: Array, lengths: Ints) -> list[memoryview]:
-    """The bytes of each row's values. Bools take a bit each, and a row's begin with a whole byte."""
-    borders = pairwise([0, *lengths.cumsum().tolist()])
-    if values.dtype == bool:
-        return [np.packbits(values[start:stop]).data for start, stop in borders]
-    view = np.ascontiguousarray(values).data
-    return [view[start:stop] for start, stop in borders]
+def _slices(starts: Ints, lengths: Ints) -> list[slice]:
+    return list(map(slice, starts.tolist(), (starts + lengths).tolist()))
 
 
-def _join(pieces: Sequence[bytes], dtype: str, lengths: Ints) -> Array:
+def _pieces(part: Tokens, name: str, sizes: Ints, each_row: list[slice]) -> list[list[memoryview]]:
+    """Each row's values in one column: a view for each example, as copying is most of what this all costs."""
+    if part.columns[name].dtype == bool:
+        flags, lengths = part.flat(name), sum_each(part.lengths, sizes)
+        return [[np.packbits(flags[row]).data] for row in _slices(starts_of(lengths), lengths)]
+    column = np.ascontiguousarray(part.columns[name]).data
+    views = list(map(column.__getitem__, _slices(part.starts, part.lengths)))
+    return list(map(views.__getitem__, each_row))
+
+
+def _join(pieces: Sequence[list[memoryview]], dtype: str, lengths: Ints) -> Array:
+    joined = b"".join(chain.from_iterable(pieces))
     if np.dtype(dtype) != bool:
-        return np.frombuffer(b"".join(pieces), dtype)
-    unpacked = np.unpackbits(np.frombuffer(b"".join(pieces), np.uint8)).view(bool)
-    return gather(unpacked, 8 * starts_of(-(-lengths // 8)), lengths)
+        return np.frombuffer(joined, dtype)
+    # A bit for each, and a row's bits begin with a whole byte.
+    return gather(
+        np.unpackbits(np.frombuffer(joined, np.uint8)).view(bool), 8 * starts_of(-(-lengths // 8)), lengths
+    )
