@@ -1,6 +1,7 @@
 """Which template a conversation gets, as the options and the tokenizer have it."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
@@ -36,9 +37,9 @@ class TemplateChoice:
         """The keys of `template_args` that no template of this choice reads."""
         unread = self._arguments
         for name in self._jinja:
-            if unread:
-                template = self._template(name, {})
-                unread = [key for key in unread if not template.reads(key)]
+            # A template that is broken says so when a record needs it.
+            with suppress(SpecError):
+                unread = [key for key in unread if not self._template(name, {}).reads(key)]
         return unread
 
     def template(self, tools: Tools = None, arguments: Arguments = None) -> ChatTemplate:

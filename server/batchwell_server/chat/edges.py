@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from functools import cached_property
 
 from batchwell_server.chat.messages import Rejected
 from batchwell_server.chat.placeholders import constants_of
@@ -56,12 +57,21 @@ class Edges:
         """Some templates print a reply's calls and its words as two turns, the second even if it is empty."""
         if self.tagged or not (self.eos and self.headers):
             return spans
-        headers = "|".join(map(re.escape, self.headers))
-        second_turn = re.compile(rf"(?<={re.escape(self.eos)})\s*(?:{headers})(?:\s*{re.escape(self.eos)})?")
-        return without(spans, [found.span() for span in spans for found in second_turn.finditer(text, *span)])
+        if not any(self.eos in text[start : stop - 1] for start, stop in spans):
+            return spans
+        return without(
+            spans, [found.span() for span in spans for found in self._second_turn.finditer(text, *span)]
+        )
+
+    @cached_property
+    def _second_turn(self) -> re.Pattern[str]:
+        eos, headers = re.escape(self.eos), "|".join(map(re.escape, self.headers))
+        return re.compile(rf"(?<={eos})\s*(?:{headers})(?:\s*{eos})?")
 
     def stops(self, trace: Trace, end: int, is_last: bool) -> bool:
         """Whether a reply that ends here, and that may be the last message, has a token to stop on."""
+        if self.last_stop and trace.text.endswith(self.last_stop, 0, end):
+            return True
         words = trace.text[max(end - _LONGEST_STOP, 0) : end].rstrip()
         if self.eos and words.endswith(self.eos):
             return True

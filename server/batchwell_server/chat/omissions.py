@@ -1,6 +1,7 @@
 """What a template leaves out of a conversation, beyond the messages and calls that `checks` insists on."""
 
 from collections.abc import Iterator, Mapping
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from batchwell_server.chat.checks import is_printed
@@ -37,7 +38,12 @@ def omitted_of_message(
         elif key in REASONING_FIELDS and type(value) is str:
             yield from omitted_reasoning(template, text, value, f".{key}")
         elif has_value(value) and not _is_used(template, text, key, value):
-            yield Omission(f".{key}")
+            yield _omitted_key(key)
+
+
+@lru_cache(maxsize=256)
+def _omitted_key(key: str) -> Omission:
+    return Omission(f".{key}")
 
 
 def omitted_reasoning(

@@ -2,10 +2,16 @@
 
 from typing import Any
 
+import msgspec
+
 from batchwell_server.chat.messages import Message, Rejected
 from batchwell_server.chat.spans import Span
 from batchwell_server.tokenizer.engine import any_of
 from batchwell_server.tokenizer.vocabulary import Vocabulary
+
+
+def _encode(value: Any) -> str:
+    return msgspec.json.encode(value).decode()
 
 
 class Quotes:
@@ -13,12 +19,15 @@ class Quotes:
         added = vocabulary.added_ids.items()
         special = [token for token, number in added if number in vocabulary.special_ids and token.strip()]
         self._special = any_of(special)
+        self._in_json = any_of(_encode(token)[1:-1] for token in special)
 
     def occur_in(self, messages: list[Message], others: Any) -> bool:
         """`others` is whatever else the template gets of the record."""
         for message in messages:
-            if self._special.search(message["content"]) or (
-                len(message) > 2 and self._occur_in_value(message)
+            if (
+                self._occur_in_value(message)
+                if len(message) > 2
+                else self._special.search(message["content"])
             ):
                 return True
         return others is not None and self._occur_in_value(others)
@@ -41,11 +50,19 @@ class Quotes:
 
     def _occur_in_value(self, value: Any) -> bool:
         """Whether a string, or any in these lists and dicts, quotes one."""
+        try:
+            # One search of all of it rules out nearly every value.
+            is_possible = self._in_json.search(_encode(value)) is not None
+        except (TypeError, ValueError, OverflowError):
+            is_possible = True
+        return is_possible and self._occur_inside(value)
+
+    def _occur_inside(self, value: Any) -> bool:
         if isinstance(value, str):
             return self._special.search(value) is not None
         if isinstance(value, dict):
-            return self._occur_in_value([*value, *value.values()])
-        return isinstance(value, list) and any(map(self._occur_in_value, value))
+            return self._occur_inside([*value, *value.values()])
+        return isinstance(value, list) and any(map(self._occur_inside, value))
 
     def blot(self, value: Any) -> Any:
         if isinstance(value, str):

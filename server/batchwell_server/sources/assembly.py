@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from itertools import compress
 from typing import Any, cast
 
@@ -34,6 +35,8 @@ from batchwell_server.sources.unused import Use, find_leftovers, with_values
 
 # How datasets mark the place of a picture or a sound in the text.
 _MEDIA_MARK = re.compile(r"<(image|img|video|audio)[ _]?\d*>", re.IGNORECASE)
+# Of a chunk's records, so many show whether a column only repeats others.
+_COMPARED_RECORDS = 32
 _STEERING = ("weight", "label")
 
 
@@ -43,7 +46,7 @@ class FileShape:
 
     fields: tuple[Field, ...] = ()
     extras: tuple[Extra, ...] = ()
-    setting: Setting = Setting()  # noqa: RUF009 (it is frozen)
+    setting: Setting = Setting()  # noqa: RUF009 (it is a tuple)
     # Why the first release could not read the file like this, if it couldn't.
     corrected: str = ""
     # Of the columns that are not read, those which in the first records only repeat what is.
@@ -54,6 +57,12 @@ def assemble(block: Block, shape: FileShape, reading: Reading) -> Chunk:
     return _Assembly(block.parse(), shape, reading).chunk(block)
 
 
+@lru_cache(maxsize=1024)
+def _present(columns: tuple[Column, ...], keys: frozenset[Column]) -> list[Column]:
+    """A file's chunks mostly have the same keys."""
+    return [column for column in columns if ways_to(column, keys)]
+
+
 class _Assembly:
     def __init__(self, parsed: Parsed, shape: FileShape, reading: Reading) -> None:
         self._parsed, self._shape, self._reading = parsed, shape, reading
@@ -61,7 +70,7 @@ class _Assembly:
         if Fault in set(map(type, self._records)):
             self._faults = {at: one for at, one in enumerate(parsed.records) if isinstance(one, Fault)}
             self._records = [{} if isinstance(one, Fault) else one for one in parsed.records]
-        self._keys = set[Column]().union(*self._records)
+        self._keys = frozenset[Column]().union(*self._records)
         if reading.ignore:
             remove_ignored(self._records, self._keys, reading.ignore)
         self._columns: dict[str, list[Any]] = {}
@@ -126,9 +135,9 @@ class _Assembly:
             for columns in (field.context, field.history, ROLES[field.role].mask):
                 self._use_first(columns, present)
 
-    def _use_first(self, columns: Sequence[Column], among: list[int] | None) -> None:
+    def _use_first(self, columns: tuple[Column, ...], among: list[int] | None) -> None:
         """As `pick` reads them."""
-        found = [column for column in columns if ways_to(column, self._keys)]
+        found = _present(columns, self._keys)
         for column in found:
             self._uses.append(Use(column, among))
             if column != found[-1]:
@@ -193,7 +202,7 @@ class _Assembly:
 
     def _values_of(self, extra: Extra) -> list[tuple[Column, list[Any], Sequence[int]]]:
         """Each of its columns that is there, with its values and the records that have one."""
-        present = (column for column in extra.columns if ways_to(column, self._keys))
+        present = _present(extra.columns, self._keys)
         picked = ((column, pick(self._records, self._keys, [column])) for column in present)
         return [(column, values, with_values(values)) for column, values in picked]
 
@@ -229,18 +238,23 @@ class _Assembly:
         # A table's column that is passed by its number has its name too.
         names, numbers = self._parsed.unread, [one for one in self._keys if isinstance(one, int)]
         uses = self._uses + [Use(names[at]) for at in numbers if at < len(names)]
+        records: list[int] = chunk.records.tolist()
         for name, indices, values in find_leftovers(self._records, self._keys, uses):
             if indices := kept(indices):
                 kind = suspicion(name, self._shape.setting)
                 suspect = self._first_with_news(indices, values, kind) if kind else None
                 if suspect is not None:
-                    self._findings.add_suspect(name, kind, int(chunk.records[suspect]))
-                self._findings.add_unused(name, int(chunk.records[indices[0]]), len(indices))
+                    self._findings.add_suspect(name, records[suspect], kind)
+                self._findings.add_unused(name, records[indices[0]], len(indices))
         for name, filled in self._parsed.filled.items():
-            if indices := kept(range(len(filled)) if filled.all() else np.flatnonzero(filled).tolist()):
-                first = int(chunk.records[indices[0]])
+            if indices := kept(
+                range(len(filled))
+                if np.count_nonzero(filled) == len(filled)
+                else np.flatnonzero(filled).tolist()
+            ):
+                first = records[indices[0]]
                 if name not in self._shape.repeating:
-                    self._findings.add_suspect(name, suspicion(name, self._shape.setting), first)
+                    self._findings.add_suspect(name, first)
                 self._findings.add_unused(name, first, len(indices))
 
     def _first_with_news(self, indices: Sequence[int], values: list[Any], kind: str) -> int | None:
@@ -248,4 +262,7 @@ class _Assembly:
         if kind not in WORDY_KINDS:
             return indices[0]
         columns = self._columns.values()
-        return next((at for at in indices if not repeats(values[at], [one[at] for one in columns])), None)
+        for index in indices[:_COMPARED_RECORDS]:
+            if not repeats(values[index], [column[index] for column in columns]):
+                return index
+        return None

@@ -9,7 +9,6 @@ from batchwell.errors import DataError
 from batchwell_server.core.arrays import Ints
 from batchwell_server.sources.extents import ChunkSizes
 from batchwell_server.sources.findings import Findings
-from batchwell_server.sources.suspects import suspicion
 
 
 @dataclass(frozen=True)
@@ -91,9 +90,7 @@ class Chunk:
     def leave_unused(self, index: int, field: str, kind: str | None = None) -> None:
         """Count a field of the record that is not in its example. Without a `kind`, the name tells it."""
         record = int(self.records[index])
-        self.findings.add_suspect(
-            field, suspicion(field, self.findings.setting) if kind is None else kind, record
-        )
+        self.findings.add_suspect(field, record, kind)
         self.findings.add_unused(field, record)
 
     def reject(self, index: int, reason: str, cause: str) -> None:

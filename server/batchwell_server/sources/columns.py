@@ -176,9 +176,7 @@ def repeats(value: Any, read: Collection[Any], depth: int = 0) -> bool:
             if type(one) is str and words in one:
                 return True
             for item in one if type(one) is list else ():
-                if isinstance(item, dict) and any(
-                    words in text for text in item.values() if type(text) is str
-                ):
+                if isinstance(item, dict) and type(text := item.get("content")) is str and words in text:
                     return True
         return not words
     if isinstance(value, dict):

@@ -64,10 +64,10 @@ def reason_to_skip(role: str, value: Any) -> str | None:
     if role == "label":
         # A label of 0 or 1 may as well be the number of a class.
         return {"false": "undesirable", "true": ""}.get(
-            value.lower() if type(value) is str else repr(value).lower()
+            value.strip().lower() if type(value) is str else repr(value).lower()
         )
     if isinstance(value, str):
-        value = {"0": 0, "0.0": 0, "1": 1, "1.0": 1}.get(value)
+        value = {"0": 0, "0.0": 0, "1": 1, "1.0": 1}.get(value.strip())
     return "zero_weight" if value == 0 else "" if value == 1 else None
 
 

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Collection
 
 from batchwell_server.sources.ignoring import is_ignored
-from batchwell_server.sources.suspects import Setting
+from batchwell_server.sources.suspects import Setting, suspicion
 
 # Data with a key of its own in every record must not make counters without end.
 _MAX_UNUSED_NAMES = 100
@@ -26,7 +26,7 @@ class Findings:
     """
 
     def __init__(self, setting: Setting, ignore: Collection[str]) -> None:
-        self.setting = setting
+        self._setting = setting
         self.counts: Counter[str] = Counter()
         # By key, as `Chunk.records` numbers them: every record that has a note, and else the first.
         self.records: dict[str, list[int]] = {}
@@ -35,9 +35,11 @@ class Findings:
 
     def add(self, key: str, record: int, count: int = 1) -> None:
         """Count this many records, of which `record` is the first."""
+        if (known := self.records.get(key)) is None:
+            self.counts[key], self.records[key] = count, [record]
+            return
         self.counts[key] += count
-        known = self.records.setdefault(key, [])
-        if key.startswith("noted.") or not known:
+        if key.startswith("noted."):
             known.append(record)
         elif record < known[0]:
             known[0] = record
@@ -46,7 +48,9 @@ class Findings:
         if name := self._name(field):
             self.add(f"unused.{name}", record, count)
 
-    def add_suspect(self, field: str, kind: str, record: int) -> None:
+    def add_suspect(self, field: str, record: int, kind: str | None = None) -> None:
+        """Without a `kind`, the field's name tells it. "" is no suspicion."""
+        kind = suspicion(field, self._setting) if kind is None else kind
         if kind and (name := self._name(field, bounded=False)):
             self.add(f"suspect.{kind}.{name}", record)
 
@@ -55,6 +59,7 @@ class Findings:
         if field not in self._names:
             if len(self._names) >= _MAX_UNUSED_NAMES * (1 if bounded else 2):
                 return _OTHER_FIELDS
-            name = field[:_MAX_NAME_LENGTH].encode(errors="replace").decode()
-            self._names[field] = "" if is_ignored(field, self._ignore) else name
+            name = field[:_MAX_NAME_LENGTH]
+            name = name if name.isascii() else name.encode(errors="replace").decode()
+            self._names[field] = "" if self._ignore and is_ignored(field, self._ignore) else name
         return self._names[field]

@@ -12,7 +12,14 @@ from batchwell_server.sources.parts import MEDIA_KEYS, REASONING_FIELDS, is_part
 from batchwell_server.sources.remarks import Remarks, has_value, remark_others
 from batchwell_server.sources.tools import read_call
 from batchwell_server.sources.values import check_depth, listed, parsed
-from batchwell_server.sources.weights import UNTRAINED, Untrained, set_untrained, stated_weights, untrained_of
+from batchwell_server.sources.weights import (
+    UNTRAINED,
+    WEIGHT_KEYS,
+    Untrained,
+    set_untrained,
+    stated_weights,
+    untrained_of,
+)
 
 Message = dict[str, Any]
 
@@ -25,6 +32,9 @@ _SPEAKERS = {
 }
 _CALLERS = ("function_call", "tool_call")
 _KEYS = {"role": "role", "from": "role", "content": "content", "value": "content"}
+# Most messages have none of these, and take a shorter way.
+_STRUCTURAL_KEYS = frozenset((*MEDIA_KEYS, "tool_calls", "function_call", UNTRAINED))
+_OTHER_WEIGHT_KEYS = frozenset(WEIGHT_KEYS) - {"weight"}
 
 
 class MovedMessage(dict[str, Any]):
@@ -77,8 +87,12 @@ def _read_message(given: Any, remarks: Remarks) -> tuple[Message, bool]:
     role = _read_role(role)
     content = others.pop("content", None)
     is_call = role in _CALLERS
-    if isinstance(content, str) and not (others or is_call):
-        return {"role": role, "content": content}, False
+    if isinstance(content, str) and not is_call and _STRUCTURAL_KEYS.isdisjoint(others):
+        message = {"role": role, "content": content, **others}
+        if others:
+            check_depth(others)
+            _read_weight(message, remarks)
+        return message, False
 
     if media := [key for key in MEDIA_KEYS if others.get(key)]:
         raise not_text(media[0])
@@ -92,7 +106,10 @@ def _read_message(given: Any, remarks: Remarks) -> tuple[Message, bool]:
         calls = [(_content_path(given), call) for call in listed(parsed(content, "has a function call that"))]
         role, content = "assistant", None
     if content is None and not calls and not any(map(others.get, REASONING_FIELDS)):
-        raise Fault(f'has no "content" (its keys: {quoted(given)})')
+        nulls = [key for key in given if given[key] is None]
+        raise Fault(
+            f'has no "content" (its keys: {quoted(given)}{f"; null: {quoted(nulls)}" if nulls else ""})'
+        )
     read_calls = [read_call(call, path, remarks) for path, call in calls]
     message = {"role": role, "content": content or "", **others}
     if calls:
@@ -140,7 +157,7 @@ def _take_calls(keys: Message) -> list[tuple[str, Any]]:
 def _read_weight(message: Message, remarks: Remarks) -> None:
     if message.get("weight", 1) not in (0, 1):
         raise Fault(f"has the weight {message['weight']!r:.20}, not 0 or 1")
-    if not (weights := stated_weights(message)):
+    if _OTHER_WEIGHT_KEYS.isdisjoint(message) or not (weights := stated_weights(message)):
         return
     weight = weights.get("weight", min(weights.values()))
     remarks += [f"unused..{key}" for key in weights if weights[key] != weight]

@@ -9,7 +9,7 @@ Remarks = list[str]
 
 def has_value(value: Any) -> bool:
     """0 and False are values. So that a table reads like JSON, "[]" is none."""
-    return value not in (None, "", [], {}, "[]", "{}")
+    return value not in ("[]", "{}") if value else value == 0
 
 
 def remark_others(given: Mapping[str, Any], used: Collection[str], path: str, remarks: Remarks) -> None:

@@ -2,8 +2,8 @@
 
 import difflib
 import re
-from dataclasses import dataclass
 from functools import lru_cache
+from typing import NamedTuple
 
 from batchwell_server.sources.roles import ROLES
 
@@ -43,8 +43,7 @@ WORDY_KINDS = ("content", "reasoning", "misspelt")
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 
 
-@dataclass(frozen=True, kw_only=True)
-class Setting:
+class Setting(NamedTuple):
     """What is made of a file's records, which decides what would be missed."""
 
     # Whether they ask something, and are not plain texts or ids.

@@ -63,7 +63,8 @@ def find_leftovers(
 
 
 def with_values(values: list[Any]) -> Sequence[int]:
-    if all(values) and "[]" not in values and "{}" not in values:
+    # A column that holds JSON as text may have "[]" for nothing.
+    if values and all(values) and not (type(values[0]) is str and values[0][0] in "[{"):
         return range(len(values))
     return [index for index, value in enumerate(values) if value is not None and has_value(value)]
 

@@ -1,6 +1,8 @@
 """What `sft` and `preference` share: a record's context, and the account of what its text lacks."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from functools import cache
 from itertools import chain
 from typing import Any
 
@@ -10,6 +12,7 @@ from batchwell_server.chat import omissions
 from batchwell_server.chat.chat import Chat, Rendered
 from batchwell_server.chat.checks import is_printed
 from batchwell_server.chat.omissions import Omission
+from batchwell_server.chat.template import ChatTemplate
 from batchwell_server.sources.chunk import Chunk
 from batchwell_server.sources.columns import as_messages
 from batchwell_server.sources.messages import MovedMessage
@@ -40,95 +43,110 @@ class Account:
 
     def __init__(self, chunk: Chunk, chat: Chat) -> None:
         self._chunk, self._chat = chunk, chat
-        # Most chunks hold nothing but roles and words, which every rendering checks.
-        self._turns = [role for role in _TURN_ROLES if _has_other_keys(chunk.columns.get(role, ()))]
-        self._others = [
-            role for role in (*CONTEXT_ROLES, *TEMPLATE_ROLES, "reasoning") if role in chunk.columns
-        ]
-        self._trained = True
+        # By column and omission, and by note: the indices of the records.
+        self._omitted: dict[tuple[str, Omission], set[int]] = defaultdict(set)
+        self._noted: dict[str, set[int]] = defaultdict(set)
         self._of_tools: dict[bytes, list[Omission]] = {}
 
     def add(self, rendered: dict[int, Rendered], tokenizer: Tokenizer) -> None:
         """By the index of its record. Where a record has several texts, pass them joined."""
-        self._add_all(rendered)
         if rendered and self._chat.has_corrected_spans:
             self._chunk.counts["corrected.spans"] += 1
         if rendered and self._chat.stops_in_pieces(tokenizer):
-            for index in rendered:
-                self._chunk.count(index, "noted.stop_in_pieces")
+            self._noted["stop_in_pieces"].update(rendered)
+        self._find(rendered)
+        self._count()
 
     def add_prompts(self, rendered: dict[int, Rendered], references: dict[int, str]) -> None:
         """What stands in a reference is used. Prompts have no loss, so no weight or reasoning is missed."""
-        self._trained = False
-        self._add_all(
-            {
-                index: Rendered(f"{one.text}\0{references[index]}", [], [], one.notes)
-                for index, one in rendered.items()
-            }
+        self._find(
+            {at: Rendered(f"{one.text}\0{references[at]}", [], [], one.notes) for at, one in rendered.items()}
         )
+        for column, omission in list(self._omitted):
+            if omission.kind == "weight" or omission.note == "reasoning_unprinted":
+                indices = self._omitted.pop((column, omission))
+                self._omitted[column, Omission(omission.path, "")] |= indices
+        self._count()
 
-    def _add_all(self, rendered: dict[int, Rendered]) -> None:
-        chunk = self._chunk
-        is_plain = self._chat.joins or not (self._turns or self._others)
-        for index in (
-            [index for index, one in rendered.items() if one.notes] if is_plain else sorted(rendered)
-        ):
-            self._add(
-                index, rendered[index], () if is_plain else self._omissions(index, rendered[index].text)
-            )
-        for name in self._chat.unread_arguments() if rendered else ():
-            field, first = f"template_args.{name}", int(chunk.records[min(rendered)])
-            chunk.findings.add_suspect(field, "argument", first)
-            chunk.findings.add_unused(field, first, len(rendered))
+    def _find(self, rendered: dict[int, Rendered]) -> None:
+        for index in [index for index, one in rendered.items() if one.notes]:
+            for note in rendered[index].notes:
+                self._noted[note].add(index)
+        if self._chat.joins or not rendered:
+            return
+        for name in self._chat.unread_arguments():
+            self._omitted["template_args", Omission(f".{name}", "argument")].update(rendered)
+        columns = self._chunk.columns
+        # Most chunks hold nothing but roles and words, which every rendering checks.
+        roles = [role for role in _TURN_ROLES if _has_other_keys(columns.get(role, ()))]
+        roles += [role for role in (*CONTEXT_ROLES, *TEMPLATE_ROLES, "reasoning") if role in columns]
+        if not roles:
+            return
+        _, tools, arguments = contexts_of(self._chunk)
+        usual = cache(self._chat.template)
+        templates = {
+            index: self._chat.template(tools[index], arguments[index])
+            if tools[index] or arguments[index]
+            else usual()
+            for index in rendered
+        }
+        for role in roles:
+            (self._find_in_turns if role in _TURN_ROLES else self._find_in_context)(role, rendered, templates)
 
-    def _add(self, index: int, rendered: Rendered, found: Iterable[tuple[str, Omission]]) -> None:
-        chunk, notes = self._chunk, dict.fromkeys(rendered.notes)
-        kinds: dict[str, str | None] = {}
-        for column, (path, kind, note) in found:
-            field = column + path
-            if kinds.get(field, "") == "":
-                kinds[field] = kind
-            if note:
-                notes[note] = None
-        for field, kind in kinds.items():
-            chunk.leave_unused(index, field, kind)
-        for note in notes:
-            chunk.count(index, note if "." in note else f"noted.{note}")
+    def _find_in_turns(
+        self, role: str, rendered: dict[int, Rendered], templates: dict[int, ChatTemplate]
+    ) -> None:
+        values, name, trains_all = self._chunk.columns[role], self._chunk.names[role], self._chat.trains_all
+        for index, template in templates.items():
+            for message in values[index] if type(values[index]) is list else ():
+                if len(message) > 2:
+                    column = message.column if type(message) is MovedMessage else name
+                    for one in omissions.omitted_of_message(
+                        template, rendered[index].text, message, trains_all
+                    ):
+                        self._omitted[column, one].add(index)
 
-    def _omissions(self, index: int, text: str) -> Iterable[tuple[str, Omission]]:
-        """Each with its column."""
-        columns, names, chat = self._chunk.columns, self._chunk.names, self._chat
-        values = {role: value for role in self._others if (value := columns[role][index])}
-        template = chat.template(values.get("tools"), values.get("template_args"))
-        for role in self._turns:
-            turns = columns[role][index]
-            for message in [one for one in turns if len(one) > 2] if isinstance(turns, list) else ():
-                column = message.column if isinstance(message, MovedMessage) else names[role]
-                for one in omissions.omitted_of_message(template, text, message, chat.trains_all):
-                    yield (
-                        column,
-                        one if self._trained or one.kind in (None, "content") else Omission(one.path, ""),
-                    )
-        for role, value in values.items():
-            found: Iterable[Omission] = ()
-            if role == "system" and not is_printed(value, text):
-                found = [Omission("", "content")]  # The conversation has a system message of its own.
+    def _find_in_context(
+        self, role: str, rendered: dict[int, Rendered], templates: dict[int, ChatTemplate]
+    ) -> None:
+        values, name = self._chunk.columns[role], self._chunk.names[role]
+        for index, template in templates.items():
+            if not (value := values[index]):
+                continue
+            text = rendered[index].text
+            found: Iterable[Omission]
+            if role == "system":  # The conversation may have a system message of its own.
+                found = () if is_printed(value, text) else [Omission("", "content")]
             elif role == "tools":
-                found = chain.from_iterable(self._omitted_of_tool(text, tool) for tool in value)
+                found = chain.from_iterable(self._omitted_of_tool(template, text, tool) for tool in value)
             elif role == "reasoning":
                 found = omissions.omitted_reasoning(template, text, value)
             elif role == "documents":
                 found = omissions.omitted_of_documents(template, text, value)
-            elif role == "template_args":
+            else:
                 found = omissions.omitted_arguments(template, text, value)
             for one in found:
-                yield names[role], one
+                self._omitted[name, one].add(index)
 
-    def _omitted_of_tool(self, text: str, tool: dict[str, Any]) -> list[Omission]:
+    def _count(self) -> None:
+        findings, records = self._chunk.findings, self._chunk.records
+        by_field: dict[str, set[int]] = defaultdict(set)
+        for (column, (path, kind, note)), indices in self._omitted.items():
+            by_field[column + path] |= indices
+            findings.add_suspect(column + path, int(records[min(indices)]), kind)
+            if note:
+                self._noted[note] |= indices
+        for field, indices in by_field.items():
+            findings.add_unused(field, int(records[min(indices)]), len(indices))
+        for note, indices in self._noted.items():
+            for record in records[sorted(indices)].tolist():
+                findings.add(note if "." in note else f"noted.{note}", record)
+
+    def _omitted_of_tool(self, template: ChatTemplate, text: str, tool: dict[str, Any]) -> list[Omission]:
         """The records of a chunk mostly share their tools, which a template prints alike each time."""
         key = msgspec.json.encode(tool, enc_hook=str)
         if key not in self._of_tools:
-            self._of_tools[key] = omissions.omitted_of_tool(self._chat.template([tool]), text, tool)
+            self._of_tools[key] = omissions.omitted_of_tool(template, text, tool)
         return self._of_tools[key]
 
 

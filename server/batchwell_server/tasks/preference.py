@@ -1,6 +1,7 @@
 """`preference`: a chosen and a rejected answer to one prompt, as TRL's DPO trainer tokenizes them."""
 
 from dataclasses import replace
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from batchwell.v1.run_pb2 import Tensor
 from batchwell_server.chat.chat import Chat, Rendered, Turns
 from batchwell_server.chat.checks import is_printed
 from batchwell_server.chat.messages import Arguments, Rejected, Tools
+from batchwell_server.chat.spans import Span
 from batchwell_server.core.arrays import Bools, Ints, restart_positions, starts_of
 from batchwell_server.core.counts import Counts
 from batchwell_server.core.examples import Examples
@@ -70,18 +72,24 @@ class Preference(Task[PreferenceOptions]):
     def encode(self, chunk: Chunk, tokenizer: Tokenizer) -> Examples:
         columns = [chunk.columns.get(role, [None] * len(chunk)) for role in ("prompt", "chosen", "rejected")]
         kept, plain = [], []
-        rendered: list[Rendered] = []
+        texts: list[str] = []
+        # By record, its two chats as one. By index in `texts`, the spans of those with a weight of 0.
         chats: dict[int, Rendered] = {}
-        for index, (prompt, chosen, rejected, *context) in enumerate(
-            zip(*columns, *contexts_of(chunk), strict=True)
-        ):
-            strings = not any(isinstance(turns, list) for turns in (prompt, chosen, rejected))
+        weighted: dict[int, list[Span]] = {}
+        records = zip(*columns, *contexts_of(chunk), strict=True)
+        for index, (prompt, chosen, rejected, system, tools, arguments) in enumerate(records):
+            strings = list not in (type(prompt), type(chosen), type(rejected))
             try:
                 if joined := strings and not self.wraps_strings:
-                    rendered += self._join(prompt, chosen, rejected, any(context[:2]))
-                    self._account_for_strings(chunk, index, chosen, rejected)
+                    texts += self._join(prompt, chosen, rejected, bool(system or tools))
+                    if not (chosen.strip() and rejected.strip()):
+                        chunk.count(index, "noted.empty_reply")
                 else:
-                    rendered += (three := self._render(prompt, chosen, rejected, *context))
+                    three = self._render(prompt, chosen, rejected, system, tools, arguments)
+                    for one in three:
+                        if one is not three[0] and one.spans != [(0, len(one.text))]:
+                            weighted[len(texts)] = one.spans
+                        texts.append(one.text)
                     text = f"{three[1].text}\0{three[2].text}"
                     chats[index] = Rendered(text, [], [], [note for one in three for note in one.notes])
                     if isinstance(prompt, str) and not is_printed(prompt, text):
@@ -91,18 +99,16 @@ class Preference(Task[PreferenceOptions]):
             else:
                 kept.append(index)
                 plain.append(joined)
+        self._account_for_strings(chunk, list(compress(kept, plain)))
         if self.chat:
             Account(chunk, self.chat).add(chats, tokenizer)
 
-        tokens = tokenizer.encode([one.text for one in rendered])
-        tokens = self._add_special_tokens(tokens, np.repeat(np.array(plain, bool), 3))
+        tokens = self._add_special_tokens(tokenizer.encode(texts), np.repeat(np.array(plain, bool), 3))
+        if weighted:
+            tokens = _apply_weights(tokens, texts, weighted, tokenizer)
         prompts, *answers = (tokens.take(np.arange(first, len(tokens), 3)) for first in range(3))
         shared = np.minimum(*(_shared_start(prompts, answer) for answer in answers))
-        parts = (
-            _apply_weights(_train_after(answer, shared), rendered[first::3], tokenizer)
-            for first, answer in enumerate(answers, 1)
-        )
-        return Examples(tuple(parts), chunk.records[kept])
+        return Examples(tuple(_train_after(answer, shared) for answer in answers), chunk.records[kept])
 
     def fit(self, examples: Examples, counts: Counts) -> Examples:
         fitted = super().fit(examples, counts)
@@ -135,7 +141,7 @@ class Preference(Task[PreferenceOptions]):
         del tensors["labels"]
         return tensors | {"completion_mask": frame.grid().trained_mask()}
 
-    def _join(self, prompt: str | None, chosen: str, rejected: str, has_context: bool) -> list[Rendered]:
+    def _join(self, prompt: str | None, chosen: str, rejected: str, has_context: bool) -> list[str]:
         """The prompt alone and with each answer, which ends in eos."""
         if has_context and self.options.chat_template is None:
             raise Rejected(
@@ -148,17 +154,15 @@ class Preference(Task[PreferenceOptions]):
             shared -= chosen[:shared].endswith(" ")
             prompt, chosen, rejected = chosen[:shared], chosen[shared:], rejected[shared:]
         eos = self.vocabulary.special_tokens.get("eos_token", "")
-        texts = [prompt, *(prompt + answer.removesuffix(eos) + eos for answer in (chosen, rejected))]
-        return [Rendered(text, [(0, len(text))]) for text in texts]
+        return [prompt, prompt + chosen.removesuffix(eos) + eos, prompt + rejected.removesuffix(eos) + eos]
 
-    def _account_for_strings(self, chunk: Chunk, index: int, chosen: str, rejected: str) -> None:
-        for role in (*CONTEXT_ROLES, *TEMPLATE_ROLES):
-            if role in chunk.columns and chunk.columns[role][index]:
+    def _account_for_strings(self, chunk: Chunk, indices: list[int]) -> None:
+        for role in (role for role in (*CONTEXT_ROLES, *TEMPLATE_ROLES) if role in chunk.columns):
+            for index in (index for index in indices if chunk.columns[role][index]):
                 chunk.leave_unused(index, chunk.names[role], "content")
-        if not (chosen.strip() and rejected.strip()):
-            chunk.count(index, "noted.empty_reply")
         if not (self.vocabulary.special_tokens.get("eos_token") or self.vocabulary.suffix):
-            chunk.count(index, "noted.no_stop_token")
+            for index in indices:
+                chunk.count(index, "noted.no_stop_token")
 
     def _render(
         self,
@@ -231,17 +235,20 @@ def _are_alike(pairs: Examples) -> Bools:
     return alike
 
 
-def _apply_weights(tokens: Tokens, rendered: list[Rendered], tokenizer: Tokenizer) -> Tokens:
-    """Take what has the weight 0 out of the completions."""
-    weighted = [index for index, one in enumerate(rendered) if one.spans != [(0, len(one.text))]]
-    if not weighted:
-        return tokens
-    texts, spans = [rendered[index].text for index in weighted], [rendered[index].spans for index in weighted]
-    trained = tokens.flat("trained").copy()
-    is_weighted = np.repeat(np.isin(np.arange(len(tokens)), weighted), tokens.lengths)
-    trained[is_weighted] &= tokenizer.encode_spans(texts, spans).flat("trained")
+def _apply_weights(
+    tokens: Tokens, texts: list[str], weighted: dict[int, list[Span]], tokenizer: Tokenizer
+) -> Tokens:
+    """With a `trained` column. `weighted` has the spans of the texts that are not trained whole."""
+    marked = tokenizer.encode_spans([texts[index] for index in weighted], list(weighted.values()))
+    trained = np.ones(tokens.lengths.sum(), bool)
+    trained[np.repeat(np.isin(np.arange(len(tokens)), list(weighted)), tokens.lengths)] = marked.flat(
+        "trained"
+    )
     return tokens.with_columns(trained=trained)
 
 
 def _train_after(tokens: Tokens, skip: Ints) -> Tokens:
-    return tokens.with_columns(trained=restart_positions(tokens.lengths) >= np.repeat(skip, tokens.lengths))
+    trained = restart_positions(tokens.lengths) >= np.repeat(skip, tokens.lengths)
+    if "trained" in tokens.columns:
+        trained &= tokens.flat("trained")
+    return tokens.with_columns(trained=trained)

@@ -3,7 +3,7 @@
 import io
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, TypeVar
 
 from batchwell_server.core.arrays import Bools, Ints
@@ -75,6 +75,7 @@ class Block:
     progress: float = 1
 
 
+@lru_cache(maxsize=4096)
 def fold(name: str | int) -> str | int:
     """What the spellings of a column's name have in common.
 

@@ -89,9 +89,7 @@ def read_blocks(
 
     def parse(parts: list[tuple[Any, Ints, Mapping[str, Bools]]], first: int) -> Parsed:
         records = [record for batch, sizes, _ in parts for record in _records(batch, sizes)]
-        filled = (
-            {name: np.concatenate([part[2][name] for part in parts]) for name in parts[0][2]} if parts else {}
-        )
+        filled = _join_filled([part[2] for part in parts])
         numbered = [(at, names[at]) for at in scan.known if isinstance(at, int) and at < len(names)]
         for at, name in numbered:
             records = [
@@ -119,6 +117,12 @@ def read_blocks(
             held.append((batch.slice(start, stop - start), sizes[start:stop], part_filled))
             room, upcoming, start = room - int(ends[stop - 1]) + before, upcoming + stop - start, stop
     yield Block(partial(parse, held, first), last=True)
+
+
+def _join_filled(parts: list[Mapping[str, Bools]]) -> Mapping[str, Bools]:
+    if len(parts) < 2:
+        return parts[0] if parts else {}
+    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
 
 def _sizes(array: Any) -> Ints:
