@@ -91,8 +91,18 @@ def apply(source, messages, prompt=False, masks=False):
 
 def encode(source, messages):
     chat, (_, tokenizer) = chat_of(source), tokenizers()
-    tokens = chat.encode([chat.render([], messages, None, tools_of(messages))], tokenizer)
+    rendered = chat.render([], messages, None, tools_of(messages))
+    assert_true_notes(source, messages, rendered)
+    tokens = chat.encode([rendered], tokenizer)
     return tokens.tolist()[0], tokens.tolist("trained")[0]
+
+
+def assert_true_notes(source, messages, rendered):
+    """Only GLM's templates have no stop token, and a reply is shortened where one of its words is missing."""
+    trained = "".join(rendered.text[start:stop] for start, stop in rendered.spans)
+    is_shortened = any(word not in trained for word in re.findall(r"Zmused\d", json.dumps(messages)))
+    lacks_stop = "[gMASK]" in source and messages[-1]["role"] == "assistant" and trained[-2:] != "|>"
+    assert rendered.notes == ["reply_shortened"] * is_shortened + ["no_stop_token"] * lacks_stop
 
 
 def decode(ids, mask, chosen=True):

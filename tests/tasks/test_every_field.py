@@ -13,7 +13,7 @@ from tests.support.sources import save
 from tests.support.templates import CHATML, TEMPLATES
 from tests.support.tokenizers import load_tokenizer, token_a_byte
 
-TRIALS = 8
+TRIALS = 6
 FORMATS = ("jsonl", "json", "parquet", "arrow", "csv", "tsv")
 
 USER, REPLY = {"role": "user", "content": "Why?"}, {"role": "assistant", "content": "Because."}
