@@ -122,6 +122,14 @@ def test_an_ignored_field_is_neither_read_nor_counted(tmp_path, as_text):
     assert encoded.counts == {"read": 1}
 
 
+def test_the_keys_beside_a_documents_records_are_counted_once(tmp_path):
+    document = {"versión": 2, "none": [], "data": [PAIRED] * 9, "system": "Be brief.", "url": None}
+    path = save(tmp_path / "a.json", json.dumps(document, indent=1, ensure_ascii=False))
+    counts = {"read": 9, "unused.versión": 1, "unused.system": 1, "suspect.content.system": 1}
+    assert read_skipping(path, CHAT)[1] == read_skipping(path, CHAT, chunk_bytes=100)[1] == counts
+    assert read_skipping(path, CHAT, ignore=("system", "versión"))[1] == {"read": 9}
+
+
 def test_keys_that_never_repeat_make_few_counters(tmp_path):
     (chunk,) = read_chunks(save(tmp_path / "a.jsonl", [{"text": "T", f"k{at}": 1} for at in range(500)]))
     assert len(chunk.counts) == 102 and chunk.counts["unused.(other fields)"] == 400

@@ -1,10 +1,8 @@
 """From a block's records to a chunk: read the roles, leave out what is to be, and account for the rest."""
 
-import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
 from itertools import compress
 from typing import Any, cast
 
@@ -17,12 +15,12 @@ from batchwell_server.sources.columns import (
     attachment_fault,
     find_attachments,
     pick,
+    present_of,
     read_field,
     repeats,
     spelling_of,
-    ways_to,
 )
-from batchwell_server.sources.extras import Extra, add_extra, reason_to_skip
+from batchwell_server.sources.extras import STEERING, Extra, add_extra, reason_to_skip
 from batchwell_server.sources.faults import Fault
 from batchwell_server.sources.findings import Findings
 from batchwell_server.sources.formats.blocks import Block, Parsed, Record
@@ -30,14 +28,11 @@ from batchwell_server.sources.ignoring import is_ignored, remove_ignored
 from batchwell_server.sources.remarks import Remarks
 from batchwell_server.sources.roles import ROLES
 from batchwell_server.sources.split import in_validation
-from batchwell_server.sources.suspects import WORDY_KINDS, Setting, suspicion
-from batchwell_server.sources.unused import Use, find_leftovers, with_values
+from batchwell_server.sources.suspects import WORDY_KINDS, Setting, is_flag, marks_place_of, suspicion
+from batchwell_server.sources.unused import Leftover, Use, find_leftovers, with_values
 
-# How datasets mark the place of a picture or a sound in the text.
-_MEDIA_MARK = re.compile(r"<(image|img|video|audio)[ _]?\d*>", re.IGNORECASE)
 # Of a chunk's records, so many show whether a column only repeats others.
 _COMPARED_RECORDS = 32
-_STEERING = ("weight", "label")
 
 
 @dataclass(frozen=True)
@@ -49,18 +44,15 @@ class FileShape:
     setting: Setting = Setting()  # noqa: RUF009 (it is a tuple)
     # Why the first release could not read the file like this, if it couldn't.
     corrected: str = ""
-    # Of the columns that are not read, those which in the first records only repeat what is.
-    repeating: frozenset[str] = frozenset()
+    # Of the columns that are not read, those which in the first records hold nothing new.
+    harmless: frozenset[str] = frozenset()
+    # As in `Scan`.
+    needed: frozenset[Column] = frozenset()
+    extra_columns: frozenset[Column] = frozenset()
 
 
 def assemble(block: Block, shape: FileShape, reading: Reading) -> Chunk:
     return _Assembly(block.parse(), shape, reading).chunk(block)
-
-
-@lru_cache(maxsize=1024)
-def _present(columns: tuple[Column, ...], keys: frozenset[Column]) -> list[Column]:
-    """A file's chunks mostly have the same keys."""
-    return [column for column in columns if ways_to(column, keys)]
 
 
 class _Assembly:
@@ -73,6 +65,7 @@ class _Assembly:
         self._keys = frozenset[Column]().union(*self._records)
         if reading.ignore:
             remove_ignored(self._records, self._keys, reading.ignore)
+        self._extras = [extra for extra in shape.extras if present_of(extra.columns, self._keys)]
         self._columns: dict[str, list[Any]] = {}
         self._names: dict[str, str] = {}
         self._remarks: dict[int, Remarks] = defaultdict(list)
@@ -105,8 +98,8 @@ class _Assembly:
         for index in parsed.merged_lines:
             self._remarks[index].append("noted.merged_lines")
         left_out = self._leave_out(chunk)
-        for extra in self._shape.extras:
-            if extra.role not in _STEERING:
+        for extra in self._extras:
+            if extra.role not in STEERING:
                 self._add(extra, left_out)
         self._account(chunk, left_out)
         if not left_out:
@@ -132,12 +125,12 @@ class _Assembly:
         )
         self._use_first(field.columns, None)
         if missing < len(values):
-            for columns in (field.context, field.history, ROLES[field.role].mask):
+            for columns in filter(None, (field.context, field.history, ROLES[field.role].mask)):
                 self._use_first(columns, present)
 
     def _use_first(self, columns: tuple[Column, ...], among: list[int] | None) -> None:
         """As `pick` reads them."""
-        found = _present(columns, self._keys)
+        found = present_of(columns, self._keys)
         for column in found:
             self._uses.append(Use(column, among))
             if column != found[-1]:
@@ -166,10 +159,13 @@ class _Assembly:
             if suspicion(name, self._shape.setting) != "media" or is_ignored(name, self._reading.ignore):
                 continue
             assert field
-            filled = self._parsed.filled.get(name)
-            values = pick(self._records, self._keys, [name]) if filled is None else filled.tolist()
-            for index in set(compress(range(len(values)), values)) - self._faults.keys():
-                if _MEDIA_MARK.search(str(self._columns[field.role][index])):
+            if name in self._parsed.filled:
+                indices = np.flatnonzero(self._parsed.filled[name]).tolist()
+            else:
+                values = pick(self._records, self._keys, [name])
+                indices = [index for index in with_values(values) if not is_flag(values[index], "media")]
+            for index in set(indices) - self._faults.keys():
+                if marks_place_of(name, str(self._columns[field.role][index])):
                     self._faults[index] = attachment_fault(field, name, "not_text")
                     self._findings.counts["corrected.media"] += 1
 
@@ -190,8 +186,8 @@ class _Assembly:
             if others:
                 self._findings.add("skipped.other_split", int(chunk.records[others[0]]), len(others))
             left_out.update(others)
-        for extra in self._shape.extras:
-            for column, values, indices in self._values_of(extra) if extra.role in _STEERING else ():
+        for extra in self._extras:
+            for column, values, indices in self._values_of(extra) if extra.role in STEERING else ():
                 reasons = {at: reason_to_skip(extra.role, values[at]) for at in indices if at not in left_out}
                 self._uses.append(Use(column, [at for at in reasons if reasons[at] is not None]))
                 for index in (at for at in reasons if reasons[at]):
@@ -202,7 +198,7 @@ class _Assembly:
 
     def _values_of(self, extra: Extra) -> list[tuple[Column, list[Any], Sequence[int]]]:
         """Each of its columns that is there, with its values and the records that have one."""
-        present = _present(extra.columns, self._keys)
+        present = present_of(extra.columns, self._keys)
         picked = ((column, pick(self._records, self._keys, [column])) for column in present)
         return [(column, values, with_values(values)) for column, values in picked]
 
@@ -226,43 +222,44 @@ class _Assembly:
             self._uses.append(Use(column, used))
 
     def _account(self, chunk: Chunk, left_out: set[int]) -> None:
-        def kept(indices: Sequence[int]) -> Sequence[int]:
-            return [index for index in indices if index not in left_out] if left_out else indices
-
-        for index in kept(sorted(self._remarks)):
+        findings, records = self._findings, chunk.records
+        for index in sorted(self._remarks.keys() - left_out):
             for key in dict.fromkeys(self._remarks[index]):
                 if key.startswith("unused."):
                     chunk.leave_unused(index, key.removeprefix("unused."))
                 else:
                     chunk.count(index, key)
-        # A table's column that is passed by its number has its name too.
-        names, numbers = self._parsed.unread, [one for one in self._keys if isinstance(one, int)]
-        uses = self._uses + [Use(names[at]) for at in numbers if at < len(names)]
-        records: list[int] = chunk.records.tolist()
-        for name, indices, values in find_leftovers(self._records, self._keys, uses):
-            if indices := kept(indices):
-                kind = suspicion(name, self._shape.setting)
-                suspect = self._first_with_news(indices, values, kind) if kind else None
+        for name, indices, values in self._leftovers():
+            if left_out:
+                indices = [index for index in indices if index not in left_out]
+            if not indices:
+                continue
+            if (kind := suspicion(name, self._shape.setting)) and name not in self._shape.harmless:
+                suspect = self._first_with_news(indices, values, kind) if values else indices[0]
                 if suspect is not None:
-                    self._findings.add_suspect(name, records[suspect], kind)
-                self._findings.add_unused(name, records[indices[0]], len(indices))
-        for name, filled in self._parsed.filled.items():
-            if indices := kept(
-                range(len(filled))
-                if np.count_nonzero(filled) == len(filled)
-                else np.flatnonzero(filled).tolist()
-            ):
-                first = records[indices[0]]
-                if name not in self._shape.repeating:
-                    self._findings.add_suspect(name, first)
-                self._findings.add_unused(name, first, len(indices))
+                    findings.add_suspect(name, records.item(suspect), kind)
+            findings.add_unused(name, records.item(indices[0]), len(indices))
+        for name in self._parsed.beside if len(chunk) else ():
+            chunk.leave_unused(0, name)
 
-    def _first_with_news(self, indices: Sequence[int], values: list[Any], kind: str) -> int | None:
+    def _leftovers(self) -> list[Leftover]:
+        """A column that was not even parsed comes without values."""
+        # A table's column that is passed by its number has its name too.
+        names = self._parsed.unread
+        named = [Use(names[at]) for at in self._keys if type(at) is int and at < len(names)] if names else []
+        leftovers = list(find_leftovers(self._records, self._keys, self._uses + named))
+        for name, filled in self._parsed.filled.items():
+            indices = np.flatnonzero(filled).tolist() if b"\0" in filled.tobytes() else range(len(filled))
+            leftovers.append((name, indices, []))
+        return leftovers
+
+    def _first_with_news(self, indices: Sequence[int], values: Sequence[Any], kind: str) -> int | None:
         """Many datasets repeat a prompt or an answer in a column of its own, which loses nothing."""
-        if kind not in WORDY_KINDS:
-            return indices[0]
-        columns = self._columns.values()
+        columns = self._columns.values() if kind in WORDY_KINDS else ()
         for index in indices[:_COMPARED_RECORDS]:
-            if not repeats(values[index], [column[index] for column in columns]):
+            value = values[index]
+            if not (columns and repeats(value, [column[index] for column in columns])) and not is_flag(
+                value, kind
+            ):
                 return index
         return None

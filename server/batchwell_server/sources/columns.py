@@ -1,8 +1,9 @@
 """From records to roles: where a role's values stand in a file, and taking them from there."""
 
 import json
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import compress
 from typing import Any
 
@@ -66,13 +67,29 @@ def spelling_of(columns: Iterable[Column], keys: Collection[Column]) -> str:
     return next((".".join([str(key), *path]) for key, path in ways), "")
 
 
-def ways_to(column: Column, keys: Collection[Column]) -> list[tuple[Column, list[str]]]:
+def ways_to(column: Column, keys: Collection[Column]) -> Sequence[tuple[Column, list[str]]]:
     """The keys under which a column may stand, best first, each with the path inside its value."""
+    return _ways_to(column, frozenset(keys))
+
+
+@lru_cache(maxsize=1024)
+def _ways_to(column: Column, keys: frozenset[Column]) -> Sequence[tuple[Column, list[str]]]:
+    """A file's chunks mostly have the same keys."""
     ways: list[tuple[Column, list[str]]] = [(key, []) for key in _spellings(column, keys)]
     if isinstance(column, str) and "." in column:
         top, *path = column.split(".")
         ways += [(key, path) for key in _spellings(top, keys)]
     return ways
+
+
+def present_of(columns: tuple[Column, ...], keys: Collection[Column]) -> Sequence[Column]:
+    """Those of the columns that the records may have."""
+    return _present_of(columns, frozenset(keys)) if columns else ()
+
+
+@lru_cache(maxsize=1024)
+def _present_of(columns: tuple[Column, ...], keys: frozenset[Column]) -> Sequence[Column]:
+    return [column for column in columns if _ways_to(column, keys)]
 
 
 def _spellings(column: Column, keys: Collection[Column]) -> list[Column]:
@@ -103,6 +120,8 @@ def read_field(
     """
     role = ROLES[field.role]
     values = pick(records, keys, field.columns)
+    if not present_of((*field.context, *field.history, *role.mask), keys) and role.is_ready(values):
+        return values, False
     contexts, histories = pick(records, keys, field.context), pick(records, keys, field.history)
     masks = pick(records, keys, role.mask)
     padded = any(masks) and any(not isinstance(mask, list) or mask.count(1) < len(mask) for mask in masks)
@@ -150,11 +169,10 @@ def _lack(field: Field, record: Record) -> Fault:
 def find_attachments(field: Field, records: list[Record], keys: Collection[Column]) -> dict[int, Fault]:
     """By index, the records whose text is only a part of what they ask."""
     faults: dict[int, Fault] = {}
-    for name in field.attachments:
-        if _spellings(name, keys):
-            fault = attachment_fault(field, name, "not_text" if name in MEDIA_KEYS else "wrong_shape")
-            values = pick(records, keys, [name])
-            faults |= {index: fault for index, value in enumerate(values) if value and value != "[]"}
+    for name in map(str, present_of(field.attachments, keys)):
+        fault = attachment_fault(field, name, "not_text" if name in MEDIA_KEYS else "wrong_shape")
+        values = pick(records, keys, [name])
+        faults |= {index: fault for index, value in enumerate(values) if value and value != "[]"}
     return faults
 
 

@@ -4,23 +4,30 @@ They take no part in detecting the shape, in the split or in the size of a chunk
 on them. A value that can't be used breaks no record: it is reported as unused.
 """
 
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from batchwell_server.sources.chunk import Shape
-from batchwell_server.sources.columns import Column, Field, as_messages, repeats
+from batchwell_server.sources.columns import Column, Field, as_messages, pick, repeats
 from batchwell_server.sources.faults import Fault
 from batchwell_server.sources.formats.blocks import fold
 from batchwell_server.sources.messages import moved
 from batchwell_server.sources.parts import REASONING_FIELDS
-from batchwell_server.sources.remarks import Remarks
+from batchwell_server.sources.remarks import Remarks, has_value
 from batchwell_server.sources.roles import EXTRA_ROLES, ROLES
 from batchwell_server.sources.shapes import Sample
 from batchwell_server.sources.values import check_depth, listed, parsed
 
 # The roles of one record.
 Values = dict[str, Any]
+
+# The roles that say whether a record is trained at all.
+STEERING = ("weight", "label")
+# One word is a tag, such as "off" or "customer_support", and neither a document nor a thought.
+_TAG = re.compile(r"[A-Za-z][a-z]{0,19}([_-][A-Za-z]{1,20}){0,3}|TRUE|FALSE|N/A|[01]")
+_VERDICT = re.compile(r"\s*(?:(true|yes)|false|no)\b", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -49,10 +56,61 @@ def find_extras(
         if {"messages", "response"} & set(shape.required):
             names["label"] = ("label", "kto_tag")
     taken = {fold(column) for field in fields for column in field.columns} | set(map(fold, given.values()))
+    taken |= {fold(name) for at, name in enumerate(sample.header) if at in taken}
     return tuple(
         Extra(role, (given[role],) if role in given else tuple(one for one in usual if one not in taken))
         for role, usual in names.items()
     )
+
+
+def without_namesakes(
+    extras: tuple[Extra, ...],
+    sample: Sample,
+    fields: tuple[Field, ...],
+    trained: bool,
+    given: Collection[str],
+) -> tuple[Extra, ...]:
+    """Leave out the columns whose first values show that they hold something else than their name says."""
+    replies = next((sample.values(one) for one in fields if one.role in ("messages", "response")), [])
+
+    def fits(role: str, column: Column) -> bool:
+        values = pick(sample.records, sample.keys, [column])
+        if (role, column) == ("weight", "weight"):  # It may be that of a parcel, or a number of votes.
+            return all(_is_share(value) for value in values if has_value(value))
+        if role != "label" and not (role == "response" and trained):
+            return True
+        pairs = [
+            (value, as_messages(reply, "assistant")[-1])
+            for value, reply in zip(values, replies, strict=True)
+            if reply and has_value(value)
+        ]
+        if role == "label":
+            return _are_verdicts([(reason_to_skip(role, value), last["content"]) for value, last in pairs])
+        # Where whole conversations have something else there, it is no reply for the unfinished ones.
+        return all(last["role"] != "assistant" or repeats(value, [[last]]) for value, last in pairs)
+
+    return tuple(
+        Extra(one.role, tuple(name for name in one.columns if one.role in given or fits(one.role, name)))
+        for one in extras
+    )
+
+
+def _is_share(value: Any) -> bool:
+    try:
+        return not (float(value) < 0 or float(value) > 1)
+    except (TypeError, ValueError, OverflowError):
+        return False
+
+
+def _are_verdicts(pairs: list[tuple[str | None, str]]) -> bool:
+    """Given each label's reason to skip and its reply: whether the labels judge the replies.
+
+    They don't where "false" is one class of many, or where they are the answers to yes-or-no questions.
+    """
+    if any(reason is None for reason, _ in pairs):
+        return False
+    answers = [(said := _VERDICT.match(reply)) and bool(said[1]) != bool(reason) for reason, reply in pairs]
+    return not (all(answers) and {reason for reason, _ in pairs} == {"", "undesirable"})
 
 
 def reason_to_skip(role: str, value: Any) -> str | None:
@@ -86,14 +144,17 @@ def add_extra(role: str, column: str, value: Any, values: Values, remarks: Remar
 
 def _add_context(context: Any, values: Values, _: Remarks) -> bool:
     prompt = values.get("prompt")
-    if not (isinstance(context, str) and isinstance(prompt, str)) or context.strip() in prompt:
+    if not (isinstance(context, str) and isinstance(prompt, str)) or _TAG.fullmatch(context):
+        return False
+    words = " ".join(context.split())
+    if any(words in " ".join(text.split()) for text in (prompt, values.get("system") or "")):
         return False
     values["prompt"] = f"{prompt}\n\n{context}" if prompt else context
     return True
 
 
 def _add_response(response: Any, values: Values, remarks: Remarks) -> bool:
-    if values["messages"][-1]["role"] == "assistant":
+    if values["messages"][-1]["role"] == "assistant" or (isinstance(response, str) and response.isspace()):
         return False
     values["response"] = as_messages(ROLES["response"].read(response, remarks), "assistant")
     return True
@@ -103,6 +164,7 @@ def _add_reasoning(reasoning: Any, values: Values, _: Remarks) -> bool:
     last = as_messages(values.get("messages") or values.get("response") or "", "assistant")[-1]
     if (
         not isinstance(reasoning, str)
+        or _TAG.fullmatch(reasoning)
         or last["role"] != "assistant"
         or any(map(last.get, REASONING_FIELDS))
         or "</think>" in last["content"]

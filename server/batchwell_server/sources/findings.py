@@ -1,5 +1,6 @@
 """What reading and encoding a chunk find, and in which records."""
 
+from array import array
 from collections import Counter
 from collections.abc import Collection
 
@@ -29,20 +30,24 @@ class Findings:
         self._setting = setting
         self.counts: Counter[str] = Counter()
         # By key, as `Chunk.records` numbers them: every record that has a note, and else the first.
-        self.records: dict[str, list[int]] = {}
+        self.records: dict[str, array[int]] = {}
         self._ignore = ignore
-        self._names: dict[str, str] = {}
+        self._fields: set[str] = set()
 
     def add(self, key: str, record: int, count: int = 1) -> None:
         """Count this many records, of which `record` is the first."""
         if (known := self.records.get(key)) is None:
-            self.counts[key], self.records[key] = count, [record]
+            self.counts[key], self.records[key] = count, array("q", [record])
             return
         self.counts[key] += count
         if key.startswith("noted."):
             known.append(record)
         elif record < known[0]:
             known[0] = record
+
+    def add_note(self, key: str, records: list[int]) -> None:
+        self.counts[key] += len(records)
+        self.records.setdefault(key, array("q")).fromlist(records)
 
     def add_unused(self, field: str, record: int, count: int = 1) -> None:
         if name := self._name(field):
@@ -56,10 +61,10 @@ class Findings:
 
     def _name(self, field: str, bounded: bool = True) -> str:
         """Empty for a field that the user knows of."""
-        if field not in self._names:
-            if len(self._names) >= _MAX_UNUSED_NAMES * (1 if bounded else 2):
-                return _OTHER_FIELDS
-            name = field[:_MAX_NAME_LENGTH]
-            name = name if name.isascii() else name.encode(errors="replace").decode()
-            self._names[field] = "" if self._ignore and is_ignored(field, self._ignore) else name
-        return self._names[field]
+        if len(self._fields) >= _MAX_UNUSED_NAMES * (1 if bounded else 2) and field not in self._fields:
+            return _OTHER_FIELDS
+        self._fields.add(field)
+        if self._ignore and is_ignored(field, self._ignore):
+            return ""
+        name = field[:_MAX_NAME_LENGTH]
+        return name if name.isascii() else name.encode(errors="replace").decode()

@@ -13,7 +13,7 @@ from batchwell_server.sources.chunk import Chunk, Reading, Shape, record_error
 from batchwell_server.sources.columns import Column, Field, repeats, tops_of
 from batchwell_server.sources.content import check_unchanged
 from batchwell_server.sources.extents import ChunkSizes, Extent, File
-from batchwell_server.sources.extras import find_extras
+from batchwell_server.sources.extras import Extra, find_extras, without_namesakes
 from batchwell_server.sources.faults import Fault
 from batchwell_server.sources.form import Form
 from batchwell_server.sources.formats import FORMATS
@@ -21,9 +21,10 @@ from batchwell_server.sources.formats.blocks import Block, Parsed, Record, Scan,
 from batchwell_server.sources.ignoring import is_ignored, remove_ignored
 from batchwell_server.sources.limits import MAX_RECORD_BYTES
 from batchwell_server.sources.pool import Pool, Reader
+from batchwell_server.sources.remarks import has_value
 from batchwell_server.sources.shapes import Sample, detect, known_columns, possible_shapes
 from batchwell_server.sources.sniff import sniff
-from batchwell_server.sources.suspects import WORDY_KINDS, Setting, suspicion
+from batchwell_server.sources.suspects import WORDY_KINDS, Setting, is_flag, suspicion
 
 # A file's shape is detected from this many records, or from those in so many bytes.
 _SAMPLE_RECORDS = 32
@@ -42,24 +43,17 @@ def read_chunk(extent: Extent, index: int, reading: Reading) -> Chunk:
     """Chunk `index` of the extent. Beyond its end, that is an empty last one."""
     file = extent.file
     check_unchanged(file)
-    shapes = tuple(possible_shapes(reading.shapes, reading.columns))
     form = sniff(file, reading.format, reading.encoding)
     _check_division(file, form)
     given = tuple(reading.columns.items())
-    shape = _detect(file, form, shapes, given, reading.ignore, reading.on_error)
+    shape = _detect(file, form, reading.shapes, given, reading.ignore, reading.on_error)
     scan = Scan(
         extent=extent,
         form=form,
         sizes=ChunkSizes(MAX_RECORD_BYTES) if file.single_chunk else reading.sizes,
         known=_known(given),
-        needed=frozenset(top for field in shape.fields for top in field.tops),
-        extras=frozenset(
-            top
-            for extra in shape.extras
-            for column in extra.columns
-            for top in tops_of(column)
-            if not is_ignored(top, reading.ignore)
-        ),
+        needed=shape.needed,
+        extras=shape.extra_columns,
     )
     return assemble(_read_block(scan, index), shape, reading)
 
@@ -84,6 +78,7 @@ def _detect(
     on_error: str,
 ) -> FileShape:
     known, columns = _known(given), dict(given)
+    possible = possible_shapes(shapes, columns)
     scan = Scan(
         extent=Extent(file, 0, file.size),
         form=form,
@@ -94,7 +89,7 @@ def _detect(
     sample = _sample(scan, ignore, on_error)
     if not sample.records:
         return FileShape(corrected=form.corrected)
-    shape, fields = detect(sample, shapes, columns)
+    shape, fields = detect(sample, possible, columns)
     setting = Setting(
         asks=shape.required not in (("text",), ("input_ids",)),
         trained=shape.trained,
@@ -102,34 +97,39 @@ def _detect(
         picked="text" in columns,
     )
     extras = find_extras(sample, shape, fields, columns)
-    repeating = _find_repeating(scan, sample, fields, setting) if FORMATS[form.format].magic else frozenset()
-    return FileShape(fields, extras, setting, form.corrected, repeating)
+    needed = frozenset(top for field in fields for top in field.tops)
+    harmless = frozenset[str]()
+    if FORMATS[form.format].magic:
+        # A columnar file's unused columns are never read, so their first values speak for them.
+        kinds = {str(key): suspicion(str(key), setting) for key in sample.keys if fold(key) not in needed}
+        kinds = {name: kind for name, kind in kinds.items() if kind in WORDY_KINDS}
+        sample = _with_columns(sample, scan, {*map(fold, kinds), *_tops(extras, ignore)}, ignore)
+        harmless = _find_harmless(sample, fields, kinds)
+    extras = without_namesakes(extras, sample, fields, shape.trained, columns)
+    return FileShape(fields, extras, setting, form.corrected, harmless, needed, _tops(extras, ignore))
 
 
-def _find_repeating(
-    scan: Scan, sample: Sample, fields: tuple[Field, ...], setting: Setting
-) -> frozenset[str]:
-    """A columnar file's unused columns are never read, so their first values speak for them."""
-    read = {top for field in fields for top in field.tops}
-    names = [
-        str(key)
-        for key in sample.keys
-        if fold(key) not in read and suspicion(str(key), setting) in WORDY_KINDS
-    ]
-    if not scan.needed.issuperset(map(fold, names)):
+def _tops(extras: tuple[Extra, ...], ignore: tuple[str, ...]) -> frozenset[Column]:
+    tops = (top for extra in extras for column in extra.columns for top in tops_of(column))
+    return frozenset(top for top in tops if not is_ignored(top, ignore))
+
+
+def _with_columns(sample: Sample, scan: Scan, columns: set[Column], ignore: tuple[str, ...]) -> Sample:
+    if missing := set(filter(sample.has, columns - scan.needed)):
         with suppress(DataError):
-            sample = _sample(replace(scan, needed=scan.needed.union(map(fold, names))), (), "skip")
-    records = list(zip(*map(sample.values, fields), strict=True)) if names else []
-    return frozenset(
-        name
-        for name in names
-        if (
-            pairs := [
-                (raw[name], one) for raw, one in zip(sample.records, records, strict=True) if raw.get(name)
-            ]
-        )
-        and all(repeats(*pair) for pair in pairs)
-    )
+            return _sample(replace(scan, needed=scan.needed | missing), ignore, "skip")
+    return sample
+
+
+def _find_harmless(sample: Sample, fields: tuple[Field, ...], kinds: dict[str, str]) -> frozenset[str]:
+    """Of the columns with these kinds of suspicion, those that are flags or only repeat what is read."""
+    records = list(zip(sample.records, *map(sample.values, fields), strict=True)) if kinds else []
+
+    def is_harmless(name: str) -> bool:
+        found = [(raw[name], read) for raw, *read in records if has_value(raw.get(name))]
+        return bool(found) and all(is_flag(one, kinds[name]) or repeats(one, read) for one, read in found)
+
+    return frozenset(filter(is_harmless, kinds))
 
 
 @lru_cache(maxsize=64)
@@ -162,7 +162,7 @@ def _sample(scan: Scan, ignore: tuple[str, ...], on_error: str) -> Sample:
     records = records[:_SAMPLE_RECORDS]
     keys = list(dict.fromkeys(chain(parsed.unread, *records)))
     remove_ignored(records, keys, ignore)
-    return Sample(scan.name, records, [key for key in keys if not is_ignored(key, ignore)])
+    return Sample(scan.name, records, [key for key in keys if not is_ignored(key, ignore)], parsed.unread)
 
 
 def _read_block(scan: Scan, index: int) -> Block:

@@ -39,6 +39,8 @@ class Sample:
     name: str
     records: list[Record]
     keys: list[Column]
+    # A table's names in their order, by which its columns have numbers too.
+    header: Sequence[str] = ()
 
     @cached_property
     def _folded_keys(self) -> set[Column]:

@@ -3,7 +3,8 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import cache
-from itertools import chain
+from itertools import chain, compress
+from operator import attrgetter
 from typing import Any
 
 import msgspec
@@ -69,7 +70,7 @@ class Account:
         self._count()
 
     def _find(self, rendered: dict[int, Rendered]) -> None:
-        for index in [index for index, one in rendered.items() if one.notes]:
+        for index in compress(rendered, map(attrgetter("notes"), rendered.values())):
             for note in rendered[index].notes:
                 self._noted[note].add(index)
         if self._chat.joins or not rendered:
@@ -78,7 +79,7 @@ class Account:
             self._omitted["template_args", Omission(f".{name}", "argument")].update(rendered)
         columns = self._chunk.columns
         # Most chunks hold nothing but roles and words, which every rendering checks.
-        roles = [role for role in _TURN_ROLES if _has_other_keys(columns.get(role, ()))]
+        roles = [role for role in _TURN_ROLES if role in columns and _has_other_keys(columns[role])]
         roles += [role for role in (*CONTEXT_ROLES, *TEMPLATE_ROLES, "reasoning") if role in columns]
         if not roles:
             return
@@ -139,8 +140,10 @@ class Account:
         for field, indices in by_field.items():
             findings.add_unused(field, int(records[min(indices)]), len(indices))
         for note, indices in self._noted.items():
-            for record in records[sorted(indices)].tolist():
-                findings.add(note if "." in note else f"noted.{note}", record)
+            if "." in note:
+                findings.add(note, int(records[min(indices)]), len(indices))
+            else:
+                findings.add_note(f"noted.{note}", records[sorted(indices)].tolist())
 
     def _omitted_of_tool(self, template: ChatTemplate, text: str, tool: dict[str, Any]) -> list[Omission]:
         """The records of a chunk mostly share their tools, which a template prints alike each time."""
@@ -169,4 +172,5 @@ def _has_other_keys(values: Sequence[Any]) -> bool:
     if list not in kinds:
         return False
     conversations = values if len(kinds) == 1 else [one for one in values if type(one) is list]
-    return max(map(len, chain.from_iterable(conversations)), default=0) > 2
+    # Each message has a role and a content.
+    return sum(map(len, chain.from_iterable(conversations))) > 2 * sum(map(len, conversations))

@@ -73,16 +73,17 @@ class Sft(Task[SftOptions]):
         prompts, responses = self._prompts_and_responses(chunk)
         records = list(zip(prompts, with_reasoning(chunk, responses), *contexts_of(chunk), strict=True))
         rendered = {} if self.generate else self.chat.render_most(records)
-        for index, (prompt, response, system, tools, arguments) in enumerate(records):
+        for index in sorted(set(range(len(records))).difference(rendered)):
+            prompt, response, system, tools, arguments = records[index]
             try:
                 if self.generate:
                     rendered[index] = self.chat.render_prompt(prompt, system, tools, arguments)
-                elif index not in rendered:
+                else:
                     rendered[index] = self.chat.render(prompt, response, system, tools, arguments)
             except Rejected as fault:
                 chunk.reject(index, fault.reason, fault.cause)
         kept = sorted(rendered)
-        in_order = [rendered[index] for index in kept]
+        in_order = list(map(rendered.__getitem__, kept))
         tokens = self.chat.encode(in_order, tokenizer, prompts=self.generate)
         if not self.generate:
             Account(chunk, self.chat).add(rendered, tokenizer)

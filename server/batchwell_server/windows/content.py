@@ -1,5 +1,6 @@
 """What a window is made of: the examples of its chunks, as they were read."""
 
+from array import array
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -26,15 +27,26 @@ class Content:
     stored_bytes: int
 
 
+def _join_counted(chunks: Sequence[tuple[int, TokenizedChunk]]) -> dict[str, Ints]:
+    """Every record may have a note, so nothing here loops over records."""
+    by_key: dict[str, list[tuple[int, array[int]]]] = defaultdict(list)
+    for file, chunk in chunks:
+        start = origin_number(file, 0)
+        for key, records in chunk.counted.items():
+            by_key[key].append((start, records))
+    counted = {}
+    for key, pairs in by_key.items():
+        starts, parts = zip(*pairs, strict=True)
+        counted[key] = np.repeat(starts, list(map(len, parts))) + np.frombuffer(b"".join(parts), np.int64)
+    return counted
+
+
 def join_chunks(picked: Sequence[tuple[Pick, Sequence[TokenizedChunk]]], stored_bytes: int) -> Content:
     chunks = [(pick.file_index, chunk) for pick, some in picked if not pick.only_measured for chunk in some]
     counts: Counter[str] = Counter()
-    origins: dict[str, list[int]] = defaultdict(list)
-    for file, chunk in chunks:
+    for _, chunk in chunks:
         counts.update(chunk.counts)
-        for key, records in chunk.counted.items():
-            origins[key] += (origin_number(file, record) for record in records)
-    counted = {key: np.array(numbers, np.int64) for key, numbers in origins.items()}
+    counted = _join_counted(chunks)
     groups = [chunk.examples for _, chunk in chunks]
     files = np.repeat(np.array([file for file, _ in chunks], np.int64), list(map(len, groups)))
     examples = replace(concatenate(groups or [NO_EXAMPLES]), files=files)

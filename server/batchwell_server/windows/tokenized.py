@@ -1,5 +1,6 @@
 """A chunk after its task has encoded it, and its form in the cache."""
 
+from array import array
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -23,7 +24,7 @@ class TokenizedChunk:
     last: bool
     progress: float = 1
     # As `Findings.records`.
-    counted: Mapping[str, list[int]] = field(default_factory=dict)
+    counted: Mapping[str, "array[int]"] = field(default_factory=dict)
 
     @property
     def tokens(self) -> int:
@@ -43,7 +44,7 @@ class _StoredChunk(msgspec.Struct, array_like=True):
     counts: dict[str, int]
     last: bool
     progress: float
-    counted: dict[str, list[int]]
+    counted: dict[str, bytes]
 
 
 _decoder = msgspec.msgpack.Decoder(_StoredChunk)
@@ -64,7 +65,7 @@ def dump_chunk(chunk: TokenizedChunk) -> bytes:
             dict(chunk.counts),
             chunk.last,
             chunk.progress,
-            dict(chunk.counted),
+            {key: records.tobytes() for key, records in chunk.counted.items()},
         )
     )
 
@@ -77,7 +78,8 @@ def load_chunk(data: bytes | memoryview) -> TokenizedChunk:
     )
     references = None if stored.references is None else np.array(stored.references, object)
     examples = Examples(parts, _load(stored.records), references=references)
-    return TokenizedChunk(examples, stored.counts, stored.last, stored.progress, stored.counted)
+    counted = {key: array("q", records) for key, records in stored.counted.items()}
+    return TokenizedChunk(examples, stored.counts, stored.last, stored.progress, counted)
 
 
 def _dump(values: Array) -> _StoredArray:

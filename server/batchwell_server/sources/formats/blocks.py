@@ -63,6 +63,8 @@ class Parsed:
     repeated_headers: Sequence[int] = ()
     # By index, the records that may be several rows which a stray quote has joined, with their lines.
     merged_lines: Mapping[int, int] = field(default_factory=dict)
+    # The keys with a value beside a JSON document's array of records, each in the block that passes it.
+    beside: Sequence[str] = ()
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -76,9 +77,9 @@ def find_filled(array: Any) -> Bools:
 
     kind = array.type
     if kind in (pa.string(), pa.large_string(), pa.binary(), pa.large_binary()):
-        return np.asarray(pc.binary_length(array).fill_null(0)) > 0
+        return _or_zero(pc.binary_length(array)) > 0
     if pa.types.is_list(kind) or pa.types.is_large_list(kind):
-        return np.asarray(pc.list_value_length(array).fill_null(0)) > 0
+        return _or_zero(pc.list_value_length(array)) > 0
     return np.asarray((array.indices if pa.types.is_dictionary(kind) else array).is_valid(), bool)
 
 
@@ -140,13 +141,17 @@ def _sizes(array: Any) -> Ints:
     if pa.types.is_map(kind):
         return _sizes(array.cast(pa.list_(pa.struct([kind.key_field, kind.item_field]))))
     if hasattr(kind, "value_field"):
-        lengths = np.asarray(pc.list_value_length(array).fill_null(0), np.int64)
+        lengths = _or_zero(pc.list_value_length(array))
         return sum_each(_sizes(array.flatten()), lengths)
     if kind in (pa.string_view(), pa.binary_view()):
         return _sizes(array.cast(pa.large_binary()))
     if kind in (pa.string(), pa.large_string(), pa.binary(), pa.large_binary()):
-        return np.asarray(pc.binary_length(array).fill_null(0), np.int64)
+        return _or_zero(pc.binary_length(array))
     return np.full(len(array), _VALUE_BYTES, np.int64)
+
+
+def _or_zero(lengths: Any) -> Ints:
+    return np.asarray(lengths.fill_null(0) if lengths.null_count else lengths, np.int64)
 
 
 def _records(batch: Any, sizes: Ints) -> list[Record | Fault]:
@@ -154,8 +159,7 @@ def _records(batch: Any, sizes: Ints) -> list[Record | Fault]:
     try:
         if sizes.max() <= MAX_RECORD_BYTES:
             columns = list(map(_values, batch.columns))
-            names = batch.schema.names
-            return [dict(zip(names, values, strict=True)) for values in zip(*columns, strict=True)]
+            return list(map(dict, map(zip, repeat(batch.schema.names), zip(*columns, strict=True))))
     except UnicodeDecodeError:
         fault = bad_encoding()
     if len(batch) == 1:

@@ -6,6 +6,7 @@ import re
 from codecs import BOM_UTF8
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -23,6 +24,9 @@ _PIECE_BYTES = 64 << 10
 # An error this near the end of what was read may come from a word or an escape that is cut in two.
 _TOKEN_BYTES = 16
 
+_MAX_PASSED_KEYS = 1000
+
+_NO_VALUE = re.compile(rb'null|""|\[\s*\]|\{\s*\}')
 _SPACE = re.compile(r"[ \t\r\n]*")
 _find_end = json.JSONDecoder(strict=False, parse_int=len, parse_float=len).raw_decode
 
@@ -94,7 +98,13 @@ def read(scan: Scan) -> Iterator[Block]:
         numbers = before + np.arange(len(texts))
         return parse_records(texts, numbers, lambda index: f"{scan.name}, record {index + 1}")
 
-    return cut(((len(text), text) for text in _records(scan)), scan, parse)
+    def parse_with(block: Block, keys: list[str]) -> Parsed:
+        return replace(block.parse(), beside=keys)
+
+    beside: dict[str, None] = {}
+    for block in cut(((len(text), text) for text in _records(scan, beside)), scan, parse):
+        yield replace(block, parse=partial(parse_with, block, list(beside)))
+        beside.clear()
 
 
 def refine(head: bytes) -> str:
@@ -136,29 +146,30 @@ def _is_wrapped(head: bytes) -> bool:
         cursor = _Cursor(io.BytesIO(head), "")
         return (
             cursor.take("{")
-            and _seek_records(cursor, first=True)
+            and _seek_records(cursor, {}, first=True)
             and cursor.take("[")
             and cursor.peek() in "{]"
         )
     return False
 
 
-def _seek_records(cursor: _Cursor, first: bool = False) -> bool:
+def _seek_records(cursor: _Cursor, passed: dict[str, None], first: bool = False) -> bool:
     """Go through an object up to its next array of records, or else past its end. The `first` time, stop
-    at a key which shows that the object is itself a record."""
+    at a key which shows that the object is itself a record. Other keys with a value go into `passed`."""
     while not cursor.take("}"):
-        key = cursor.value().decode("latin-1").strip('"')
+        key = cursor.value().decode(errors="replace").strip('"')
         cursor.expect(":")
         if first and fold(key) in _ROLE_NAMES:
             return False
         if fold(key) in _WRAPPERS and cursor.peek() == "[":
             return True
-        cursor.value()
+        if not _NO_VALUE.fullmatch(cursor.value()) and len(passed) < _MAX_PASSED_KEYS:
+            passed[key] = None
         cursor.take(",")
     return False
 
 
-def _records(scan: Scan) -> Iterator[bytes]:
+def _records(scan: Scan, beside: dict[str, None]) -> Iterator[bytes]:
     # Columns that are passed by name may lie in what would otherwise be taken for a wrapper.
     wrapped = scan.known.isdisjoint(_WRAPPERS) and _is_wrapped(scan.open().read(_PIECE_BYTES))
     cursor = _Cursor(scan.open(), scan.name)
@@ -167,7 +178,7 @@ def _records(scan: Scan) -> Iterator[bytes]:
             yield from _elements(cursor)
         elif wrapped:
             cursor.expect("{")
-            while _seek_records(cursor):
+            while _seek_records(cursor, beside):
                 yield from _elements(cursor)
                 cursor.take(",")
         else:
