@@ -34,7 +34,7 @@ from tests.support.sources import save
 from tests.support.store import entry_files
 from tests.support.stored import STORED
 
-TOKENS = {1: "2aab373328d8edfb", 2: "95c7ac0ff73c7971"}
+TOKENS = {1: "2aab373328d8edfb", 2: "95c7ac0ff73c7971", 3: "a7c9c5702e91d446"}
 BATCHES = {1: "0d6bd6d6137f35b1", 2: "4c7a0215fc1bec88", 3: "5be694c6855a2c21"}
 
 CHATS = [

@@ -17,7 +17,7 @@ from batchwell_server.sources.sniff import guess
 from batchwell_server.tasks.task import Task
 
 # Of tokenized chunks: how files are read, what tasks encode, and the stored form.
-TOKENS_VERSION = 2
+TOKENS_VERSION = 3
 # Of all that is made from them: orders, windows, runs and surveys.
 BATCHES_VERSION = 3
 

@@ -25,8 +25,10 @@ Parse = Callable[[list[bytes], Ints, Callable[[int], str]], Parsed]
 
 
 def read_blocks(scan: Scan, parse: Parse) -> Iterator[Block]:
-    def parse_lines(data: bytes, offset: int) -> Parsed:
-        lines = io.BytesIO(data).readlines()
+    def parse_lines(data: bytes, offset: int, first: int = 0, size: int = -1) -> Parsed:
+        stream = io.BytesIO(data)
+        stream.seek(first)
+        lines = stream.readlines(size)
         offsets = offset + starts_of(np.fromiter(map(len, lines), np.int64, len(lines)))
         if lines and not offset:
             lines[0] = lines[0].removeprefix(BOM_UTF8) or b"\n"
@@ -55,17 +57,18 @@ def each_line(scan: Scan) -> Iterator[bytes]:
         yield line.removeprefix(BOM_UTF8)
 
 
-def _read_range(scan: Scan) -> tuple[bytes, int]:
+def _read_range(scan: Scan) -> tuple[bytes, int, int, int]:
+    """Bytes, the offset of the extent's lines in the file and in those bytes, and their size (-1: all)."""
     file, start, stop = scan.extent.file, scan.extent.start, scan.extent.stop
     base = max(start - 1, 0)
     data = fetch(file, base, stop + _SPARE_BYTES)
     first = data.find(b"\n", 0, stop - base - 1) + 1 if start else 0
     if start and not first:
-        return b"", start
+        return b"", start, 0, -1
     if end := data.find(b"\n", stop - base - 1) + 1:
-        return data[first:end], base + first
+        return data, base + first, first, end - first
     rest = joined(stored_pieces(file, base + len(data))).readline(MAX_RECORD_BYTES + 1)
-    return data[first:] + rest, base + first
+    return data + rest, base + first, first, -1
 
 
 def _pass_line(stream: io.BufferedReader, name: str) -> int:
