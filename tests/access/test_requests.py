@@ -112,7 +112,9 @@ def test_a_made_up_position_with_a_sound_checksum_harms_no_other_stream(server, 
     refused, checked = 0, read_spec(to_spec(spec | {"order": "streaming"}))
     offsets = [
         b"?",
-        *map(msgspec.msgpack.encode, [(0, [], []), (1 << 48, [], []), (0, [1], [1]), (0, [], [1])]),
+        *map(
+            msgspec.msgpack.encode, [(0, [], [], 1), (1 << 48, [], [], 1), (0, [1], [1], 1), (0, [], [], 0)]
+        ),
     ]
     for field in cursor.__struct_fields__:
         for value in offsets if field == "offsets" else (0, 1, 7, 1 << 48):

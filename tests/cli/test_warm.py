@@ -66,8 +66,8 @@ def test_it_warns_early_and_at_the_end_when_the_tokens_will_not_fit(guarded):
     spec = corpus(guarded, "large.jsonl", 1500, 1000)
     result = run("warm", max_length=64, shuffle_window=1 << 20, **spec, **guarded.access)
     assert result.status == 0
-    sizes = re.findall(r"won't fit. They take (about )?3\.\d MB and the cache holds 2.0 MB", result.err)
-    assert sizes == ["about ", ""]
+    sizes = re.findall(r"won't fit. They take (about )?(\d\.\d) MB and the cache holds 2.0 MB", result.err)
+    assert [(about, float(size)) for about, size in sizes] == [("about ", pytest.approx(3, rel=0.1)), ("", 3)]
     assert guarded.redis.client.info()["evicted_keys"] > 0
 
 

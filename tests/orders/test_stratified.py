@@ -10,7 +10,7 @@ import pytest
 
 from batchwell_server.core.spec import Spec
 from batchwell_server.orders import open_order
-from batchwell_server.orders.order import Reached, WindowId
+from batchwell_server.orders.order import ExtentSize, Reached, WindowId
 from batchwell_server.sources.extents import CHUNK_BYTES, File, Listing
 
 KIB, MIB = 1 << 10, 1 << 20
@@ -19,8 +19,8 @@ KIB, MIB = 1 << 10, 1 << 20
 class Corpus:
     """Compressed files that hold so many bytes at such a ratio. A ratio of 0 stands for a plain file."""
 
-    def __init__(self, sizes, ratios, **spec):
-        self.sizes, self.ratios = sizes, ratios
+    def __init__(self, sizes, ratios, record=1, **spec):
+        self.sizes, self.ratios, self.record = sizes, ratios, record
         files = [
             File(
                 name=f"{index:05}",
@@ -36,24 +36,33 @@ class Corpus:
         spec = Spec(
             sources=(), tokenizer="", task="", max_length=8, batch_size=1, **{"order": "streaming"} | spec
         )
-        counts = [self.chunks(index) for index, ratio in enumerate(ratios) if ratio]
+        counts = [
+            ExtentSize(self.chunks(index), sizes[index], 0) for index, ratio in enumerate(ratios) if ratio
+        ]
         self.order = open_order(
             spec, Listing(tuple(files), CHUNK_BYTES), 0, 0, counts if spec.order == "global" else None
         )
 
     def chunks(self, file):
         size = self.sizes[file]
+        if self.record > 128 * KIB:
+            return math.ceil(size / self.record)
         return math.ceil(size / (32 * KIB)) if size <= 128 * KIB else 3 + math.ceil(size / (128 * KIB))
 
     def offset(self, file, chunk):
+        if self.record > 128 * KIB:
+            return min(chunk * self.record, self.sizes[file])
         return min(chunk * 32 * KIB if chunk <= 4 else (chunk - 3) * 128 * KIB, self.sizes[file])
 
     def reached(self, pick):
         if not self.ratios[pick.file_index]:
-            return Reached(1, True)
+            return Reached(1, True, 0)
         share = self.offset(pick.file_index, pick.chunks.stop) / self.sizes[pick.file_index]
+        size = self.offset(pick.file_index, pick.chunks.stop) - self.offset(
+            pick.file_index, pick.chunks.start
+        )
         # The ratio drifts by a tenth along a file, so early estimates are off.
-        return Reached(share * (1 + (pick.file_index % 3 - 1) * (1 - share) / 10), share == 1)
+        return Reached(share * (1 + (pick.file_index % 3 - 1) * (1 - share) / 10), share == 1, size)
 
     def windows(self, epoch=0):
         """Each window that holds records: its id, and the file, the start and the bytes of each chunk."""
@@ -119,6 +128,13 @@ def test_every_window_of_sorted_shards_has_the_true_shares_and_none_is_small(win
     assert 0.65 * window < min(sizes[5:]) <= max(sizes) < 1.5 * window
 
 
+@pytest.mark.parametrize("order", ["streaming", "global"])
+def test_records_far_longer_than_a_chunk_do_not_swell_the_windows(order):
+    corpus = Corpus([30 * MIB] * 130, [3] * 130, record=600 * KIB, order=order)
+    sizes = [sum(size for *_, size in held) for _, held in corpus.windows()]
+    assert sum(sizes) == sum(corpus.sizes) and max(sizes) < 64 * MIB and np.median(sizes) > 6 * MIB
+
+
 def test_most_windows_can_be_named_before_the_one_before_them_is_read():
     corpus, _ = published(count=130, mean=100 * MIB)
     known = Counter(corpus.order.predict(at) is not None for at, _ in corpus.windows())
@@ -138,7 +154,7 @@ def test_a_source_that_fits_is_one_window(ratio):
 
 
 @pytest.mark.parametrize(
-    ("order", "released"), [("streaming", "336a0fed8cb31fe6"), ("global", "47c45c3f40c5dd2a")]
+    ("order", "released"), [("streaming", "40d78e1b80d5324b"), ("global", "25f9420ccc7a7970")]
 )
 def test_the_order_of_a_large_source_is_the_one_that_was_released(order, released):
     """Saved positions depend on it, as on what `tests/stored` pins for small sources."""

@@ -10,7 +10,7 @@ from batchwell import BatchDataset
 from tests.support.data import GPT2
 from tests.support.jobs import ranks
 from tests.support.servers import Server
-from tests.support.sources import save
+from tests.support.sources import as_table, save
 
 SPEC = {"tokenizer": GPT2, "task": "causal", "max_length": 8, "batch_size": 512}
 DOMAINS = np.repeat(np.arange(12), [150, 110, 80, 60, 50, 40, 30, 25, 20, 15, 12, 8])
@@ -90,3 +90,17 @@ def test_packed_ranks_get_more_equal_attention_work_than_in_the_legacy_order(ser
         return np.mean(work.max(axis=1) / work.mean(axis=1))
 
     assert worst_over_mean("streaming") - 1 < (worst_over_mean("legacy") - 1) / 2
+
+
+@pytest.mark.parametrize("row_groups", [1, 2])
+def test_parquet_files_with_large_row_groups_are_read_side_by_side(server, folder, row_groups):
+    """With this window, a file is ten extents by its size, and 4 to 8 are open at a time."""
+    rng = random.Random(0)
+    for shard in range(16):
+        records = [{"input_ids": [1, 2], "id": rng.randbytes(1600).hex()} for _ in range(100)]
+        save(folder / f"{shard}.parquet", as_table(records, "parquet", rows=100 // row_groups))
+    batches = list(
+        BatchDataset(server.address, data=folder, **SPEC | {"shuffle_window": 4096, "batch_size": 100})
+    )
+    assert len({origin for batch in batches for origin in batch.info.origins}) == 1600
+    assert np.mean([len({origin.file for origin in batch.info.origins}) for batch in batches]) >= 4

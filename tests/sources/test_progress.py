@@ -1,14 +1,16 @@
 """Each chunk of a long extent tells how much of the extent has been read. The order depends on that."""
 
+import gzip
 import itertools
-import json
+import lzma
 import zlib
 
 import numpy as np
 import pytest
 
+from batchwell_server.sources.content import compression_of
 from tests.support.jobs import sentences
-from tests.support.sources import as_jsonl, read_chunks, save
+from tests.support.sources import COMPRESS, as_jsonl, read, read_chunks, save
 
 RECORDS = [{"text": text} for text in sentences(12_000, longest=60)]
 COMPRESSED = ["a.jsonl.gz", "a.jsonl.zst", "a.jsonl.xz", "a.csv.gz", "a.json.zst"]
@@ -28,14 +30,41 @@ def test_progress_is_near_the_share_of_records_that_was_read(tmp_path, name):
     assert [chunk.progress for chunk in chunks[:-1]] == pytest.approx(shares[:-1], rel=0.2)
 
 
-def test_progress_in_an_archive_is_a_fact_of_the_file(tmp_path):
+def content_of(stored):
+    """All that can be decompressed of a gzip file that is cut off."""
+    size = 0
+    while stored:
+        size += len((member := zlib.decompressobj(31)).decompress(stored))
+        stored = member.unused_data
+    return size
+
+
+@pytest.mark.parametrize("members", [1, 400])
+def test_progress_in_an_archive_is_a_fact_of_the_file(tmp_path, members):
     """So it is the same under every version of Python, whose readers buffer different amounts."""
-    stored = save(tmp_path / "a.jsonl.gz", RECORDS).read_bytes()
-    inflate = zlib.decompressobj(31).decompress
-    fed = [min(start + 4096, len(stored)) for start in range(0, len(stored), 4096)]
-    given = np.cumsum([len(inflate(stored[start:stop])) for start, stop in itertools.pairwise([0, *fed])])
-    chunks = read_chunks(tmp_path / "a.jsonl.gz", chunk_bytes=50_000)
-    assert given[-1] == sum(len(json.dumps(record)) + 1 for record in RECORDS) and len(chunks) > 30
+    parts = (as_jsonl(RECORDS[start : start + 4000 // members]) for start in range(0, 4000, 4000 // members))
+    stored = b"".join(gzip.compress(part.encode()) for part in parts)
+    chunks = read_chunks(save(tmp_path / "a.jsonl.gz", stored), chunk_bytes=50_000)
+    fed = [*range(4096, len(stored), 4096), len(stored)]
+    given = [content_of(stored[:stop]) for stop in fed]
+    assert len(chunks) > 10 and sum(chunk.size for chunk in chunks) == given[-1]
     for chunk, following in itertools.pairwise(chunks):
         step = np.searchsorted(given, end := following.records[0])
-        assert chunk.progress == end * fed[step] / given[step] / len(stored)
+        # The ratio is taken at the end of the step, or of a member in it.
+        assert chunk.progress >= end * fed[step] / given[step] / len(stored) * (1 - 1e-12)
+        assert chunk.progress <= (fed[step] if members > 1 else end * fed[step] / given[step] + 1e-6) / len(
+            stored
+        )
+
+
+def test_zeros_may_follow_the_members_of_a_gzip_file(tmp_path):
+    members = [
+        gzip.compress(as_jsonl([record]).encode()) + bytes(5000 * (n % 2))
+        for n, record in enumerate(RECORDS[:9])
+    ]
+    assert read(save(tmp_path / "a.jsonl.gz", b"".join(members) + bytes(9))) == RECORDS[:9]
+
+
+def test_a_reader_is_charged_the_memory_that_its_archive_states():
+    heads = [lzma.compress(b"a", preset=preset) for preset in (0, 6)] + [COMPRESS[".zst"](bytes(9 << 20))]
+    assert [compression_of(head).lookback_bytes for head in heads] == [256 << 10, 8 << 20, 512 << 10]

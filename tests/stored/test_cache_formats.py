@@ -1,6 +1,6 @@
 """Cache keys hold a version and not the code, so a change to what is cached must raise that version.
 
-When a test here fails, raise the version that it names in `jobs/keys.py`, and put the new digest under it.
+When a test here fails, raise the version that it names in `jobs/keys.py`, and put it here with its digest.
 """
 
 import hashlib
@@ -34,8 +34,8 @@ from tests.support.sources import save
 from tests.support.store import entry_files
 from tests.support.stored import STORED
 
-TOKENS = {1: "2aab373328d8edfb", 2: "95c7ac0ff73c7971", 3: "a7c9c5702e91d446"}
-BATCHES = {1: "0d6bd6d6137f35b1", 2: "4c7a0215fc1bec88", 3: "5be694c6855a2c21"}
+TOKENS = {4: ""}
+BATCHES = {4: "d92e34dfd133d5aa"}
 
 CHATS = [
     {
@@ -96,7 +96,7 @@ def test_a_change_to_windows_or_runs_as_they_are_cached_raises_their_version():
     ids = np.arange(lengths.sum(), dtype=np.uint16)
     examples = Examples((Tokens.of(lengths, ids=ids, trained=ids % 5 > 0),), lengths * 100, lengths % 2)
     content = Content(
-        examples=examples, counts=Counter(read=10), reached=[Reached(0.5, False)], stored_bytes=0
+        examples=examples, counts=Counter(read=10), reached=[Reached(0.5, False, 99)], stored_bytes=0
     )
     order = open_order(spec, Listing((File.undivided("a", "a", 99, ""),), 1 << 18), 0, 0, None)
     window = build_window(content, make_task(spec, vocabulary), LAYOUTS["pack"], order, WindowId(0))

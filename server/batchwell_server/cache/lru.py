@@ -30,6 +30,9 @@ class Lru(Generic[Value]):
         self._entries.move_to_end(key)
         return self._entries[key][0]
 
+    def get(self, key: Hashable) -> Value | None:
+        return self[key] if key in self._entries else None
+
     def put(self, key: Hashable, value: Value, weight: int) -> None:
         self.discard(key)
         self._entries[key] = value, weight

@@ -137,6 +137,11 @@ class RedisCache:
 
         return await self._connection.call(get, _value_name(key))
 
+    async def expire(self, key: str, ttl: float) -> None:
+        await self._connection.call(
+            lambda client, name: client.pexpire(name, math.ceil(ttl * 1000)), _value_name(key)
+        )
+
     async def delete(self, key: str) -> None:
         await self._connection.call(lambda client, name: client.delete(name), _value_name(key))
 

@@ -62,6 +62,7 @@ def encode_chunks(recipe: Recipe, reading: Reading, wanted: Sequence[tuple[Exten
             chunk.counts,
             chunk.last,
             chunk.progress,
+            chunk.size,
             chunk.findings.records,
         )
         for chunk in chunks

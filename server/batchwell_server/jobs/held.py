@@ -51,7 +51,10 @@ class HeldWindows:
         self._next_warning = 0.0
 
     def find(self, key: WindowKey) -> HeldWindow | None:
-        return next((kept[key] for kept in (self._active, self._passed) if key in kept), None)
+        return self._active.get(key) or self._passed.get(key)
+
+    def is_in_use(self, key: WindowKey) -> bool:
+        return key in self._active
 
     def add(self, window: HeldWindow) -> None:
         self._passed.discard(window.key)

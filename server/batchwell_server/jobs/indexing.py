@@ -13,18 +13,12 @@ from batchwell_server.cache.memo import Memo
 from batchwell_server.jobs.chunks import Chunks, Loading
 from batchwell_server.jobs.concurrency import abandon, gather
 from batchwell_server.jobs.job import Job, JobSource, OrderedSource
-from batchwell_server.orders import needs_chunk_counts, open_order
-from batchwell_server.orders.order import Order, Pick
+from batchwell_server.orders import needs_indexing, open_order
+from batchwell_server.orders.order import ExtentSize, Order, Pick
 from batchwell_server.steps.position import Cursor, damaged_position
 
 _CHUNKS_AT_ONCE = 16
 _REPORT_SECONDS = 0.25
-
-
-class ExtentSize(msgspec.Struct, frozen=True, array_like=True):
-    chunks: int
-    # What they take in the cache.
-    stored_bytes: int
 
 
 _decoder = msgspec.msgpack.Decoder(ExtentSize)
@@ -54,11 +48,11 @@ class Indexer:
         """Under "global", this waits for the source's pass."""
 
         async def make() -> Order:
-            counts = None
-            if needs_chunk_counts(job.spec):
+            known = None
+            if needs_indexing(job.spec):
                 await self._finish(job, [source])
-                counts = [size.chunks for _, size in sorted(self._index(source).sizes.items())]
-            return await asyncio.to_thread(open_order, job.spec, source.listing, *variant, counts)
+                known = [size for _, size in sorted(self._index(source).sizes.items())]
+            return await asyncio.to_thread(open_order, job.spec, source.listing, *variant, known)
 
         variant = (cursor.salt, cursor.halvings)
         order = await source.orders.get(variant, make)
@@ -68,7 +62,7 @@ class Indexer:
 
     async def index(self, job: Job) -> AsyncGenerator[float]:
         """Do the pass for every source. While it has work, this gives its progress now and then, below 1."""
-        if not needs_chunk_counts(job.spec):
+        if not needs_indexing(job.spec):
             return
         total = sum(extent.size for source in job.sources for _, extent in source.listing.long_extents)
         for source in job.sources:
@@ -132,16 +126,17 @@ class Indexer:
 
     async def _read_through(self, job: Job, source: JobSource, number: int, worker: int) -> list[bytes]:
         file_index, extent = source.listing.long_extents[number]
-        count = stored_bytes = 0
+        count = size = stored_bytes = 0
         while True:
             pick = Pick(file_index, extent, range(count, count + _CHUNKS_AT_ONCE))
             await self._chunks.complete(
                 job, source, [loading := Loading(pick, source.extent_key(extent), worker)]
             )
             count, stored_bytes = count + len(loading.chunks), stored_bytes + loading.stored_bytes
+            size += sum(chunk.size for chunk in loading.chunks)
             self._index(source).shares[number] = min(loading.chunks[-1].progress, 1)
             if loading.ended:
-                return [msgspec.msgpack.encode(ExtentSize(count, stored_bytes))]
+                return [msgspec.msgpack.encode(ExtentSize(count, size, stored_bytes))]
 
 
 def _name(source: JobSource, number: int) -> str:

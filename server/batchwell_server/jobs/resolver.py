@@ -11,7 +11,9 @@ from batchwell_server.jobs.job import Job, make_job
 from batchwell_server.jobs.metrics import timed
 from batchwell_server.jobs.tokenizers import LoadedTokenizer, Tokenizers
 from batchwell_server.orders.order import chunk_bytes_for
+from batchwell_server.sources.division import fit_to_row_groups, sample_of
 from batchwell_server.sources.extents import Listing
+from batchwell_server.sources.formats.parquet import row_group_bytes
 from batchwell_server.sources.listing import list_source
 from batchwell_server.sources.roots import DataRoots
 from batchwell_server.tasks import TASKS
@@ -50,6 +52,14 @@ class Resolver:
         return await self._jobs.get(key, lambda: self._make(spec, tokenizer, listings))
 
     async def _make(self, spec: Spec, tokenizer: LoadedTokenizer, listings: list[Listing]) -> Job:
+        if not spec.is_legacy:
+            listings = await gather(map(self._fit_extents, listings))
         job = await asyncio.to_thread(make_job, spec, tokenizer, listings)
         await self._checked.get(job.recipe, lambda: self._workers.run(check_recipe, job.recipe, job=job.key))
         return job
+
+    async def _fit_extents(self, listing: Listing) -> Listing:
+        if (sample := await asyncio.to_thread(sample_of, listing)) is None:
+            return listing
+        size = await self._workers.run(row_group_bytes, sample, job=sample.url)
+        return await asyncio.to_thread(fit_to_row_groups, listing, size)

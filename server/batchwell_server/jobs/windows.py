@@ -6,7 +6,8 @@ only the rows of their own ranks. Whatever is not found there is built again.
 """
 
 import asyncio
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
@@ -35,8 +36,11 @@ _BUILDING = 8
 _BUILDING_PER_JOB = 3
 _THREADS = 2
 _KEPT_HELPED = 1024
-# Its builder deletes a window from Redis when it is used up. This is for one whose builder is gone.
-_TIME_TO_LIVE = 900
+# A window stays in Redis for this long after its builder's ranks have passed it, or after their job has been
+# idle for the second time.
+_TIME_TO_LIVE = 60
+_IDLE_SECONDS = 900
+_KEPT_JOBS = 4096
 
 Result = TypeVar("Result")
 # Whether other replicas serve ranks of the job, as far as this one can tell just now.
@@ -51,7 +55,9 @@ class Windows:
         self._attempts: Memo[HeldWindow | None] = Memo(0)
         self._builds: Memo[HeldWindow] = Memo(0)
         self._helped: Lru[None] = Lru(_KEPT_HELPED)
-        self._contents: WeakValueDictionary[str, Content] = WeakValueDictionary()
+        # When each job last took rows.
+        self._last_use: Lru[float] = Lru(_KEPT_JOBS)
+        self._contents: WeakValueDictionary[Hashable, Content] = WeakValueDictionary()
         self._turns = asyncio.Semaphore(_BUILDING)
         self._job_turns: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
         self._threads = ThreadPoolExecutor(_THREADS, "window")
@@ -84,6 +90,8 @@ class Windows:
         self, wanted: Sequence[tuple[OrderedSource, WindowIndex, Ints]]
     ) -> list[Callable[[], Rows]]:
         """For these rows of each window, a function that gives them. Call it in a thread."""
+        if wanted:
+            self._last_use.put(wanted[0][0].job.key, time.monotonic(), weight=1)
         held = [self._held_rows(source, index) for source, index, _ in wanted]
         elsewhere = [number for number, rows in enumerate(held) if rows is None]
         fetched = dict(zip(elsewhere, await gather(self._fetch(*wanted[n]) for n in elsewhere), strict=True))
@@ -132,7 +140,10 @@ class Windows:
                 return []
             self.held.add(replace(built, published=True))
             stored = await redis.put_table(f"rows:{digest(key)}", dump_rows(built.rows), _TIME_TO_LIVE)
-            return [dump_index(built.index)] if stored else []
+            if not stored:
+                return []
+            self._background.start(self._keep_published(source.job.key, key))
+            return [dump_index(built.index)]
 
         names = [f"index:{digest(key)}"]
         values = await self._cache.get_or_compute(names, build_and_publish, wait=False, ttl=_TIME_TO_LIVE)
@@ -165,15 +176,14 @@ class Windows:
         job, order, at = source.job, source.order, key.at
         job_turns = self._job_turns.setdefault(job.key, asyncio.Semaphore(_BUILDING_PER_JOB))
         async with job_turns, self._turns:
-            is_first = at == WindowId(at.epoch)
-            content = self._contents.get(source.key) if is_first else None
-            content = content or await self._chunks.load(
-                job, source.source, await self._in_thread(order.picks, at)
-            )
+            picks = await self._in_thread(order.picks, at)
+            is_first, content_key = at == WindowId(at.epoch), (source.key, *picks)
+            content = self._contents.get(content_key) if is_first else None
+            content = content or await self._chunks.load(job, source.source, picks)
             window = await self._in_thread(build_window, content, job.task, job.layout, order, at)
         metrics.CACHE_REQUESTS.labels("windows", "miss").inc()
         if is_whole_source := is_first and window.index.facts.following.epoch > at.epoch:
-            self._contents[source.key] = content
+            self._contents[content_key] = content
         held = HeldWindow(
             key=key, index=window.index, rows=window.rows, content=content if is_whole_source else None
         )
@@ -183,6 +193,17 @@ class Windows:
     async def _in_thread(self, function: Callable[..., Result], *args: object) -> Result:
         timed = metrics.timed("window", function)
         return await asyncio.get_running_loop().run_in_executor(self._threads, timed, *args)
+
+    async def _keep_published(self, job_key: str, key: WindowKey) -> None:
+        assert self._cache.shared
+        started = time.monotonic()
+        while True:
+            await asyncio.sleep(_TIME_TO_LIVE / 3)
+            last_use = max(self._last_use.get(job_key) or 0, started)
+            if not self.held.is_in_use(key) or time.monotonic() - last_use > _IDLE_SECONDS:
+                return
+            for kind in ("index", "rows"):
+                await self._cache.shared.expire(f"{kind}:{digest(key)}", _TIME_TO_LIVE)
 
     def _withdraw(self, window: HeldWindow) -> None:
         if window.published and self._cache.shared:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from batchwell_server.core.randomness import derive
 from batchwell_server.core.spec import Spec
 from batchwell_server.orders.legacy import LegacyOrder
-from batchwell_server.orders.order import Order
+from batchwell_server.orders.order import ExtentSize, Order
 from batchwell_server.orders.stratified import FIRST_WINDOW_BYTES, StratifiedOrder, long_chunk_sizes
 from batchwell_server.sources.extents import ChunkSizes, Listing
 
@@ -15,14 +15,14 @@ def chunk_sizes(spec: Spec, listing: Listing) -> ChunkSizes:
     return ChunkSizes(listing.chunk_bytes) if spec.is_legacy else long_chunk_sizes(listing.chunk_bytes)
 
 
-def needs_chunk_counts(spec: Spec) -> bool:
+def needs_indexing(spec: Spec) -> bool:
     return spec.order == "global" and spec.shuffle
 
 
 def open_order(
-    spec: Spec, listing: Listing, salt: int, halvings: int, chunk_counts: Sequence[int] | None
+    spec: Spec, listing: Listing, salt: int, halvings: int, known: Sequence[ExtentSize] | None
 ) -> Order:
-    """`salt` and `halvings` are a position's. `chunk_counts` has one for each of `listing.long_extents`."""
+    """`salt` and `halvings` are a position's. `known` is for "global": one for each long extent."""
     key = derive(spec.seed, "source", salt) if salt else derive(spec.seed)
     if spec.is_legacy:
         return LegacyOrder(listing, key, spec.shuffle_window, spec.shuffle)
@@ -31,6 +31,6 @@ def open_order(
         return LegacyOrder(listing, key, window_bytes, shuffle=False)  # It is the order of the files.
     # Under "global" nobody counts on a quick start, and a whole window mixes better.
     first_bytes = (
-        window_bytes if needs_chunk_counts(spec) else max(FIRST_WINDOW_BYTES >> halvings, listing.chunk_bytes)
+        window_bytes if needs_indexing(spec) else max(FIRST_WINDOW_BYTES >> halvings, listing.chunk_bytes)
     )
-    return StratifiedOrder(listing, key, window_bytes, first_bytes, chunk_counts)
+    return StratifiedOrder(listing, key, window_bytes, first_bytes, known)

@@ -44,10 +44,21 @@ class Pick:
 
 
 class Reached(NamedTuple):
-    """What the last chunk of a pick has told about its extent, as `Chunk.progress` and `Chunk.last`."""
+    """What the chunks of a pick have told about their extent."""
 
+    # `Chunk.progress` and `Chunk.last` of the last one, and `Chunk.size` of all together.
     progress: float
     ended: bool
+    size: int
+
+
+class ExtentSize(NamedTuple):
+    """Of a long extent that has been read to its end."""
+
+    chunks: int
+    # Its bytes of records, and what its tokens take in the cache.
+    size: int
+    stored_bytes: int
 
 
 class Order(ABC):

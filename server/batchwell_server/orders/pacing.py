@@ -16,7 +16,10 @@ from batchwell_server.orders.order import Reached
 
 _MOST = 1 << 31
 _Count = Annotated[int, msgspec.Meta(ge=0, le=_MOST)]
-_decoder = msgspec.msgpack.Decoder(tuple[Annotated[int, msgspec.Meta(ge=0)], list[_Count], list[_Count]])
+_Stretch = Annotated[int, msgspec.Meta(ge=1, le=_MOST)]
+_decoder = msgspec.msgpack.Decoder(
+    tuple[Annotated[int, msgspec.Meta(ge=0)], list[_Count], list[_Count], _Stretch]
+)
 
 
 @dataclass(frozen=True)
@@ -29,14 +32,16 @@ class Offsets:
     # That is 0 only once its end has been seen.
     read: Ints
     left: Ints
+    # How many times larger than asked the latest chunks were. Only very long records make it more than 1.
+    stretch: int = 1
 
     def dump(self) -> bytes:
-        return msgspec.msgpack.encode((self.drawn, self.read.tolist(), self.left.tolist()))
+        return msgspec.msgpack.encode((self.drawn, self.read.tolist(), self.left.tolist(), self.stretch))
 
     @classmethod
     def load(cls, data: bytes) -> Self:
-        drawn, read, left = _decoder.decode(data)
-        return cls(drawn, np.array(read, np.int64), np.array(left, np.int64))
+        drawn, read, left, stretch = _decoder.decode(data)
+        return cls(drawn, np.array(read, np.int64), np.array(left, np.int64), stretch)
 
 
 def parts_before(chunks: Ints, first_parts: int) -> Ints:

@@ -11,6 +11,7 @@ Saved positions depend on every number here, so none can change without a new na
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import lru_cache
 
 import msgspec
@@ -18,7 +19,7 @@ import numpy as np
 
 from batchwell_server.core.arrays import Ints, indices_of, starts_of
 from batchwell_server.core.randomness import derive
-from batchwell_server.orders.order import Order, Pick, Reached, WindowId, least_bytes
+from batchwell_server.orders.order import ExtentSize, Order, Pick, Reached, WindowId, least_bytes
 from batchwell_server.orders.pacing import Offsets, estimate_left, next_stops, parts_before
 from batchwell_server.orders.strata import stratified_groups, stratified_shuffle
 from batchwell_server.sources.extents import ChunkSizes, Listing
@@ -45,13 +46,13 @@ class StratifiedOrder(Order):
         key: int,
         window_bytes: int,
         first_bytes: int,
-        chunk_counts: Sequence[int] | None,
+        known: Sequence[ExtentSize] | None,
     ) -> None:
         super().__init__(listing, key, window_bytes)
         sizes = long_chunk_sizes(listing.chunk_bytes)
         self._first_parts, self._part_bytes = sizes.first_parts, sizes.of(0)
-        self._drawable = _Drawable(listing, chunk_counts, sizes)
-        self._long = listing.long_extents if chunk_counts is None else []
+        self._drawable = _Drawable(listing, known)
+        self._long = listing.long_extents if known is None else []
         least = least_bytes(listing.chunk_bytes)
         self._guesses = np.array(
             [max(one.size * one.file.expansion, least) for _, one in self._long], np.int64
@@ -92,10 +93,15 @@ class StratifiedOrder(Order):
             return predicted
         if self._only_measures(at):
             left = np.array([1 + estimate_left(1, one, self._first_parts) for one in reached], np.int64)
-            return self._next(at, Offsets(0, np.zeros_like(left), left))
+            return self._next(at, Offsets(0, np.zeros_like(left), left, self._stretch(reached, len(left))))
         start, stop = self._start_and_stop(at)
-        # The picks of long extents come first.
-        for extent, one in zip(np.flatnonzero(stop.read > start.read).tolist(), reached, strict=False):
+        picked = np.flatnonzero(stop.read > start.read).tolist()
+        reached = reached[: len(picked)]  # The picks of long extents come first.
+        if picked:
+            stop = replace(
+                stop, stretch=self._stretch(reached, int(self._parts_between(start.read, stop.read).sum()))
+            )
+        for extent, one in zip(picked, reached, strict=True):
             stop.left[extent] = estimate_left(stop.read[extent], one, self._first_parts)
         stop.read[stop.left == 0] = 0  # It is of no more use, and 0 is shorter to write.
         return self._next(at, stop)
@@ -110,9 +116,15 @@ class StratifiedOrder(Order):
 
     def progress(self, at: WindowId) -> float:
         start = self._start(at)
-        read = int(parts_before(start.read, self._first_parts).sum()) * self._part_bytes
+        read = int(parts_before(start.read, self._first_parts).sum()) * self._part_bytes * start.stretch
         read += start.drawn * self._drawable.chunk_bytes
         return (at.group + min(read / max(read + self._bytes_left(at, start), 1), 0.99)) / self._groups
+
+    def _stretch(self, reached: Sequence[Reached], parts: int) -> int:
+        return max(sum(one.size for one in reached) // (parts * self._part_bytes), 1)
+
+    def _parts_between(self, start: Ints, stop: Ints) -> Ints:
+        return parts_before(stop, self._first_parts) - parts_before(start, self._first_parts)
 
     def _deal_groups(self, epoch: int) -> Ints:
         if self._groups == 1:
@@ -141,27 +153,28 @@ class StratifiedOrder(Order):
         """Where the window begins, and where it ends if the estimates hold."""
         start = self._start(at)
         windows = self._windows_left(at, start)
-        reach = start
+        reach, rounding = start, derive(self.key(at), "rounding")
         if windows == 1:
             # The last window reads on past the estimates, or a small one would follow with few extents in it.
             room = start.left * (self._budget(at) // max(self._bytes_left(at, start), 1))
             generous = np.maximum(room, 2 * start.left) + 2 * self._first_parts
-            reach = Offsets(start.drawn, start.read, generous * (start.left > 0))
-        read = next_stops(reach, windows, self._first_parts, derive(self.key(at), "rounding"))
-        taken = parts_before(read, self._first_parts) - parts_before(start.read, self._first_parts)
+            reach, rounding = replace(start, left=generous * (start.left > 0)), 0
+        read = next_stops(reach, windows, self._first_parts, rounding)
+        left = np.maximum(start.left - self._parts_between(start.read, read), start.left > 0)
         drawn = start.drawn + -(-(len(self._places(at)) - start.drawn) // windows)
-        return start, Offsets(drawn, read, np.maximum(start.left - taken, start.left > 0))
+        return start, Offsets(drawn, read, left, start.stretch)
 
     def _windows_left(self, at: WindowId, start: Offsets) -> int:
         """This one included. What is left is divided evenly, so that the last is no smaller than the rest."""
         if self._fits and not at.offsets:
             return 1
-        budget = self._budget(at)
+        # However long the records are, a window has room for a chunk.
+        budget = max(self._budget(at), self._first_parts * self._part_bytes * start.stretch)
         return max((self._bytes_left(at, start) + budget // 2) // budget, 1)
 
     def _bytes_left(self, at: WindowId, start: Offsets) -> int:
         undrawn = len(self._places(at)) - start.drawn
-        return int(start.left.sum()) * self._part_bytes + undrawn * self._drawable.chunk_bytes
+        return int(start.left.sum()) * self._part_bytes * start.stretch + undrawn * self._drawable.chunk_bytes
 
     def _budget(self, at: WindowId) -> int:
         earlier = max(at.window - bool(self._long), 0)  # Not counting the window that only measures.
@@ -178,7 +191,7 @@ class StratifiedOrder(Order):
 class _Drawable:
     """The chunks that are known to exist, numbered through in the order of the files."""
 
-    def __init__(self, listing: Listing, chunk_counts: Sequence[int] | None, sizes: ChunkSizes) -> None:
+    def __init__(self, listing: Listing, known: Sequence[ExtentSize] | None) -> None:
         self._listing = listing
         is_short = np.array([file.single_chunk for file in listing.files])
         extents = np.diff(listing.first_extents)
@@ -187,12 +200,12 @@ class _Drawable:
         self._first_extents = indices_of(listing.first_extents[:-1], entries)
         self._is_short = is_short.repeat(entries)
         counts = extents.repeat(entries)
-        counts[~self._is_short] = 0 if chunk_counts is None else chunk_counts
+        counts[~self._is_short] = 0 if known is None else [extent.chunks for extent in known]
         self._first_chunks = starts_of(counts)
         self.count = int(counts.sum())
         least = least_bytes(listing.chunk_bytes)
         self.bytes = sum(max(file.size, least) for file in listing.files if file.single_chunk)
-        self.bytes += int(parts_before(counts[~self._is_short], sizes.first_parts).sum()) * sizes.of(0)
+        self.bytes += sum(max(extent.size, least) for extent in known or ())
         # The mean.
         self.chunk_bytes = max(self.bytes // max(self.count, 1), 1)
 

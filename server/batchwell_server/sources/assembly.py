@@ -89,6 +89,7 @@ class _Assembly:
             records=parsed.numbers,
             last=block.last,
             progress=block.progress,
+            size=block.size,
             findings=self._findings,
             on_error=self._reading.on_error,
             locate=parsed.locate,

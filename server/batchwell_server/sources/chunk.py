@@ -69,8 +69,9 @@ class Chunk:
     records: Ints
     # Whether the extent has no further chunk.
     last: bool
-    # As `Block.progress`.
+    # As in `Block`.
     progress: float = 1
+    size: int = 0
     # A task adds what it finds.
     findings: Findings
     on_error: str

@@ -2,7 +2,6 @@
 
 import bz2
 import codecs
-import gzip
 import io
 import lzma
 import re
@@ -15,6 +14,7 @@ from typing import Any
 
 from batchwell.errors import DataError
 from batchwell_server.sources.extents import File
+from batchwell_server.sources.gunzip import Gunzip
 from batchwell_server.sources.limits import MAX_LOOKBACK_BYTES, MAX_READ_BYTES
 from batchwell_server.sources.places import fetch
 from batchwell_server.sources.urls import scheme_of
@@ -43,9 +43,10 @@ class Compression:
 
 
 _ZSTD_FRAME = b"\x28\xb5\x2f\xfd"
+_XZ_DICTIONARY = re.compile(rb"\xfd7zXZ\0.{8,30}?\x21\x01([\0-\x28])", re.DOTALL)
 
 COMPRESSIONS = (
-    Compression("gzip", (".gz", ".gzip"), rb"\x1f\x8b", gzip.open, 0),
+    Compression("gzip", (".gz", ".gzip"), rb"\x1f\x8b", Gunzip, 0),
     Compression("bzip2", (".bz2",), rb"BZh[1-9](1AY&SY|\x17rE8P)", bz2.open, 4 << 20),
     Compression("xz", (".xz",), rb"\xfd7zXZ\x00", lzma.open, 64 << 20),
     Compression(
@@ -126,8 +127,8 @@ class Feed(io.RawIOBase):
         self.offset = 0
 
     def read(self, size: int = -1) -> bytes:
-        is_header = 0 <= size < _FEED_BYTES
-        data = self._stream.read(size if is_header else _FEED_BYTES - self.offset % _FEED_BYTES)
+        """The next step. A decompressor asks for more than that, and takes what it gets."""
+        data = self._stream.read(_FEED_BYTES)
         self.offset += len(data)
         return data
 
@@ -159,9 +160,11 @@ def stored_pieces(file: File, start: int = 0) -> Iterator[bytes]:
 
 def compression_of(head: bytes) -> Compression | None:
     found = next((one for one in COMPRESSIONS if re.match(one.magic, head)), None)
+    # An archive states what it needs, mostly 2 MiB for zstd and 8 for xz, so many more readers can stay open.
     if found and head.startswith(_ZSTD_FRAME) and len(head) > 5 and not head[4] & 0x20:
-        # The frame states its window (RFC 8878). That is mostly 2 MiB, so many more readers can stay open.
         return replace(found, lookback_bytes=1 << 10 + (head[5] >> 3))
+    if found and (lzma2 := _XZ_DICTIONARY.match(head)):
+        return replace(found, lookback_bytes=(2 | lzma2[1][0] & 1) << lzma2[1][0] // 2 + 11)
     return found
 
 

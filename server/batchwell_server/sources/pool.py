@@ -1,10 +1,14 @@
 """Readers that stand in the middle of an extent, kept so that its next chunk is near."""
 
+import logging
 import sys
+import time
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 
 from batchwell_server.sources.formats.blocks import Block
+
+log = logging.getLogger(__name__)
 
 # A reader that is closed too early has to decompress its file from the start, so these leave room for all
 # that one job opens, even on a single worker.
@@ -12,6 +16,7 @@ MAX_READERS = 2048
 MAX_BYTES = 1 << 30
 # A reader that has not been used while so many others were is taken to be abandoned: sooner if room is short.
 _IDLE_RETURNS = 8192
+_SECONDS_BETWEEN_WARNINGS = 600
 
 
 @dataclass(eq=False)
@@ -31,6 +36,7 @@ class Pool:
         self._returned_at: dict[Reader, int] = {}
         self._returns = 0
         self._held_bytes = 0
+        self._next_warning = 0.0
 
     def take(self, key: Hashable, index: int) -> Reader | None:
         """The furthest reader that is not past `index`."""
@@ -50,11 +56,21 @@ class Pool:
             elif is_full:
                 # Extents are read in turn, so the oldest reader is needed next and the newest last.
                 self._remove(next(reversed(self._returned_at)))
+                self._warn()
             else:
                 break
         self._by_key.setdefault(reader.key, []).append(reader)
         self._returned_at[reader] = self._returns
         self._held_bytes += reader.held_bytes
+
+    def _warn(self) -> None:
+        if time.monotonic() >= self._next_warning:
+            self._next_warning = time.monotonic() + _SECONDS_BETWEEN_WARNINGS
+            log.warning(
+                "A batchwell worker can't keep more than %d files open, so it decompresses some from their "
+                "start again, which is slow. Raise --workers, or pass a smaller shuffle_window.",
+                len(self._returned_at) + 1,
+            )
 
     def _is_full(self, coming: Reader) -> bool:
         pyarrow = sys.modules.get("pyarrow")

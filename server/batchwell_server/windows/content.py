@@ -53,7 +53,9 @@ def join_chunks(picked: Sequence[tuple[Pick, Sequence[TokenizedChunk]]], stored_
     for part in examples.parts:
         for column in part.columns.values():
             column.setflags(write=False)  # Several windows may be made of it.
-    reached = [Reached(some[-1].progress, some[-1].last) for _, some in picked]
+    reached = [
+        Reached(some[-1].progress, some[-1].last, sum(chunk.size for chunk in some)) for _, some in picked
+    ]
     return Content(
         examples=examples, counts=counts, counted=counted, reached=reached, stored_bytes=stored_bytes
     )

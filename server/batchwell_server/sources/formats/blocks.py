@@ -75,6 +75,8 @@ class Block:
     last: bool
     # About what share of the extent has been read with this block. It paces the extents of a window.
     progress: float = 1
+    # Its bytes of records, which are far more than was asked for where one record is.
+    size: int = 0
 
 
 @lru_cache(maxsize=4096)
@@ -92,13 +94,11 @@ def cut(
 ) -> Iterator[Block]:
     """Blocks of items that come with their sizes. `parse` gets a block's items, and how many came before."""
     held: list[Item] = []
-    index = before = offset = 0
-    border = scan.sizes.of(0)
+    index = before = start = offset = 0
     for size, item in items:
-        if offset >= border:
-            yield Block(partial(parse, held, before), last=False, progress=scan.progress(offset))
-            held, before, index = [], before + len(held), index + 1
-            border = offset + scan.sizes.of(index)
+        if offset - start >= scan.sizes.of(index):
+            yield Block(partial(parse, held, before), False, scan.progress(offset), offset - start)
+            held, before, index, start = [], before + len(held), index + 1, offset
         held.append(item)
         offset += size
-    yield Block(partial(parse, held, before), last=True)
+    yield Block(partial(parse, held, before), last=True, size=offset - start)

@@ -109,7 +109,8 @@ def read_blocks(
         ends, start = np.cumsum(sizes), 0
         while start < len(batch):
             if room <= 0:
-                yield Block(partial(parse, held, first), False, (upcoming - extent_first) / expected_rows)
+                progress = (upcoming - extent_first) / expected_rows
+                yield Block(partial(parse, held, first), False, progress, scan.sizes.of(index) - room)
                 index += 1
                 held, room, first = [], scan.sizes.of(index), upcoming
             before = int(ends[start] - sizes[start])
@@ -117,7 +118,7 @@ def read_blocks(
             part_filled = {name: mask[start:stop] for name, mask in filled.items()}
             held.append((batch.slice(start, stop - start), sizes[start:stop], part_filled))
             room, upcoming, start = room - int(ends[stop - 1]) + before, upcoming + stop - start, stop
-    yield Block(partial(parse, held, first), last=True)
+    yield Block(partial(parse, held, first), last=True, size=scan.sizes.of(index) - room)
 
 
 def _join_filled(parts: list[Mapping[str, Bools]]) -> Mapping[str, Bools]:

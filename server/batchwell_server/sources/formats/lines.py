@@ -44,7 +44,8 @@ def read_blocks(scan: Scan, parse: Parse) -> Iterator[Block]:
     for index in itertools.count():
         data = stream.read(scan.sizes.of(index))
         data += b"" if data.endswith(b"\n") else stream.readline(MAX_RECORD_BYTES + 1)
-        yield Block(partial(parse_lines, data, offset), not stream.peek(1), scan.progress(offset + len(data)))
+        last = not stream.peek(1)
+        yield Block(partial(parse_lines, data, offset), last, scan.progress(offset + len(data)), len(data))
         offset += len(data) + (0 if data.endswith(b"\n") else _pass_line(stream, scan.name))
 
 

@@ -1,6 +1,7 @@
 """Parquet. A row group belongs to the extent that holds its first byte, and only needed columns are read."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
@@ -54,6 +55,16 @@ def read(scan: Scan) -> Iterator[Block]:
                     start = stop
 
         yield from read_blocks(scan, batches(), names, first)
+
+
+def row_group_bytes(file: File) -> int | None:
+    """The mean stored size of the file's row groups. None if it has just one, or is no Parquet file."""
+    import pyarrow as pa
+
+    with suppress(pa.ArrowException, OSError):  # Reading it will tell what is wrong.
+        if (groups := _footer(file).num_row_groups) > 1:
+            return int(file.size // groups)
+    return None
 
 
 @lru_cache(maxsize=16)

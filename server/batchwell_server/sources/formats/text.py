@@ -36,7 +36,9 @@ def read_whole(scan: Scan) -> Iterator[Block]:
     if len(text) <= MAX_RECORD_BYTES:
         text = text.replace(b"\r\n", b"\n")
     records = [_record(text)] if text.strip() else []
-    yield Block(partial(Parsed, records, np.arange(len(records)), lambda _: scan.name), last=True)
+    yield Block(
+        partial(Parsed, records, np.arange(len(records)), lambda _: scan.name), last=True, size=len(text)
+    )
 
 
 def _paragraphs(scan: Scan) -> Iterator[tuple[int, bytes]]:
