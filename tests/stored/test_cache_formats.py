@@ -34,7 +34,7 @@ from tests.support.sources import save
 from tests.support.store import entry_files
 from tests.support.stored import STORED
 
-TOKENS = {4: ""}
+TOKENS = {4: "29a5b93c4427caf9"}
 BATCHES = {4: "d92e34dfd133d5aa"}
 
 CHATS = [

@@ -45,12 +45,8 @@ class _StoredChunk(msgspec.Struct, array_like=True):
     counts: dict[str, int]
     last: bool
     progress: float
-<<<<<<< HEAD
-    counted: dict[str, bytes]
-=======
     size: int
-    counted: dict[str, list[int]]
->>>>>>> 9af5124 (Keep the streaming order sound on unusual shards)
+    counted: dict[str, bytes]
 
 
 _decoder = msgspec.msgpack.Decoder(_StoredChunk)
@@ -71,12 +67,8 @@ def dump_chunk(chunk: TokenizedChunk) -> bytes:
             dict(chunk.counts),
             chunk.last,
             chunk.progress,
-<<<<<<< HEAD
-            {key: records.tobytes() for key, records in chunk.counted.items()},
-=======
             chunk.size,
-            dict(chunk.counted),
->>>>>>> 9af5124 (Keep the streaming order sound on unusual shards)
+            {key: records.tobytes() for key, records in chunk.counted.items()},
         )
     )
 
@@ -89,12 +81,8 @@ def load_chunk(data: bytes | memoryview) -> TokenizedChunk:
     )
     references = None if stored.references is None else np.array(stored.references, object)
     examples = Examples(parts, _load(stored.records), references=references)
-<<<<<<< HEAD
     counted = {key: array("q", records) for key, records in stored.counted.items()}
-    return TokenizedChunk(examples, stored.counts, stored.last, stored.progress, counted)
-=======
-    return TokenizedChunk(examples, stored.counts, stored.last, stored.progress, stored.size, stored.counted)
->>>>>>> 9af5124 (Keep the streaming order sound on unusual shards)
+    return TokenizedChunk(examples, stored.counts, stored.last, stored.progress, stored.size, counted)
 
 
 def _dump(values: Array) -> _StoredArray:
