@@ -15,11 +15,16 @@ PROTOC := .venv-proto/bin/python -m grpc_tools.protoc --proto_path=proto
 generate = $(PROTOC) --python_out=$(1) --pyi_out=$(1) proto/batchwell/v1/*.proto \
 	&& $(PROTOC) --grpc_python_out=$(1) proto/batchwell/v1/service.proto
 
-.PHONY: test lint proto-check proto demo soak upgrade-test bench
+.PHONY: test programs lint proto-check proto demo soak upgrade-test bench
 
-test: lint
-	scripts/programs.sh redis-server chromium docker-compose minio
-	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+# Three at a time even on two cores, since many tests wait for servers.
+test:
+	$(MAKE) --jobs=3 .venv/.dev .venv-proto/.generator programs
+	$(MAKE) lint
+	$(BIN)/pytest -n 3 --dist loadfile $(ARGS)
+
+programs:
+	scripts/programs.sh redis-server chromium shellcheck docker-compose minio buf
 
 lint: .venv/.dev proto-check
 	scripts/programs.sh shellcheck

@@ -166,7 +166,8 @@ def test_three_cold_replicas_share_the_tokenizing_and_do_it_about_once(cluster, 
 
 def test_replicas_build_each_window_once_and_fetch_only_their_own_rows(cluster):
     client, spec = cluster.redis.client, {"shuffle_window": 2 << 20, "seed": 1}
-    BatchDataset(cluster.addresses[0], **SPEC).count()
+    client.flushall()
+    BatchDataset(cluster.addresses[0], **SPEC | spec).count()
 
     def reading(replicas):
         for name in client.scan_iter("batchwell:run:*"):
@@ -180,8 +181,8 @@ def test_replicas_build_each_window_once_and_fetch_only_their_own_rows(cluster):
     tokens = sum(map(client.strlen, client.scan_iter("batchwell:chunk:*")))
     # The 16 MB are eight windows. Before them comes one that measures, and two are built for the next epoch.
     assert 9 <= built <= 13
-    # Every chunk once, and then two thirds of the rows. Each replica on its own would make it three times.
-    assert 1.4 < read / tokens < 2.1
+    # The chunks of those, and then two thirds of the rows. With each replica on its own it would be 3.5.
+    assert 1.4 < read / tokens < 2.4
     assert reading(replicas=1)[0] == spread
 
 
