@@ -6,7 +6,6 @@ only the rows of their own ranks. Whatever is not found there is built again.
 """
 
 import asyncio
-import time
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -18,17 +17,16 @@ from batchwell_server.cache.cache import Cache, pauses
 from batchwell_server.cache.lru import Lru
 from batchwell_server.cache.memo import Memo
 from batchwell_server.core.arrays import Ints
-from batchwell_server.core.digests import digest
 from batchwell_server.jobs import metrics
 from batchwell_server.jobs.chunks import Chunks
-from batchwell_server.jobs.concurrency import Background, gather
+from batchwell_server.jobs.concurrency import gather
+from batchwell_server.jobs.exchange import TIME_TO_LIVE, Exchange, index_name
 from batchwell_server.jobs.held import HeldWindow, HeldWindows, WindowKey
 from batchwell_server.jobs.job import OrderedSource
 from batchwell_server.layouts.layout import Rows
 from batchwell_server.orders.order import WindowId
 from batchwell_server.windows.content import Content
 from batchwell_server.windows.index import WindowIndex, dump_index, load_index
-from batchwell_server.windows.payload import dump_rows, load_rows
 from batchwell_server.windows.window import build_window
 
 # Windows on their way take memory too. One job gets only some of the turns, so it can't hold up the rest.
@@ -36,11 +34,6 @@ _BUILDING = 8
 _BUILDING_PER_JOB = 3
 _THREADS = 2
 _KEPT_HELPED = 1024
-# A window stays in Redis for this long after its builder's ranks have passed it, or after their job has been
-# idle for the second time.
-_TIME_TO_LIVE = 60
-_IDLE_SECONDS = 900
-_KEPT_JOBS = 4096
 
 Result = TypeVar("Result")
 # Whether other replicas serve ranks of the job, as far as this one can tell just now.
@@ -55,17 +48,15 @@ class Windows:
         self._attempts: Memo[HeldWindow | None] = Memo(0)
         self._builds: Memo[HeldWindow] = Memo(0)
         self._helped: Lru[None] = Lru(_KEPT_HELPED)
-        # When each job last took rows.
-        self._last_use: Lru[float] = Lru(_KEPT_JOBS)
         self._contents: WeakValueDictionary[Hashable, Content] = WeakValueDictionary()
         self._turns = asyncio.Semaphore(_BUILDING)
         self._job_turns: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
         self._threads = ThreadPoolExecutor(_THREADS, "window")
-        self._background = Background()
+        self._exchange = Exchange(cache.shared) if cache.shared else None
 
     @property
     def can_share(self) -> bool:
-        return bool(self._cache.shared and self._cache.shared.takes_table(0))
+        return bool(self._exchange and self._exchange.has_room())
 
     def find(self, source: OrderedSource, at: WindowId) -> WindowIndex | None:
         """The index, if it is at hand."""
@@ -90,8 +81,8 @@ class Windows:
         self, wanted: Sequence[tuple[OrderedSource, WindowIndex, Ints]]
     ) -> list[Callable[[], Rows]]:
         """For these rows of each window, a function that gives them. Call it in a thread."""
-        if wanted:
-            self._last_use.put(wanted[0][0].job.key, time.monotonic(), weight=1)
+        if wanted and self._exchange:
+            self._exchange.note_use(wanted[0][0].job.key)
         held = [self._held_rows(source, index) for source, index, _ in wanted]
         elsewhere = [number for number, rows in enumerate(held) if rows is None]
         fetched = dict(zip(elsewhere, await gather(self._fetch(*wanted[n]) for n in elsewhere), strict=True))
@@ -110,7 +101,8 @@ class Windows:
         return [rows.compact for rows in found if rows]
 
     def close(self) -> None:
-        self._background.cancel()
+        if self._exchange:
+            self._exchange.close()
         self._threads.shutdown(cancel_futures=True)
 
     def _held_rows(self, source: OrderedSource, index: WindowIndex) -> Rows | None:
@@ -120,14 +112,13 @@ class Windows:
     async def _fetch(
         self, source: OrderedSource, index: WindowIndex, rows: Ints
     ) -> Callable[[], Rows] | None:
-        name = f"rows:{digest(WindowKey(source.key, index.facts.at))}"
-        stored = await self._cache.shared.get_from_table(name, rows.tolist()) if self._cache.shared else None
-        return partial(load_rows, stored, index.facts.schema) if stored else None
+        key = WindowKey(source.key, index.facts.at)
+        return await self._exchange.fetch(key, index.facts.schema, rows) if self._exchange else None
 
     async def _attempt(self, source: OrderedSource, at: WindowId, is_spread: IsSpread) -> HeldWindow | None:
         # As tokens, text takes about half of its bytes.
-        redis, size = self._cache.shared, source.order.window_bytes // 2
-        if not (redis and is_spread() and redis.takes_table(size)):
+        exchange, size = self._exchange, source.order.window_bytes // 2
+        if not (exchange and is_spread() and exchange.has_room(size)):
             return await self._build(source, at)
         key, built = WindowKey(source.key, at), None
 
@@ -139,14 +130,12 @@ class Windows:
             if not is_spread():
                 return []
             self.held.add(replace(built, published=True))
-            stored = await redis.put_table(f"rows:{digest(key)}", dump_rows(built.rows), _TIME_TO_LIVE)
-            if not stored:
-                return []
-            self._background.start(self._keep_published(source.job.key, key))
-            return [dump_index(built.index)]
+            stored = await exchange.publish(
+                source.job.key, key, built.rows, partial(self.held.is_in_use, key)
+            )
+            return [dump_index(built.index)] if stored else []
 
-        names = [f"index:{digest(key)}"]
-        values = await self._cache.get_or_compute(names, build_and_publish, wait=False, ttl=_TIME_TO_LIVE)
+        values = await self._cache.get_or_compute([index_name(key)], build_and_publish, False, TIME_TO_LIVE)
         if built:
             return built
         if not values:
@@ -194,18 +183,6 @@ class Windows:
         timed = metrics.timed("window", function)
         return await asyncio.get_running_loop().run_in_executor(self._threads, timed, *args)
 
-    async def _keep_published(self, job_key: str, key: WindowKey) -> None:
-        assert self._cache.shared
-        started = time.monotonic()
-        while True:
-            await asyncio.sleep(_TIME_TO_LIVE / 3)
-            last_use = max(self._last_use.get(job_key) or 0, started)
-            if not self.held.is_in_use(key) or time.monotonic() - last_use > _IDLE_SECONDS:
-                return
-            for kind in ("index", "rows"):
-                await self._cache.shared.expire(f"{kind}:{digest(key)}", _TIME_TO_LIVE)
-
     def _withdraw(self, window: HeldWindow) -> None:
-        if window.published and self._cache.shared:
-            for kind in ("index", "rows"):
-                self._background.start(self._cache.shared.delete(f"{kind}:{digest(window.key)}"))
+        if window.published and self._exchange:
+            self._exchange.withdraw(window.key)
