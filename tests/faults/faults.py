@@ -131,7 +131,7 @@ def values_damaged(cluster, rng):
     for name in sorted(client.scan_iter(count=1000)):
         if name.startswith(b"batchwell:rows:"):
             if rows := client.hgetall(name):
-                client.hset(name, mapping={row: damaged(value) for row, value in rows.items()})
+                client.hset(name, mapping={row: value and damaged(value) for row, value in rows.items()})
         elif value := client.get(name):
             client.set(name, damaged(value), keepttl=True)
     yield
