@@ -12,7 +12,7 @@ from batchwell_server.cache.connection import Client, Connection
 
 _BATCHES_GET_IN_BELOW = 1 / 2
 _BATCHES_GO_ABOVE = 3 / 4
-# A window for other replicas is deleted as soon as it is used. It may take the last room but an eighth, and
+# A window for other replicas goes within a minute of its use. It may take the last room but an eighth, and
 # in a Redis that is full it may push out tokens if it is a very small part of it.
 _WINDOWS_GET_IN_BELOW = 7 / 8
 _SMALL_PART = 1 / 256
