@@ -6,7 +6,7 @@ from typing import Any, NoReturn, Self
 import torch
 from torch.utils.data._utils.collate import default_collate_fn_map
 
-from batchwell._origins import Contents, Origin
+from batchwell._origins import Contents, Origin, Span
 from batchwell._state import State
 from batchwell.errors import SpecError
 from batchwell.v1.run_pb2 import Run
@@ -51,6 +51,16 @@ class Info:
     def origins(self) -> list[Origin]:
         """The source, file and record of each example, in the order of rows and then from left to right."""
         return [example.origin for example in self._contents.examples(self._index)]
+
+    @property
+    def spans(self) -> list[Span]:
+        """For each entry of `origins`, `(row, start, end)`: its tokens are `input_ids[row, start:end]`."""
+        return self._contents.spans(self._index)
+
+    @property
+    def columns(self) -> dict[str, list[Any]]:
+        """Each column that `keep` names, with a JSON value or None for each entry of `origins`."""
+        return self._contents.columns(self._index)
 
     @property
     def references(self) -> list[str]:

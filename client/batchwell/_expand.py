@@ -65,6 +65,11 @@ def read_integers(integers: run_pb2.Integers) -> Array:
     return overlapping & 0xFFFFFF
 
 
+def read_floats(floats: run_pb2.Floats) -> Array:
+    values = np.frombuffer(floats.data, "<f4")
+    return values.repeat(_read_int64(floats.repeats)) if floats.HasField("repeats") else values
+
+
 def _read_int64(integers: run_pb2.Integers) -> Array:
     return read_integers(integers).astype(np.int64)
 
@@ -85,6 +90,8 @@ def _expand_tensor(tensor: run_pb2.Tensor, batches: int, wholes: dict[str, Array
             whole = _expand_ramps(tensor.ramps)
         case "scatter":
             whole = _expand_scatter(tensor.scatter)
+        case "floats":
+            whole = read_floats(tensor.floats)
         case _:
             whole = read_integers(tensor.integers)
     wholes[tensor.name] = whole

@@ -1,12 +1,14 @@
 """Where a run's examples came from, batch by batch."""
 
 import itertools
+import json
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from batchwell._expand import read_integers
+from batchwell.errors import BatchwellError
 from batchwell.v1 import run_pb2
 
 
@@ -14,6 +16,14 @@ class Origin(NamedTuple):
     source: str  # The name in the mixture, or "data".
     file: str
     record: int  # The byte offset of its line in a line-based file, else its index in the file.
+
+
+class Span(NamedTuple):
+    """An example's tokens are `input_ids[row, start:end]`."""
+
+    row: int
+    start: int
+    end: int
 
 
 class Example(NamedTuple):
@@ -50,6 +60,18 @@ class Contents:
             )
         ]
 
+    def spans(self, batch: int) -> list[Span]:
+        examples, starts = self.examples(batch), read_integers(self.alone(batch).origins.starts).tolist()
+        if len(starts) < len(examples):
+            raise BatchwellError("This server is of a release that sends no spans. Upgrade it.")
+        return [Span(one.row, start, start + one.length) for one, start in zip(examples, starts, strict=True)]
+
+    def columns(self, batch: int) -> dict[str, list[Any]]:
+        origins = self.alone(batch).origins
+        texts = origins.columns or [b""] * len(read_integers(origins.records))
+        kept = [json.loads(text or b"{}") for text in texts]
+        return {name: [one.get(name) for one in kept] for name in origins.column_names}
+
     def alone(self, batch: int) -> run_pb2.Run:
         """A run of that batch alone."""
         origins, rows = self._run.origins, self._rows(batch)
@@ -64,6 +86,9 @@ class Contents:
                 file_indices=run_pb2.Integers(width=4, data=indices.astype("<u4").tobytes()),
                 records=_slice(origins.records, examples),
                 lengths=_slice(origins.lengths, examples),
+                starts=_slice(origins.starts, examples),
+                column_names=origins.column_names,
+                columns=origins.columns[examples],
             ),
         )
 

@@ -34,8 +34,8 @@ from tests.support.sources import save
 from tests.support.store import entry_files
 from tests.support.stored import STORED
 
-TOKENS = {4: "29a5b93c4427caf9"}
-BATCHES = {4: "d92e34dfd133d5aa"}
+TOKENS = {5: "917940e126554652"}
+BATCHES = {5: "c789a139b51ecb4f"}
 
 CHATS = [
     {

@@ -20,9 +20,14 @@ def random_rows(rng):
         }
         parts.append(Tokens(columns, rng.integers(0, 400, count), rng.integers(0, 40, count)))
     references = np.array([f"é{n}" * n for n in range(count)], object) if rng.random() < 0.5 else None
-    return Rows(
-        Examples(tuple(parts), rng.integers(0, 1 << 43, count), rng.integers(0, 9, count), references), sizes
-    )
+    kinds = {
+        "kept": np.array([b"\0" * n for n in range(count)], object),
+        "scores": rng.random((count, 3), np.float32),
+        "label": rng.random(count) < 0.5,
+    }
+    values = {name: one for name, one in kinds.items() if rng.random() < 0.5}
+    records, files = rng.integers(0, 1 << 43, count), rng.integers(0, 9, count)
+    return Rows(Examples(tuple(parts), records, files, references, values), sizes)
 
 
 def plain(rows):
@@ -32,7 +37,8 @@ def plain(rows):
         for part in examples.parts
     ]
     references = None if examples.references is None else examples.references.tolist()
-    return rows.sizes.tolist(), parts, examples.records.tolist(), examples.files.tolist(), references
+    values = {name: (one.dtype, one.tolist()) for name, one in examples.values.items()}
+    return rows.sizes.tolist(), parts, values, examples.records.tolist(), examples.files.tolist(), references
 
 
 def test_any_rows_load_as_they_were_dumped(monkeypatch):

@@ -67,18 +67,24 @@ class Step(_message.Message):
     def __init__(self, epoch: _Optional[int] = ..., number: _Optional[int] = ..., tokens: _Optional[int] = ..., loss_tokens: _Optional[int] = ..., records: _Optional[int] = ..., position: _Optional[bytes] = ..., rows: _Optional[int] = ..., filler_rows: _Optional[int] = ..., counters: _Optional[_Mapping[str, int]] = ..., firsts: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class Origins(_message.Message):
-    __slots__ = ("files", "row_examples", "file_indices", "records", "lengths")
+    __slots__ = ("files", "row_examples", "file_indices", "records", "lengths", "starts", "column_names", "columns")
     FILES_FIELD_NUMBER: _ClassVar[int]
     ROW_EXAMPLES_FIELD_NUMBER: _ClassVar[int]
     FILE_INDICES_FIELD_NUMBER: _ClassVar[int]
     RECORDS_FIELD_NUMBER: _ClassVar[int]
     LENGTHS_FIELD_NUMBER: _ClassVar[int]
+    STARTS_FIELD_NUMBER: _ClassVar[int]
+    COLUMN_NAMES_FIELD_NUMBER: _ClassVar[int]
+    COLUMNS_FIELD_NUMBER: _ClassVar[int]
     files: _containers.RepeatedCompositeFieldContainer[File]
     row_examples: Integers
     file_indices: Integers
     records: Integers
     lengths: Integers
-    def __init__(self, files: _Optional[_Iterable[_Union[File, _Mapping]]] = ..., row_examples: _Optional[_Union[Integers, _Mapping]] = ..., file_indices: _Optional[_Union[Integers, _Mapping]] = ..., records: _Optional[_Union[Integers, _Mapping]] = ..., lengths: _Optional[_Union[Integers, _Mapping]] = ...) -> None: ...
+    starts: Integers
+    column_names: _containers.RepeatedScalarFieldContainer[str]
+    columns: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, files: _Optional[_Iterable[_Union[File, _Mapping]]] = ..., row_examples: _Optional[_Union[Integers, _Mapping]] = ..., file_indices: _Optional[_Union[Integers, _Mapping]] = ..., records: _Optional[_Union[Integers, _Mapping]] = ..., lengths: _Optional[_Union[Integers, _Mapping]] = ..., starts: _Optional[_Union[Integers, _Mapping]] = ..., column_names: _Optional[_Iterable[str]] = ..., columns: _Optional[_Iterable[bytes]] = ...) -> None: ...
 
 class File(_message.Message):
     __slots__ = ("source", "name")
@@ -89,7 +95,7 @@ class File(_message.Message):
     def __init__(self, source: _Optional[str] = ..., name: _Optional[str] = ...) -> None: ...
 
 class Tensor(_message.Message):
-    __slots__ = ("name", "dtype", "dimensions", "shapes", "integers", "ramps", "scatter", "selection", "intervals", "same_as")
+    __slots__ = ("name", "dtype", "dimensions", "shapes", "integers", "ramps", "scatter", "selection", "intervals", "same_as", "floats")
     NAME_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     DIMENSIONS_FIELD_NUMBER: _ClassVar[int]
@@ -100,6 +106,7 @@ class Tensor(_message.Message):
     SELECTION_FIELD_NUMBER: _ClassVar[int]
     INTERVALS_FIELD_NUMBER: _ClassVar[int]
     SAME_AS_FIELD_NUMBER: _ClassVar[int]
+    FLOATS_FIELD_NUMBER: _ClassVar[int]
     name: str
     dtype: str
     dimensions: int
@@ -110,7 +117,16 @@ class Tensor(_message.Message):
     selection: Selection
     intervals: Intervals
     same_as: str
-    def __init__(self, name: _Optional[str] = ..., dtype: _Optional[str] = ..., dimensions: _Optional[int] = ..., shapes: _Optional[_Union[Integers, _Mapping]] = ..., integers: _Optional[_Union[Integers, _Mapping]] = ..., ramps: _Optional[_Union[Ramps, _Mapping]] = ..., scatter: _Optional[_Union[Scatter, _Mapping]] = ..., selection: _Optional[_Union[Selection, _Mapping]] = ..., intervals: _Optional[_Union[Intervals, _Mapping]] = ..., same_as: _Optional[str] = ...) -> None: ...
+    floats: Floats
+    def __init__(self, name: _Optional[str] = ..., dtype: _Optional[str] = ..., dimensions: _Optional[int] = ..., shapes: _Optional[_Union[Integers, _Mapping]] = ..., integers: _Optional[_Union[Integers, _Mapping]] = ..., ramps: _Optional[_Union[Ramps, _Mapping]] = ..., scatter: _Optional[_Union[Scatter, _Mapping]] = ..., selection: _Optional[_Union[Selection, _Mapping]] = ..., intervals: _Optional[_Union[Intervals, _Mapping]] = ..., same_as: _Optional[str] = ..., floats: _Optional[_Union[Floats, _Mapping]] = ...) -> None: ...
+
+class Floats(_message.Message):
+    __slots__ = ("data", "repeats")
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    REPEATS_FIELD_NUMBER: _ClassVar[int]
+    data: bytes
+    repeats: Integers
+    def __init__(self, data: _Optional[bytes] = ..., repeats: _Optional[_Union[Integers, _Mapping]] = ...) -> None: ...
 
 class Integers(_message.Message):
     __slots__ = ("width", "data")

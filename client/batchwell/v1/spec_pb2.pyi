@@ -7,7 +7,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Spec(_message.Message):
-    __slots__ = ("data", "columns", "format", "encoding", "split", "validation_share", "mixture", "tokenizer", "added_tokens", "pad_token_id", "task", "max_length", "overlong", "layout", "isolate", "dense_mask", "position_offset", "batch_size", "padding_side", "pad_to_multiple_of", "shuffle", "seed", "shuffle_window", "repeat", "last_step", "on_error", "order", "ignore")
+    __slots__ = ("data", "columns", "format", "encoding", "split", "validation_share", "mixture", "tokenizer", "added_tokens", "pad_token_id", "task", "max_length", "overlong", "layout", "isolate", "dense_mask", "position_offset", "batch_size", "padding_side", "pad_to_multiple_of", "shuffle", "seed", "shuffle_window", "repeat", "last_step", "on_error", "order", "ignore", "keep")
     class MixtureEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -43,6 +43,7 @@ class Spec(_message.Message):
     ON_ERROR_FIELD_NUMBER: _ClassVar[int]
     ORDER_FIELD_NUMBER: _ClassVar[int]
     IGNORE_FIELD_NUMBER: _ClassVar[int]
+    KEEP_FIELD_NUMBER: _ClassVar[int]
     data: _containers.RepeatedScalarFieldContainer[str]
     columns: _struct_pb2.Struct
     format: str
@@ -71,10 +72,11 @@ class Spec(_message.Message):
     on_error: str
     order: str
     ignore: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, data: _Optional[_Iterable[str]] = ..., columns: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ..., format: _Optional[str] = ..., encoding: _Optional[str] = ..., split: _Optional[str] = ..., validation_share: _Optional[float] = ..., mixture: _Optional[_Mapping[str, Source]] = ..., tokenizer: _Optional[str] = ..., added_tokens: _Optional[_Iterable[str]] = ..., pad_token_id: _Optional[int] = ..., task: _Optional[_Union[Task, _Mapping]] = ..., max_length: _Optional[int] = ..., overlong: _Optional[str] = ..., layout: _Optional[str] = ..., isolate: bool = ..., dense_mask: _Optional[str] = ..., position_offset: _Optional[int] = ..., batch_size: _Optional[int] = ..., padding_side: _Optional[str] = ..., pad_to_multiple_of: _Optional[int] = ..., shuffle: bool = ..., seed: _Optional[int] = ..., shuffle_window: _Optional[int] = ..., repeat: bool = ..., last_step: _Optional[str] = ..., on_error: _Optional[str] = ..., order: _Optional[str] = ..., ignore: _Optional[_Iterable[str]] = ...) -> None: ...
+    keep: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, data: _Optional[_Iterable[str]] = ..., columns: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ..., format: _Optional[str] = ..., encoding: _Optional[str] = ..., split: _Optional[str] = ..., validation_share: _Optional[float] = ..., mixture: _Optional[_Mapping[str, Source]] = ..., tokenizer: _Optional[str] = ..., added_tokens: _Optional[_Iterable[str]] = ..., pad_token_id: _Optional[int] = ..., task: _Optional[_Union[Task, _Mapping]] = ..., max_length: _Optional[int] = ..., overlong: _Optional[str] = ..., layout: _Optional[str] = ..., isolate: bool = ..., dense_mask: _Optional[str] = ..., position_offset: _Optional[int] = ..., batch_size: _Optional[int] = ..., padding_side: _Optional[str] = ..., pad_to_multiple_of: _Optional[int] = ..., shuffle: bool = ..., seed: _Optional[int] = ..., shuffle_window: _Optional[int] = ..., repeat: bool = ..., last_step: _Optional[str] = ..., on_error: _Optional[str] = ..., order: _Optional[str] = ..., ignore: _Optional[_Iterable[str]] = ..., keep: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Source(_message.Message):
-    __slots__ = ("data", "columns", "format", "encoding", "split", "validation_share", "weight", "ignore")
+    __slots__ = ("data", "columns", "format", "encoding", "split", "validation_share", "weight", "ignore", "keep")
     DATA_FIELD_NUMBER: _ClassVar[int]
     COLUMNS_FIELD_NUMBER: _ClassVar[int]
     FORMAT_FIELD_NUMBER: _ClassVar[int]
@@ -83,6 +85,7 @@ class Source(_message.Message):
     VALIDATION_SHARE_FIELD_NUMBER: _ClassVar[int]
     WEIGHT_FIELD_NUMBER: _ClassVar[int]
     IGNORE_FIELD_NUMBER: _ClassVar[int]
+    KEEP_FIELD_NUMBER: _ClassVar[int]
     data: _containers.RepeatedScalarFieldContainer[str]
     columns: _struct_pb2.Struct
     format: str
@@ -91,7 +94,8 @@ class Source(_message.Message):
     validation_share: float
     weight: float
     ignore: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, data: _Optional[_Iterable[str]] = ..., columns: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ..., format: _Optional[str] = ..., encoding: _Optional[str] = ..., split: _Optional[str] = ..., validation_share: _Optional[float] = ..., weight: _Optional[float] = ..., ignore: _Optional[_Iterable[str]] = ...) -> None: ...
+    keep: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, data: _Optional[_Iterable[str]] = ..., columns: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ..., format: _Optional[str] = ..., encoding: _Optional[str] = ..., split: _Optional[str] = ..., validation_share: _Optional[float] = ..., weight: _Optional[float] = ..., ignore: _Optional[_Iterable[str]] = ..., keep: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Task(_message.Message):
     __slots__ = ("name", "options")

@@ -8,8 +8,9 @@ import numpy as np
 from batchwell.v1.run_pb2 import File, Origins, Run
 from batchwell.v1.service_pb2 import StreamBatchesResponse
 from batchwell_server.batches.finished import FinishedRun
-from batchwell_server.core.arrays import Bools, Ints, sum_each
-from batchwell_server.core.examples import Examples, concatenate
+from batchwell_server.core.arrays import Bools, Ints, starts_of, sum_each
+from batchwell_server.core.examples import KEPT, Examples, blank_values, concatenate
+from batchwell_server.core.spec import Source
 from batchwell_server.core.tokens import constant
 from batchwell_server.layouts.layout import Layout, Rows
 from batchwell_server.sources.extents import Listing
@@ -71,8 +72,8 @@ def _fill(
         tensor.name = name
         run.tensors.add().CopyFrom(tensor)
     sources = np.array([source for source, _ in plan.windows])[row_windows]
-    names = [source.name for source in task.spec.sources]
-    run.origins.CopyFrom(_origins(rows, filler, sources, names, listings))
+    run.origins.CopyFrom(_origins(rows, filler, sources, task.spec.sources, listings))
+    integers(_starts(rows, frame, task)[~np.repeat(filler, rows.sizes)], into=run.origins.starts)
     if rows.examples.references is not None:
         run.references.extend(rows.examples.references.tolist())
 
@@ -100,12 +101,26 @@ def _filler(schema: Schema, count: int, pad_id: int) -> Rows:
     )
     nowhere = np.zeros(count, np.int64)
     references = np.full(count, "", object) if schema.has_references else None
-    return Rows(Examples(parts, nowhere, nowhere, references), np.ones(count, np.int64))
+    values = {name: blank_values(name, count, *form) for name, form in schema.values.items()}
+    return Rows(Examples(parts, nowhere, nowhere, references, values), np.ones(count, np.int64))
+
+
+def _starts(rows: Rows, frame: Frame, task: Task[Any]) -> Ints:
+    """Where each example's first part starts in its row of the batch."""
+    lengths = rows.examples.tokens.lengths
+    before = starts_of(lengths)
+    starts = before - before[rows.starts].repeat(rows.sizes)
+    if frame.padding.left:
+        needs = sum_each(task.slot_lengths(rows.examples)[0], rows.sizes)
+        widths = frame.padding.widths(needs, frame.batch_rows).repeat(frame.batch_rows)
+        starts += (widths - sum_each(lengths, rows.sizes)).repeat(rows.sizes)
+    return starts
 
 
 def _origins(
-    rows: Rows, filler: Bools, row_sources: Ints, names: Sequence[str], listings: Sequence[Listing]
+    rows: Rows, filler: Bools, row_sources: Ints, sources: Sequence[Source], listings: Sequence[Listing]
 ) -> Origins:
+    names = [source.name for source in sources]
     examples = rows.examples.take(~np.repeat(filler, rows.sizes))
     sizes = np.where(filler, 0, rows.sizes)
     assert examples.files is not None
@@ -121,4 +136,6 @@ def _origins(
         file_indices=integers(indices),
         records=integers(examples.records),
         lengths=integers(examples.tokens.lengths),
+        column_names=dict.fromkeys(name for source in sources for name in source.keep),
+        columns=examples.values[KEPT].tolist() if KEPT in examples.values else (),
     )

@@ -23,6 +23,7 @@ _HELP = {
     "split": "train or validation.",
     "validation_share": "The share of records that validation gets.",
     "ignore": "A column, or a key such as messages.name, to leave out with no warning. Repeatable.",
+    "keep": "A column that travels with each example. Repeatable.",
     "mixture": "A source's keyword, such as web.weight=3. Repeatable.",
     "tokenizer": "A hub name, or a folder that the server may read.",
     "added_tokens": "A token to add. Repeatable.",

@@ -1,13 +1,22 @@
 """Examples: what a task makes of records, and what layouts put into rows."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from batchwell_server.core import tokens
 from batchwell_server.core.arrays import Array, Ints
 from batchwell_server.core.tokens import Tokens
+
+# The names in `Examples.values` that the stages themselves know.
+# The columns that `keep` names, as a JSON object.
+KEPT = "kept"
+# Which of the records that a transform made of one the example is from, counted from 0.
+OUTPUT = "output"
+# The record's factor for the loss of all its labels.
+LOSS_WEIGHT = "loss_weight"
 
 
 @dataclass(frozen=True)
@@ -22,6 +31,10 @@ class Examples:
     files: Ints | None = None
     # For prompts: the answer in the data, as an array of `str` objects.
     references: Array | None = None
+    # Whatever else travels with an example, by name: numbers of any type, `[examples]` or `[examples, K]`,
+    # or an array of `bytes` objects. Every piece of an example that is cut has them. See `blank_values` for
+    # filler, and for examples that lack a name which others have.
+    values: Mapping[str, Array] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.records)
@@ -36,6 +49,8 @@ class Examples:
         """Roughly the memory that they hold on to, with what a window adds for each."""
         columns = (column for part in self.parts for column in part.columns.values())
         texts = 0 if self.references is None else sum(map(len, self.references))
+        for values in self.values.values():
+            texts += values.nbytes + (sum(map(len, values)) + 32 * len(self) if values.dtype == object else 0)
         return sum(column.nbytes for column in columns) + texts + 128 * (len(self) + 16)
 
     def take(self, which: Array) -> "Examples":
@@ -45,10 +60,20 @@ class Examples:
             self.records[which],
             None if self.files is None else self.files[which],
             None if self.references is None else self.references[which],
+            {name: values[which] for name, values in self.values.items()},
         )
 
     def with_parts(self, *parts: Tokens) -> "Examples":
         return replace(self, parts=parts)
+
+    def with_values(self, **values: Array) -> "Examples":
+        return replace(self, values={**self.values, **values})
+
+
+def blank_values(name: str, count: int, dtype: DTypeLike, shape: Sequence[int] = ()) -> Array:
+    """Zeros or empty bytes, but a loss weight of 1."""
+    blank = b"" if np.dtype(dtype) == object else int(name == LOSS_WEIGHT)
+    return np.full((count, *shape), blank, dtype)
 
 
 def concatenate(groups: Sequence[Examples]) -> Examples:
@@ -63,4 +88,20 @@ def concatenate(groups: Sequence[Examples]) -> Examples:
         np.concatenate([group.records for group in groups]),
         np.concatenate(files) if files else None,
         np.concatenate(references) if references else None,
+        _concatenate_values(groups),
     )
+
+
+def _concatenate_values(groups: Sequence[Examples]) -> dict[str, Array]:
+    samples = {name: values for group in groups for name, values in group.values.items()}
+    return {
+        name: np.concatenate(
+            [
+                group.values[name]
+                if name in group.values
+                else blank_values(name, len(group), sample.dtype, sample.shape[1:])
+                for group in groups
+            ]
+        )
+        for name, sample in sorted(samples.items())
+    }

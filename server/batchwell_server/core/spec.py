@@ -21,7 +21,7 @@ MAX_BATCH_SLOTS = 1 << 26
 MAX_SHUFFLE_WINDOW = 1 << 30
 MIN_SHUFFLE_WINDOW = 1 << 10
 
-SOURCE_KEYWORDS = ("data", "columns", "format", "encoding", "split", "validation_share", "ignore")
+SOURCE_KEYWORDS = ("data", "columns", "format", "encoding", "split", "validation_share", "ignore", "keep")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +36,7 @@ class Source:
     split: str = ""
     validation_share: float = 0.0
     ignore: tuple[str, ...] = ()
+    keep: tuple[str, ...] = ()
     weight: float = 1.0
 
 
@@ -184,6 +185,7 @@ def _read_source(name: str, message: spec_pb2.Spec | spec_pb2.Source, weight: fl
         split=message.split,
         validation_share=message.validation_share,
         ignore=tuple(sorted(set(message.ignore))),
+        keep=tuple(dict.fromkeys(message.keep)),
         weight=weight,
     )
 

@@ -9,8 +9,9 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+from batchwell_server.core.examples import Examples
 from batchwell_server.core.spec import Spec
-from batchwell_server.sources.chunk import Reading
+from batchwell_server.sources.chunk import Chunk, Reading
 from batchwell_server.sources.extents import Extent
 from batchwell_server.sources.reader import read_chunk
 from batchwell_server.tasks import make_task
@@ -58,7 +59,7 @@ def encode_chunks(recipe: Recipe, reading: Reading, wanted: Sequence[tuple[Exten
     read = time.perf_counter()
     tokenized = [
         TokenizedChunk(
-            task.encode(chunk, tokenizer) if len(chunk) else NO_EXAMPLES,
+            _encode(chunk, task, tokenizer),
             chunk.counts,
             chunk.last,
             chunk.progress,
@@ -73,6 +74,16 @@ def encode_chunks(recipe: Recipe, reading: Reading, wanted: Sequence[tuple[Exten
         read_seconds=read - started,
         encode_seconds=time.perf_counter() - read,
     )
+
+
+def _encode(chunk: Chunk, task: Task[Any], tokenizer: Tokenizer) -> Examples:
+    if not len(chunk):
+        return NO_EXAMPLES
+    examples = task.encode(chunk, tokenizer)
+    if not chunk.values:
+        return examples
+    indices = chunk.records.searchsorted(examples.records)
+    return examples.with_values(**{name: values[indices] for name, values in chunk.values.items()})
 
 
 @lru_cache(maxsize=32)

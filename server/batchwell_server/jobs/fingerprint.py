@@ -4,7 +4,7 @@ Users keep fingerprints in checkpoints, so no later release may spell an entry d
 default has no entry, which lets a release add one. `batch_size` has none, because a state loads under any.
 Nor has `on_error`, so that a run that stopped at a bad record can go on by skipping it. Nor has
 `ignore`, so that a warning can be silenced in the midst of a run. Where it changes tokens, the window's
-digest shows that.
+digest shows that. Nor has `keep`, which changes no tensor.
 """
 
 import dataclasses
@@ -37,7 +37,7 @@ def take_fingerprint(task: Task[Any], listings: Sequence[Listing]) -> dict[str, 
     # By what it does and not by its name, so that a copy of it resumes.
     fingerprint["tokenizer"] = f"#{task.vocabulary.behaviour_digest[:12]}"
     for source, listing in zip(spec.sources, listings, strict=True):
-        for keyword, value in _given(source, but=("name", "data", "ignore")):
+        for keyword, value in _given(source, but=("name", "data", "ignore", "keep")):
             fingerprint[entry_of(keyword, source.name)] = _show(value)
         fingerprint[entry_of("data", source.name)] = _show_files(listing)
     return fingerprint

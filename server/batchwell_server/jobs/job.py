@@ -98,6 +98,7 @@ def _open_source(source: Source, listing: Listing, task: Task[Any]) -> JobSource
         split=source.split,
         validation_share=source.validation_share,
         ignore=source.ignore,
+        keep=source.keep,
         on_error=task.spec.on_error,
         sizes=chunk_sizes(task.spec, listing),
     )

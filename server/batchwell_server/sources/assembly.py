@@ -25,6 +25,7 @@ from batchwell_server.sources.faults import Fault
 from batchwell_server.sources.findings import Findings
 from batchwell_server.sources.formats.blocks import Block, Parsed, Record
 from batchwell_server.sources.ignoring import is_ignored, remove_ignored
+from batchwell_server.sources.keeping import kept_values
 from batchwell_server.sources.remarks import Remarks
 from batchwell_server.sources.roles import ROLES
 from batchwell_server.sources.split import in_validation
@@ -83,10 +84,12 @@ class _Assembly:
         for field in self._shape.fields:
             self._read(field)
         self._find_marked_media()
+        self._uses += map(Use, self._reading.keep)
         chunk = Chunk(
             columns=self._columns,
             names=self._names,
             records=parsed.numbers,
+            values=kept_values(self._records, self._keys, self._reading.keep),
             last=block.last,
             progress=block.progress,
             size=block.size,
@@ -107,7 +110,9 @@ class _Assembly:
             return chunk
         kept = [index not in left_out for index in range(len(chunk))]
         columns = {role: list(compress(values, kept)) for role, values in self._columns.items()}
-        return replace(chunk, columns=columns, records=parsed.numbers[np.array(kept, bool)])
+        mask = np.array(kept, bool)
+        values = {name: one[mask] for name, one in chunk.values.items()}
+        return replace(chunk, columns=columns, records=parsed.numbers[mask], values=values)
 
     def _read(self, field: Field) -> None:
         records, keys = self._records, self._keys

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from batchwell.errors import DataError
-from batchwell_server.core.arrays import Ints
+from batchwell_server.core.arrays import Array, Ints
 from batchwell_server.sources.extents import ChunkSizes
 from batchwell_server.sources.findings import Findings
 
@@ -36,6 +36,7 @@ class Reading:
     split: str = ""
     validation_share: float = 0.0
     ignore: tuple[str, ...] = ()
+    keep: tuple[str, ...] = ()
     on_error: str = "raise"
     sizes: ChunkSizes
 
@@ -67,6 +68,8 @@ class Chunk:
     names: Mapping[str, str]
     # Of each record: the byte offset of its line in a line-based file, else its index in the file.
     records: Ints
+    # What each record's examples get as `Examples.values`. A task need not pass them on.
+    values: Mapping[str, Array] = field(default_factory=dict)
     # Whether the extent has no further chunk.
     last: bool
     # As in `Block`.

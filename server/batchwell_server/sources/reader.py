@@ -53,7 +53,7 @@ def read_chunk(extent: Extent, index: int, reading: Reading) -> Chunk:
         sizes=ChunkSizes(MAX_RECORD_BYTES) if file.single_chunk else reading.sizes,
         known=_known(given),
         needed=shape.needed,
-        extras=shape.extra_columns,
+        extras=shape.extra_columns.union(*map(tops_of, reading.keep)),
     )
     return assemble(_read_block(scan, index), shape, reading)
 

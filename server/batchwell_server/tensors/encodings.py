@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from batchwell.v1.run_pb2 import Integers, Ramps, Tensor
+from batchwell.v1.run_pb2 import Floats, Integers, Ramps, Tensor
 from batchwell_server.core.arrays import Array, Ints, weave
 
 # By the bytes that a value needs.
@@ -26,6 +26,14 @@ def integers(values: Array, into: Integers | None = None) -> Integers:
     else:
         message.data = values.astype(_TYPES[width], copy=False).tobytes()
     return message
+
+
+def floats(values: Array, repeats: Ints | None = None) -> Floats:
+    """Values as float32, each once or as often as `repeats` says."""
+    return Floats(
+        data=values.astype("<f4", copy=False).tobytes(),
+        repeats=None if repeats is None else integers(repeats),
+    )
 
 
 def ramps(lengths: Ints, firsts: Array, slopes: Array) -> Ramps:

@@ -1,7 +1,7 @@
 """A window's rows as one value each, so that another replica can fetch only those of its own ranks.
 
-A row is a MessagePack list: a table of its examples' origins and lengths, their references, and its
-tokens in each column of each part. Whatever else must travel with an example is one more entry.
+A row is a MessagePack list: a table of its examples' origins and lengths, their references, its
+tokens in each column of each part, and its examples' other values.
 """
 
 from collections.abc import Iterator, Sequence
@@ -17,7 +17,7 @@ from batchwell_server.layouts.layout import Rows
 
 _TABLE_TYPE = np.dtype("<i8")
 _BYTES_AT_ONCE = 512 << 10
-_decoder = msgspec.msgpack.Decoder(tuple[memoryview, list[str], list[list[memoryview]]])
+_decoder = msgspec.msgpack.Decoder(tuple[memoryview, list[str], list[list[memoryview]], list[list[bytes]]])
 
 
 class Schema(msgspec.Struct, frozen=True, array_like=True):
@@ -26,11 +26,14 @@ class Schema(msgspec.Struct, frozen=True, array_like=True):
     # For each part, the type of each column.
     parts: list[dict[str, str]]
     has_references: bool
+    # For each of `Examples.values`: its type, and the shape of one example's.
+    values: dict[str, tuple[str, list[int]]] = {}
 
 
 def schema_of(examples: Examples) -> Schema:
     parts = [{name: column.dtype.str for name, column in part.columns.items()} for part in examples.parts]
-    return Schema(parts, examples.references is not None)
+    values = {name: (one.dtype.str, list(one.shape[1:])) for name, one in examples.values.items()}
+    return Schema(parts, examples.references is not None, values)
 
 
 def dump_rows(rows: Rows) -> Iterator[list[bytes]]:
@@ -47,10 +50,12 @@ def _dump(rows: Rows) -> list[bytes]:
     tables, each_row = table.astype(_TABLE_TYPE), _slices(rows.starts, rows.sizes)
     references = [] if examples.references is None else examples.references.tolist()
     columns = [_pieces(part, name, rows.sizes, each_row) for part in examples.parts for name in part.columns]
+    values = [[_value_pieces(one[row]) for row in each_row] for one in examples.values.values()]
     stored = zip(
         (tables[row].data for row in each_row),
         map(references.__getitem__, each_row),
         zip(*columns, strict=True),
+        zip(*values, strict=True) if values else [()] * len(each_row),
         strict=True,
     )
     return list(map(msgspec.msgpack.encode, stored))
@@ -58,7 +63,7 @@ def _dump(rows: Rows) -> list[bytes]:
 
 def load_rows(stored: Sequence[bytes | memoryview], schema: Schema) -> Rows:
     """At least one row, in the order given."""
-    tables, references, row_columns = zip(*map(_decoder.decode, stored), strict=True)
+    tables, references, row_columns, row_values = zip(*map(_decoder.decode, stored), strict=True)
     width = 2 + len(schema.parts)
     sizes = np.fromiter(map(len, tables), np.int64) // (width * _TABLE_TYPE.itemsize)
     files, records, *lengths = np.frombuffer(b"".join(tables), _TABLE_TYPE).reshape(-1, width).T
@@ -68,7 +73,22 @@ def load_rows(stored: Sequence[bytes | memoryview], schema: Schema) -> Rows:
         joined = {name: _join(next(columns), dtype, row_lengths) for name, dtype in types.items()}
         parts.append(Tokens.of(part_lengths, **joined))
     texts = np.array(list(chain(*references)), object) if schema.has_references else None
-    return Rows(Examples(tuple(parts), records, files, texts), sizes)
+    values = {
+        name: _join_values(list(chain(*pieces)), dtype, [len(records), *shape])
+        for (name, (dtype, shape)), *pieces in zip(schema.values.items(), *row_values, strict=True)
+    }
+    return Rows(Examples(tuple(parts), records, files, texts, values), sizes)
+
+
+def _value_pieces(values: Array) -> list[bytes]:
+    pieces: list[bytes] = values.tolist() if values.dtype == object else [values.tobytes()]
+    return pieces
+
+
+def _join_values(pieces: list[bytes], dtype: str, shape: list[int]) -> Array:
+    if np.dtype(dtype) == object:
+        return np.array(pieces, object)
+    return np.frombuffer(b"".join(pieces), dtype).reshape(shape)
 
 
 def _slices(starts: Ints, lengths: Ints) -> list[slice]:

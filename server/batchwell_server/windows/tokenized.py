@@ -38,6 +38,13 @@ class _StoredArray(msgspec.Struct, array_like=True):
     data: memoryview
 
 
+class _StoredValues(msgspec.Struct, array_like=True):
+    dtype: str
+    shape: list[int]
+    # The bytes of numbers, or else the objects.
+    data: bytes | list[bytes]
+
+
 class _StoredChunk(msgspec.Struct, array_like=True):
     parts: list[tuple[_StoredArray, dict[str, _StoredArray]]]
     records: _StoredArray
@@ -47,6 +54,7 @@ class _StoredChunk(msgspec.Struct, array_like=True):
     progress: float
     size: int
     counted: dict[str, bytes]
+    values: dict[str, _StoredValues]
 
 
 _decoder = msgspec.msgpack.Decoder(_StoredChunk)
@@ -69,6 +77,7 @@ def dump_chunk(chunk: TokenizedChunk) -> bytes:
             chunk.progress,
             chunk.size,
             {key: records.tobytes() for key, records in chunk.counted.items()},
+            {name: _dump_values(values) for name, values in examples.values.items()},
         )
     )
 
@@ -80,7 +89,8 @@ def load_chunk(data: bytes | memoryview) -> TokenizedChunk:
         for lengths, columns in stored.parts
     )
     references = None if stored.references is None else np.array(stored.references, object)
-    examples = Examples(parts, _load(stored.records), references=references)
+    values = {name: _load_values(one) for name, one in stored.values.items()}
+    examples = Examples(parts, _load(stored.records), references=references, values=values)
     counted = {key: array("q", records) for key, records in stored.counted.items()}
     return TokenizedChunk(examples, stored.counts, stored.last, stored.progress, stored.size, counted)
 
@@ -94,3 +104,14 @@ def _load(stored: _StoredArray) -> Array:
     if stored.dtype == _BOOL:
         return np.unpackbits(np.frombuffer(stored.data, np.uint8), count=stored.size).view(bool)
     return np.frombuffer(stored.data, stored.dtype)
+
+
+def _dump_values(values: Array) -> _StoredValues:
+    data = values.tolist() if values.dtype == object else values.tobytes()
+    return _StoredValues(values.dtype.str, list(values.shape), data)
+
+
+def _load_values(stored: _StoredValues) -> Array:
+    if isinstance(stored.data, list):
+        return np.array(stored.data, object)
+    return np.frombuffer(stored.data, stored.dtype).reshape(stored.shape)
