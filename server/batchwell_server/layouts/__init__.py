@@ -3,11 +3,12 @@
 from typing import Any
 
 from batchwell.errors import SpecError
-from batchwell_server.core.spec import check_choice
+from batchwell_server.core.spec import Spec, check_choice
 from batchwell_server.layouts.bucket import arrange_by_length
 from batchwell_server.layouts.concat import concat
 from batchwell_server.layouts.layout import Layout
 from batchwell_server.layouts.pack import pack
+from batchwell_server.tasks import TASKS
 from batchwell_server.tasks.task import Task
 
 LAYOUTS = {
@@ -16,6 +17,11 @@ LAYOUTS = {
     "pack": Layout(rows=pack, packed=True),
     "concat": Layout(rows=concat, packed=True, cuts=True),
 }
+
+
+def takes_whole_steps(spec: Spec) -> bool:
+    """Whether a window chooses which of its rows share a step, so that a step needs one source to itself."""
+    return LAYOUTS[spec.layout].arrange is not None or TASKS[spec.task].distinct_texts
 
 
 def layouts_for(task: Task[Any]) -> dict[str, Layout]:

@@ -44,6 +44,8 @@ class Task(ABC, Generic[OptionsT]):
     shifts: ClassVar[bool] = True
     # Whether it is a model that writes on after its input, so that prompts are padded on the left.
     decoder: ClassVar[bool] = True
+    # Whether the rows of a batch are compared with each other, so that no two of a step may share a text.
+    distinct_texts: ClassVar[bool] = False
 
     def __init__(self, spec: Spec, vocabulary: Vocabulary) -> None:
         self.spec = spec
