@@ -6,8 +6,8 @@ from functools import partial
 import pytest
 
 from batchwell_server.chat.plans import Planner
-from batchwell_server.chat.sandbox import Sandbox
 from batchwell_server.chat.tracing import Tracer
+from batchwell_server.core.sandbox import Sandbox
 from tests.support.data import read_jsonl, shared
 from tests.support.templates import TEMPLATES, say
 

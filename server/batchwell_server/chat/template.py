@@ -13,8 +13,8 @@ from batchwell_server.chat.dialect import Dialect
 from batchwell_server.chat.edges import Edges
 from batchwell_server.chat.messages import Arguments, Message, Rejected, Tools
 from batchwell_server.chat.plans import Planner
-from batchwell_server.chat.sandbox import Sandbox
 from batchwell_server.chat.tracing import Trace, Tracer
+from batchwell_server.core.sandbox import Sandbox
 from batchwell_server.tokenizer.engine import any_of
 
 # What the task sets itself.

@@ -15,8 +15,8 @@ from jinja2.visitor import NodeTransformer
 
 from batchwell.errors import SpecError
 from batchwell_server.chat.messages import Rejected
-from batchwell_server.chat.sandbox import Budget, GenerationTag, Sandbox, budget, through
 from batchwell_server.chat.spans import Span
+from batchwell_server.core.sandbox import Budget, GenerationTag, Sandbox, budget, through
 
 
 @dataclass(slots=True)

@@ -18,7 +18,7 @@ from jinja2.runtime import Context, Macro
 from jinja2.visitor import NodeTransformer
 
 from batchwell_server.chat.placeholders import NONCE, Revealing
-from batchwell_server.chat.sandbox import DictMaker, GenerationTag, PublicNamespace, Sandbox, through
+from batchwell_server.core.sandbox import DictMaker, GenerationTag, PublicNamespace, Sandbox, through
 
 _TYPE_TESTS = {"defined", "undefined", "none", "boolean", "true", "false", "integer", "float", "number"}
 _TYPE_TESTS |= {"string", "mapping", "iterable", "sequence", "callable"}

@@ -47,11 +47,17 @@ class Budget:
     def spend(self, steps: int) -> None:
         self.spent += steps
         if self.spent > self.steps:
-            _stop(f"takes more than {self.steps:,} steps")
+            self.stop(f"takes more than {self.steps:,} steps")
 
     def allow(self, length: int) -> None:
         if length > self.length:
-            _stop(f"builds a text or list longer than {self.length:,}")
+            self.stop(f"builds a text or list longer than {self.length:,}")
+
+    def stop(self, excess: str) -> NoReturn:
+        raise SpecError(
+            f"The chat template {excess} for one conversation, so it was stopped. "
+            "Look for a loop or a macro in it that never ends."
+        )
 
 
 budget: ContextVar[Budget] = ContextVar("budget")
@@ -96,7 +102,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
         }
 
     def load(self, tree: nodes.Template) -> Template:
-        template = self.from_string(_Meter().visit(tree).set_environment(self))
+        template = self.from_string(metered(tree).set_environment(self))
         template.globals = dict(template.globals)  # A chain of maps is slow to copy for each rendering.
         return template
 
@@ -114,7 +120,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
         if isinstance(left, int) and isinstance(right, int):
             bits = left.bit_length() * right if operator == "**" else left.bit_length() + right.bit_length()
             if bits > _MAX_INTEGER_BITS:
-                _stop(f"computes a number of more than {_MAX_INTEGER_BITS:,} bits")
+                budget.get().stop(f"computes a number of more than {_MAX_INTEGER_BITS:,} bits")
         elif operator == "*":
             count, items = (left, right) if isinstance(left, int) else (right, left)
             if isinstance(count, int) and isinstance(items, str | list | tuple):
@@ -149,6 +155,12 @@ class PublicNamespace(Namespace):
 def through(name: str, value: nodes.Expr, *args: nodes.Expr) -> nodes.Filter:
     """The node for `value | name(*args)`."""
     return nodes.Filter(value, name, list(args), [], None, None, lineno=value.lineno or 1)
+
+
+def metered(tree: nodes.Template) -> nodes.Template:
+    """The tree, changed to charge the budget for its loops and joins."""
+    changed: nodes.Template = _Meter().visit(tree)
+    return changed
 
 
 class _Meter(NodeTransformer):
@@ -201,10 +213,3 @@ def _tojson(
 
 def _raise_exception(message: str) -> NoReturn:
     raise TemplateError(message)
-
-
-def _stop(excess: str) -> NoReturn:
-    raise SpecError(
-        f"The chat template {excess} for one conversation, so it was stopped. "
-        "Look for a loop or a macro in it that never ends."
-    )
