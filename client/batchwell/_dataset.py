@@ -4,18 +4,21 @@ import logging
 import numbers
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
-from batchwell import _ranks
+from batchwell._agreement import Agreement
 from batchwell._batch import Batch, Info
 from batchwell._connection import DEFAULT_TIMEOUT, Connection
+from batchwell._context_parallel import refuse_lost_masks
 from batchwell._credentials import Tls
 from batchwell._cursor import Cursor
 from batchwell._delivery import Arrival
 from batchwell._iteration import Iteration, Stream
+from batchwell._ranks import Coordinates, Ranks
 from batchwell._releases import with_order
 from batchwell._spec import to_spec
 from batchwell._state import State
@@ -24,7 +27,7 @@ from batchwell._wrappers import refuse_harmful_wrapper
 from batchwell.errors import BatchwellError, SpecError
 from batchwell.v1 import service_pb2, spec_pb2
 
-_CLIENT_KEYWORDS = "rank world_size group auth_token tls timeout prefetch device pin_memory"
+_CLIENT_KEYWORDS = "rank world_size group mesh auth_token tls timeout prefetch device pin_memory"
 
 _log = logging.getLogger("batchwell")
 
@@ -34,8 +37,9 @@ class BatchDataset(IterableDataset[Batch]):
 
     Args:
         address: "HOST:PORT" or a list of them. Default: BATCHWELL_ADDRESS, else a private local server.
-        rank, world_size, group: the data-parallel coordinates, as two numbers or a process group.
-            Default, read at first use: torch.distributed, else RANK and WORLD_SIZE, else 0 and 1.
+        mesh: a `DeviceMesh`, or a function that returns one, which has the data-parallel coordinates.
+        rank, world_size, group: those coordinates as two numbers, or as a process group. With none of these:
+            the trainer's, else torch.distributed's, else the launcher's variables, else 0 and 1.
         auth_token: the server's bearer token. Default: BATCHWELL_AUTH_TOKEN.
         tls: True, a CA file, or a dict of the files "ca", "cert" and "key".
         timeout: seconds to go on trying while no server answers.
@@ -51,6 +55,7 @@ class BatchDataset(IterableDataset[Batch]):
         rank: int | None = None,
         world_size: int | None = None,
         group: Any = None,
+        mesh: Any = None,
         auth_token: str | None = None,
         tls: Tls = None,
         timeout: float = DEFAULT_TIMEOUT,
@@ -62,12 +67,13 @@ class BatchDataset(IterableDataset[Batch]):
         if isinstance(dtype := spec.get("dense_mask"), torch.dtype):
             spec["dense_mask"] = str(dtype).removeprefix("torch.")
         self._spec = to_spec(spec, other_keywords=_CLIENT_KEYWORDS.split())
-        self._known_coordinates = _ranks.given_coordinates(rank, world_size, group)
+        self._ranks = Ranks(rank, world_size, group, mesh)
+        self._agreement = Agreement(self._ranks, self._spec.batch_size)
         self._arrival = Arrival(_whole_number("prefetch", prefetch), _read_device(device), pin_memory)
         self._connection = Connection(address, auth_token=auth_token, tls=tls, timeout=timeout)
         self._cursor = Cursor(State(starts_legacy=self._spec.order == "legacy"))
         self._vocab_size: int | None = None
-        self._counts: dict[tuple[int, bool], int] = {}
+        self._counts: dict[tuple[int, bool, int], int] = {}
         self._tally = Tally()
 
     def __iter__(self) -> Iterator[Batch]:
@@ -83,10 +89,12 @@ class BatchDataset(IterableDataset[Batch]):
             return iter(())
         if self._spec.repeat and isinstance(self._cursor.place, Info):
             _log.warning("A new iterator starts the endless stream again. Keep the first one to go on.")
-        rank, world_size = self._coordinates
+        refuse_lost_masks(self._spec)
+        rank, world_size = coordinates = self._ranks.for_streaming()
         self._tally = Tally(warns=rank == 0, warned=self._tally.warned)
         request = service_pb2.StreamBatchesRequest(spec=self._spec, rank=rank, world_size=world_size)
-        return Iteration(Stream(self._connection, request, self._arrival), self._cursor, self._tally)
+        check = partial(self._agreement.check, coordinates)
+        return Iteration(Stream(self._connection, request, self._arrival, check), self._cursor, self._tally)
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next iteration. A loaded position is kept only by its own epoch."""
@@ -129,8 +137,8 @@ class BatchDataset(IterableDataset[Batch]):
         """The exact steps of the current epoch. The server passes over the data once, and caches it."""
         if self._spec.repeat:
             raise SpecError("An endless stream has no count. Ask a dataset with repeat=False.")
-        start, (rank, world_size) = self._cursor.start, self._coordinates
-        if (key := (start.epoch, start.is_legacy)) not in self._counts:
+        start, (rank, world_size) = self._cursor.start, self._ranks.for_counting()
+        if (key := (start.epoch, start.is_legacy, world_size)) not in self._counts:
             spec = with_order(self._spec, legacy_state=start.is_legacy)
             request = service_pb2.SurveyRequest(
                 spec=spec, world_size=world_size, epoch=start.epoch, totals_only=True
@@ -157,18 +165,14 @@ class BatchDataset(IterableDataset[Batch]):
         return f"<BatchDataset of {self._spec.task.name or 'no'} batches from {self._connection}>"
 
     def __getstate__(self) -> dict[str, Any]:
-        # A spawned worker has no process group to ask.
-        coordinates = self._known_coordinates or _ranks.distributed_coordinates()
-        return vars(self) | {"_known_coordinates": coordinates, "_spec": self._spec.SerializeToString()}
+        return vars(self) | {"_spec": self._spec.SerializeToString()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _spec=spec_pb2.Spec.FromString(state["_spec"]))
 
     @property
-    def _coordinates(self) -> _ranks.Coordinates:
-        if self._known_coordinates is None:
-            self._known_coordinates = _ranks.distributed_coordinates() or _ranks.environment_coordinates()
-        return self._known_coordinates
+    def _coordinates(self) -> Coordinates:
+        return self._ranks.current()
 
     def _refuse_in_parent(self, method: str, remedy: str) -> None:
         if get_worker_info() is None and self._cursor.is_with_worker:
@@ -177,8 +181,7 @@ class BatchDataset(IterableDataset[Batch]):
             )
 
     def _resolve(self, state: State, resume: service_pb2.Resume | None = None) -> service_pb2.ResolveResponse:
-        # This may come before the process group does, so it must not settle the coordinates.
-        rank, _ = self._known_coordinates or _ranks.distributed_coordinates() or (0, 1)
+        rank = self._ranks.so_far().rank
         spec = with_order(self._spec, legacy_state=state.is_legacy)
         response = self._connection.resolve(service_pb2.ResolveRequest(spec=spec, resume=resume), rank)
         self._vocab_size = response.resolution.vocab_size

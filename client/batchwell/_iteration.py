@@ -4,7 +4,7 @@ import atexit
 import logging
 import time
 import weakref
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from typing import Any
@@ -32,6 +32,8 @@ class Stream:
     connection: Connection
     request: StreamBatchesRequest
     arrival: Arrival
+    # Gets the start and the fingerprint, before the first batch is handed out.
+    check_start: Callable[[State, Mapping[str, str]], None]
 
     def portions(self, start: State, delivery: Delivery) -> Generator[Portion, None, None]:
         cancellation = Cancellation()
@@ -106,6 +108,7 @@ def _batches(stream: Stream, start: State, cursor: Cursor, tally: Tally) -> Gene
             arrived = time.perf_counter()
             tally.waited_seconds += arrived - asked
             if not tally.batches:
+                stream.check_start(start, portion.fingerprint)
                 cursor.leave(start, portion.fingerprint)
             for (records, counters), batch in zip(portion.steps, delivery.hand_out(portion), strict=True):
                 if counters:

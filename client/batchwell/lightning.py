@@ -1,6 +1,7 @@
 """Lightning on ready batches: `trainer.fit(module, datamodule=DataModule(train, validation))`."""
 
 import logging
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,7 +10,9 @@ from lightning.pytorch import Callback, LightningDataModule, LightningModule, Tr
 
 from batchwell._dataset import BatchDataset
 from batchwell._loss import own_count, total_count
+from batchwell._model import check_embedding, describe, warn_of_unused_seed
 from batchwell._progress import Progress, refuse_endless
+from batchwell._ranks import ALONE, Coordinates, has_process_group
 from batchwell.errors import SpecError
 
 __all__ = ["DataModule"]
@@ -41,6 +44,9 @@ class DataModule(LightningDataModule):
         self._validation, self._test = validation, test
 
     def setup(self, stage: str) -> None:
+        train = self._progress.dataset if self._progress else None
+        for dataset in filter(None, (train, self._validation, self._test)):
+            _assign_ranks(dataset, self.trainer, trains=dataset is train)
         if stage == "fit" and self._progress:
             self.teardown(stage)  # A fit that failed had none.
             self.trainer.callbacks.insert(0, _Updates(self._progress))  # Before any that saves.
@@ -69,6 +75,26 @@ class DataModule(LightningDataModule):
             self._progress.load(state_dict)
 
 
+def _assign_ranks(dataset: BatchDataset, trainer: Trainer, *, trains: bool) -> None:
+    """Lightning has made its process group and its mesh just before `setup`."""
+    sampler = trainer.distributed_sampler_kwargs
+    if not sampler and has_process_group():  # The group is the user's own.
+        return
+    own = Coordinates(sampler["rank"], sampler["num_replicas"]) if sampler else ALONE
+    dataset._ranks.adopt(own)
+    given = dataset._coordinates
+    if not trains or given == own:
+        return
+    difference = (
+        f"The BatchDataset is rank {given.rank} of {given.world_size}, and Lightning's data-parallel rank is "
+        f"{own.rank} of {own.world_size}. Leave out rank, world_size, group and mesh"
+    )
+    if own.world_size < trainer.world_size:
+        raise SpecError(f"{difference}: processes that share a model must get the same batches.")
+    if given.world_size != own.world_size:
+        _log.warning("%s, unless the module has a parallelism of its own.", difference)
+
+
 class _Updates(Callback):
     """Follows Lightning through its optimizer steps."""
 
@@ -89,6 +115,7 @@ class _Updates(Callback):
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
         """Line up a resumed loop's counters with the position, which is always at the start of an update."""
+        self._check(module)
         loop, place = trainer.fit_loop.epoch_loop, self._progress.place
         counters = loop.batch_progress
         if place.epoch == trainer.current_epoch and not place.position:
@@ -125,6 +152,12 @@ class _Updates(Callback):
         if trainer.fit_loop.epoch_loop._num_ready_batches_reached():  # Maybe at `limit_train_batches`.
             self._commit()
             self._progress.start_epoch(trainer.current_epoch + 1)
+
+    def _check(self, module: LightningModule) -> None:
+        dataset = self._progress.dataset
+        check_embedding(module, dataset, describe(dataset))
+        if (seed := os.environ.get("PL_GLOBAL_SEED", "")).isdecimal() and not dataset._spec.seed:
+            warn_of_unused_seed(dataset, "The seed of seed_everything", int(seed))
 
     def _commit(self) -> None:
         if self._taken:

@@ -10,11 +10,14 @@ import transformers
 
 from batchwell._batch import Batch
 from batchwell._dataset import BatchDataset
-from batchwell._loss import own_count, total_count, weigh
+from batchwell._loss import total_count
 from batchwell._trainer import refusals
 from batchwell._trainer.evaluation import Evaluation
-from batchwell._trainer.filler import gather_real_rows, without_filler_pairs
-from batchwell._trainer.training import STATE_KEY, Training
+from batchwell._trainer.filler import gather_real_rows
+from batchwell._trainer.input import TrainerInput
+from batchwell._trainer.loss import WeighedLoss
+from batchwell._trainer.parallelism import Parallelism
+from batchwell._trainer.training import STATE_KEY, EpochLength, Training
 
 __all__ = ["Trainer", "TrainerMixin"]
 
@@ -39,6 +42,7 @@ class TrainerMixin:
     model_wrapped: Any
     state: Any
     train_dataset: Any
+    _metrics: Any
     _batchwell_training: Training | None = None
     _batchwell_evaluation: Evaluation | None = None
 
@@ -54,14 +58,16 @@ class TrainerMixin:
         super().__init__(*positional, **keywords)
         if isinstance(train, BatchDataset):
             self.train_dataset = train
+        for dataset in (train, keywords.get("eval_dataset")):
+            if isinstance(dataset, BatchDataset):  # For a `count()` before training.
+                dataset._ranks.adopt(Parallelism.of(self).coordinates)
 
     # Training.
 
     def _inner_training_loop(self, *positional: Any, **keywords: Any) -> Any:
         if not isinstance(self.train_dataset, BatchDataset):
             return self._base._inner_training_loop(*positional, **keywords)
-        refusals.check_shape(self, self.train_dataset, "per_device_train_batch_size")
-        training = Training(self.train_dataset, self.args, keywords["resume_from_checkpoint"])
+        training = Training(self.train_dataset, self, keywords["resume_from_checkpoint"])
         if self.model_wrapped is self.model and self.accelerator.distributed_type.value.startswith("MULTI_"):
             # After an `evaluate()`, accelerate would take the model for wrapped, and ranks would drift apart.
             vars(self.model).pop("_is_accelerate_prepared", None)
@@ -86,9 +92,10 @@ class TrainerMixin:
     def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
         if not (training := self._batchwell_training):
             return self._base.set_initial_training_values(args, dataloader)
-        updates, rows = training.count_updates(), self._base.get_total_train_batch_size(args)
+        updates, ranks = training.count_updates(), training.input.parallelism.coordinates.world_size
+        rows = args.per_device_train_batch_size * args.gradient_accumulation_steps * ranks
         # An epoch is given room for all the updates, since `Training` ends it.
-        batches = updates * args.gradient_accumulation_steps
+        batches = EpochLength(updates * args.gradient_accumulation_steps, training)
         return training.epochs, updates, updates * rows, updates * rows, rows, batches, updates
 
     def _init_training_state(self, *positional: Any, **keywords: Any) -> Any:
@@ -106,12 +113,29 @@ class TrainerMixin:
         return update, total_count(update)
 
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
-        if not self._batchwell_training:
+        if not (training := self._batchwell_training):
             return self._base.training_step(model, inputs, num_items_in_batch)
-        ranks = self.train_dataset._coordinates.world_size  # Gradients are averaged over them.
-        count = own_count(inputs)
-        with self._loss_of(inputs, count, weight=count * (ranks / num_items_in_batch)):
-            return self._base.training_step(model, without_filler_pairs(inputs), num_items_in_batch)
+        prepared = training.input.prepare(inputs)
+        scale = training.input.parallelism.averaged_over / num_items_in_batch
+        with self._loss_of(inputs, training.input, scale), self._real_token_count(inputs):
+            return self._base.training_step(model, prepared, num_items_in_batch)
+
+    @contextmanager
+    def _real_token_count(self, batch: Batch) -> Iterator[None]:
+        """TRL's `num_tokens` would count the padding of packed rows, and filler."""
+        before = getattr(self, "_total_train_tokens", None)
+        yield
+        if before is not None:
+            self._total_train_tokens = before + batch.info.tokens
+            self._metrics["train"]["num_tokens"] = [self._total_train_tokens]
+
+    def _track_num_input_tokens(self, inputs: Any) -> None:
+        """Without a 2D mask, Trainer would tell padding by its id, which is often that of eos too."""
+        counts_real = self._batchwell_training and self.args.include_num_input_tokens_seen == "non_padding"
+        if counts_real and not getattr(getattr(self.model, "config", None), "is_encoder_decoder", False):
+            self.state.num_input_tokens_seen += inputs.info.tokens
+        else:
+            self._base._track_num_input_tokens(inputs)
 
     # Evaluation.
 
@@ -120,18 +144,17 @@ class TrainerMixin:
         dataset = own[eval_dataset] if isinstance(eval_dataset, str) else eval_dataset
         dataset = own if dataset is None else dataset
         if isinstance(dataset, BatchDataset):
-            return Evaluation(dataset, self.accelerator)
+            return Evaluation(dataset, self)
         return self._base.get_eval_dataloader(eval_dataset)
 
     def get_test_dataloader(self, test_dataset: Any) -> Any:
         if isinstance(test_dataset, BatchDataset):
-            return Evaluation(test_dataset, self.accelerator)
+            return Evaluation(test_dataset, self)
         return self._base.get_test_dataloader(test_dataset)
 
     def evaluation_loop(self, dataloader: Any, *positional: Any, **keywords: Any) -> Any:
         if not isinstance(dataloader, Evaluation):
             return self._base.evaluation_loop(dataloader, *positional, **keywords)
-        refusals.check_shape(self, dataloader.dataset, "per_device_eval_batch_size")
         with (
             _replaced(self, _batchwell_evaluation=dataloader, gather_function=dataloader.gather),
             _replaced(self.args, per_device_eval_batch_size=dataloader.dataset._spec.batch_size),
@@ -139,44 +162,43 @@ class TrainerMixin:
             output = self._base.evaluation_loop(dataloader, *positional, **keywords)
         return dataloader.correct(output, keywords.get("metric_key_prefix", "eval"))
 
-    def prediction_step(self, model: Any, inputs: Any, *positional: Any, **keywords: Any) -> Any:
+    def prediction_step(
+        self, model: Any, inputs: Any, prediction_loss_only: bool, *positional: Any, **keywords: Any
+    ) -> Any:
+        predict = self._base.prediction_step
         if not (evaluation := self._batchwell_evaluation):
-            return self._base.prediction_step(model, inputs, *positional, **keywords)
-        count = own_count(inputs)
-        with self._loss_of(inputs, count, weight=count.sign()):
-            outputs = self._base.prediction_step(model, without_filler_pairs(inputs), *positional, **keywords)
-        evaluation.add_loss(outputs[0], count)
+            return predict(model, inputs, prediction_loss_only, *positional, **keywords)
+        if not prediction_loss_only:
+            refusals.refuse_cut_predictions(self)
+        prepared = evaluation.input.prepare(inputs)
+        with self._loss_of(inputs, evaluation.input, scale=None) as loss:
+            outputs = predict(model, prepared, prediction_loss_only, *positional, **keywords)
+        evaluation.add_loss(outputs[0], loss.count)
         return outputs
 
     # Both.
 
     @contextmanager
-    def _loss_of(self, batch: Batch, count: torch.Tensor, weight: torch.Tensor) -> Iterator[None]:
-        """Makes the loss the batch's own mean times `weight`, even where a subclass computes it.
-
-        Some models divide by `num_items_in_batch`, and some (T5, BERT) accept and ignore it. Given the
-        batch's own count, all of them take its mean.
-        """
-        compute_mean = self.compute_loss
-        divisor = count.clamp(min=1).to(self.args.device)
-
-        def compute_loss(*positional: Any, **keywords: Any) -> Any:
-            result = compute_mean(*positional, **keywords | {"num_items_in_batch": divisor})
-            if isinstance(result, tuple):
-                return weigh(result[0], weight), result[1]
-            return weigh(result, weight)
-
+    def _loss_of(self, batch: Batch, source: TrainerInput, scale: float | None) -> Iterator[WeighedLoss]:
+        """Weighs the loss of this batch, and turns off the trainer's own ways of doing that."""
+        parallelism = source.parallelism
+        loss = WeighedLoss(self, batch, scale, is_cut=parallelism.context_size > 1)
+        gather = partial(gather_real_rows, batch=batch, is_first_peer=parallelism.is_first_peer)
         with (
             _replaced(
-                self,
-                compute_loss=compute_loss,
-                loss_is_scaled_for_ga=True,
-                current_gradient_accumulation_steps=1,
+                self, compute_loss=loss, loss_is_scaled_for_ga=True, current_gradient_accumulation_steps=1
             ),
             _replaced(self.args, average_tokens_across_devices=False),
-            _replaced(self.accelerator, gather=partial(gather_real_rows, batch=batch)),
+            _replaced(self.accelerator, gather=gather),
         ):
-            yield
+            yield loss
+
+    def _prepare_inputs(self, inputs: Any) -> Any:
+        """Trainer builds the batch anew, which would lose its info before `compute_loss`."""
+        prepared = self._base._prepare_inputs(inputs)
+        if isinstance(inputs, Batch) and isinstance(prepared, Batch):
+            vars(prepared).update(vars(inputs))
+        return prepared
 
     def _prepare_dataset(self, dataset: Any, *positional: Any, **keywords: Any) -> Any:
         """TRL tokenizes here."""

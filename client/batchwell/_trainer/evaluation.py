@@ -12,14 +12,19 @@ from batchwell._dataset import BatchDataset
 from batchwell._loss import real_rows, weigh
 from batchwell._progress import refuse_endless
 from batchwell._trainer.filler import gather_real_rows
+from batchwell._trainer.input import TrainerInput
 
 
 class Evaluation(DataLoaderStateMixin):
     """The loader. It also sums the loss, since Trainer would take the mean of the batches' means."""
 
-    def __init__(self, dataset: BatchDataset, accelerator: Any) -> None:
+    def __init__(self, dataset: BatchDataset, trainer: Any) -> None:
         refuse_endless(dataset)
         self.dataset = dataset
+        self.input = TrainerInput(trainer, dataset, trains=False)
+        self.input.check_model()
+        self._is_first_peer = self.input.parallelism.is_first_peer
+        accelerator = trainer.accelerator
         self.gradient_state = accelerator.gradient_state
         self._accelerator = accelerator
         self._batch = Batch()
@@ -31,14 +36,15 @@ class Evaluation(DataLoaderStateMixin):
         try:
             for batch, following in pairwise(chain(self.dataset, [Batch()])):
                 self._batch, self.end_of_dataloader = batch, not following  # For `batch_eval_metrics`.
-                self._rows += real_rows(batch)
+                self._rows += real_rows(batch) if self._is_first_peer else 0
                 yield batch
         finally:
             self.end()
 
     def gather(self, tensors: Any) -> Any:
         # Trainer repeats a batch's loss `batch_size` times, even where it has fewer rows.
-        return gather_real_rows(tensors, self._batch, self.dataset._spec.batch_size)
+        rows = self.dataset._spec.batch_size
+        return gather_real_rows(tensors, self._batch, rows, is_first_peer=self._is_first_peer)
 
     def add_loss(self, mean: torch.Tensor | None, count: torch.Tensor) -> None:
         if mean is not None:

@@ -14,15 +14,22 @@ def without_filler_pairs(batch: Batch) -> Batch:
     pairs, kept = len(batch.info.filler), max(real_rows(batch), 1)
     if not holds_pairs(batch) or kept == pairs:
         return batch
-    return Batch({key: torch.cat([rows[:kept], rows[pairs : pairs + kept]]) for key, rows in batch.items()})
+    shorter = batch.copy()
+    shorter.update({key: torch.cat([rows[:kept], rows[pairs : pairs + kept]]) for key, rows in batch.items()})
+    return shorter
 
 
-def gather_real_rows(tensors: Any, batch: Batch, full_rows: int = -1) -> Any:
-    """As accelerate's `gather`, but of a value for each row only the real ones, however many a rank has."""
+def gather_real_rows(tensors: Any, batch: Batch, full_rows: int = -1, *, is_first_peer: bool = True) -> Any:
+    """As accelerate's `gather`, but of a value for each row only the real ones, however many a rank has.
+
+    Of the processes that share a batch, only the first gives its rows.
+    """
     real = real_rows(batch)
     kept = {full_rows: real, len(batch.info.filler): real}  # By a tensor's length.
     if holds_pairs(batch):
         kept |= {max(real, 1): real, 2 * max(real, 1): 2 * real}
+    if not is_first_peer:
+        kept = dict.fromkeys(kept, 0)
 
     def gather_one(tensor: torch.Tensor) -> Any:
         if not tensor.ndim:

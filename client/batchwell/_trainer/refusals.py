@@ -36,7 +36,7 @@ def check_arguments(positional: Sequence[Any], keywords: Mapping[str, Any]) -> N
     if not all(hasattr(transformers.Trainer, hook) for hook in _HOOKS):
         raise SpecError(
             f"batchwell can't steer the Trainer of transformers {transformers.__version__}. "
-            'Install the release that it is tested with: pip install "transformers==5.27.*".'
+            'It is tested with releases 5.3 to 5.27: pip install "transformers>=5.3,<5.28".'
         )
     if any(isinstance(value, BatchDataset) for value in positional):
         raise SpecError("Pass a BatchDataset by name: train_dataset=... or eval_dataset=....")
@@ -57,9 +57,10 @@ def check_arguments(positional: Sequence[Any], keywords: Mapping[str, Any]) -> N
             raise SpecError(f"{name} can't act on ready batches. Leave it out: {remedy}.")
 
 
-def check_shape(trainer: Any, dataset: BatchDataset, setting: str) -> None:
-    """That the trainer and the dataset agree on the rows of a batch and on the ranks."""
+def check_settings(trainer: Any, dataset: BatchDataset, *, trains: bool) -> None:
+    """That the trainer leaves the rows of a batch as the dataset makes them."""
     args, rows = trainer.args, dataset._spec.batch_size
+    setting = "per_device_train_batch_size" if trains else "per_device_eval_batch_size"
     if getattr(args, setting) not in (rows, _DEFAULT_BATCH_SIZE):
         raise SpecError(
             f"{setting} is {getattr(args, setting)}, and the BatchDataset's batch_size is {rows}. "
@@ -72,13 +73,19 @@ def check_shape(trainer: Any, dataset: BatchDataset, setting: str) -> None:
             f"This process sees {args.n_gpu} GPUs, and DataParallel would cut up its batches. "
             f"Start a process for each: torchrun --nproc-per-node {args.n_gpu}."
         )
-    if trainer.get_cp_size() * trainer.get_sp_size() > 1:
+    if trainer.get_sp_size() > 1:
         raise SpecError(
-            "Context and sequence parallelism would cut up the rows. Turn them off, or write the loop."
+            "DeepSpeed's sequence parallelism (sp_size) regroups the batches of several ranks, so the saved "
+            "position and the count of labels would be wrong. Use cp_size in its place."
         )
-    ranks = args.world_size // trainer.get_tp_size()
-    if dataset._coordinates.world_size != ranks:
+    if trainer.compute_metrics and not args.prediction_loss_only:
+        refuse_cut_predictions(trainer)
+
+
+def refuse_cut_predictions(trainer: Any) -> None:
+    if trainer.get_cp_size() > 1:
         raise SpecError(
-            f"The BatchDataset has world_size {dataset._coordinates.world_size}, and the trainer has {ranks} "
-            "data-parallel ranks. Leave out rank and world_size, or pass the data-parallel group."
+            "Under context parallelism each process has the logits of only some pieces of a row, so "
+            "compute_metrics and predict would get them out of line. Evaluate the loss alone, and predict in "
+            "a run without cp_size."
         )

@@ -12,6 +12,7 @@ from transformers import TrainerCallback, TrainerState
 from batchwell._batch import Batch
 from batchwell._dataset import BatchDataset
 from batchwell._progress import Progress
+from batchwell._trainer.input import TrainerInput
 from batchwell.errors import SpecError
 
 # In trainer_state.json, under "stateful_callbacks": {"state": the dataset's, "rows": done in its epoch}.
@@ -22,9 +23,11 @@ STATE_KEY = "batchwell"
 class Training(TrainerCallback):
     """Takes the place of Trainer's own reckoning, for which all epochs are equally long."""
 
-    def __init__(self, dataset: BatchDataset, args: Any, checkpoint: str | None) -> None:
+    def __init__(self, dataset: BatchDataset, trainer: Any, checkpoint: str | None) -> None:
+        args = trainer.args
         if dataset._spec.repeat and args.max_steps <= 0:
             raise SpecError("An endless stream has no epochs to count. Pass max_steps, or repeat=False.")
+        self.input = TrainerInput(trainer, dataset, trains=True)
         self.progress = Progress(dataset)
         self.epochs = sys.maxsize if args.max_steps > 0 else math.ceil(args.num_train_epochs)
         self._args = args
@@ -33,8 +36,11 @@ class Training(TrainerCallback):
         self._earlier_updates = 0
         self._counts: dict[int, int] = {}
         self._taken = 0
+        # Since Trainer began its loop over the epoch.
+        self.batches_taken = 0
         if checkpoint:
             self._resume(checkpoint)
+        self.input.check_model()
 
     def count_updates(self) -> int:
         """Of the whole run. Without `max_steps`, the server counts the steps of each epoch."""
@@ -58,9 +64,11 @@ class Training(TrainerCallback):
     def take(self, batches: Iterator[Batch], count: int) -> list[Batch]:
         update = list(islice(batches, count))
         self._taken = len(update)
+        self.batches_taken += len(update)
         return update
 
     def on_epoch_begin(self, args: Any, state: TrainerState, control: Any, **_: Any) -> None:
+        self.batches_taken = 0
         self._record(state)
 
     def on_step_end(self, args: Any, state: TrainerState, control: Any, **_: Any) -> None:
@@ -93,3 +101,23 @@ class Training(TrainerCallback):
                 f"{checkpoint} holds no position of a BatchDataset, so another trainer saved it. "
                 "Pass ignore_data_skip=True to go on from the start of its epoch."
             )
+
+
+class EpochLength(int):
+    """Trainer's `steps_in_epoch`, for epochs whose length is not known ahead.
+
+    Before transformers 5.27, Trainer steps the optimizer on a short update only where the number of its last
+    batch equals `steps_in_epoch`. So this also equals the number of the last batch that was taken.
+    """
+
+    _training: Training
+
+    def __new__(cls, most_batches: int, training: Training) -> "EpochLength":
+        length = super().__new__(cls, most_batches)
+        length._training = training
+        return length
+
+    def __eq__(self, batches: object) -> bool:
+        return batches in (int(self), self._training.batches_taken)
+
+    __hash__ = int.__hash__

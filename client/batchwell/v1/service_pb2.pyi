@@ -183,16 +183,18 @@ class LayoutTotals(_message.Message):
     def __init__(self, steps: _Optional[int] = ..., tokens: _Optional[int] = ..., slots: _Optional[int] = ...) -> None: ...
 
 class DecodeRequest(_message.Message):
-    __slots__ = ("spec", "ids", "records", "epoch")
+    __slots__ = ("spec", "ids", "records", "epoch", "with_tokenizer")
     SPEC_FIELD_NUMBER: _ClassVar[int]
     IDS_FIELD_NUMBER: _ClassVar[int]
     RECORDS_FIELD_NUMBER: _ClassVar[int]
     EPOCH_FIELD_NUMBER: _ClassVar[int]
+    WITH_TOKENIZER_FIELD_NUMBER: _ClassVar[int]
     spec: _spec_pb2.Spec
     ids: _containers.RepeatedScalarFieldContainer[int]
     records: _containers.RepeatedCompositeFieldContainer[Record]
     epoch: int
-    def __init__(self, spec: _Optional[_Union[_spec_pb2.Spec, _Mapping]] = ..., ids: _Optional[_Iterable[int]] = ..., records: _Optional[_Iterable[_Union[Record, _Mapping]]] = ..., epoch: _Optional[int] = ...) -> None: ...
+    with_tokenizer: bool
+    def __init__(self, spec: _Optional[_Union[_spec_pb2.Spec, _Mapping]] = ..., ids: _Optional[_Iterable[int]] = ..., records: _Optional[_Iterable[_Union[Record, _Mapping]]] = ..., epoch: _Optional[int] = ..., with_tokenizer: bool = ...) -> None: ...
 
 class Record(_message.Message):
     __slots__ = ("source", "file", "record")
@@ -211,7 +213,7 @@ class Notes(_message.Message):
     def __init__(self, names: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class DecodeResponse(_message.Message):
-    __slots__ = ("tokens", "decoder", "model_shifts", "separate_labels", "left_padding", "notes")
+    __slots__ = ("tokens", "decoder", "model_shifts", "separate_labels", "left_padding", "notes", "tokenizer")
     class TokensEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -225,13 +227,42 @@ class DecodeResponse(_message.Message):
     SEPARATE_LABELS_FIELD_NUMBER: _ClassVar[int]
     LEFT_PADDING_FIELD_NUMBER: _ClassVar[int]
     NOTES_FIELD_NUMBER: _ClassVar[int]
+    TOKENIZER_FIELD_NUMBER: _ClassVar[int]
     tokens: _containers.MessageMap[int, Token]
     decoder: bool
     model_shifts: bool
     separate_labels: bool
     left_padding: bool
     notes: _containers.RepeatedCompositeFieldContainer[Notes]
-    def __init__(self, tokens: _Optional[_Mapping[int, Token]] = ..., decoder: bool = ..., model_shifts: bool = ..., separate_labels: bool = ..., left_padding: bool = ..., notes: _Optional[_Iterable[_Union[Notes, _Mapping]]] = ...) -> None: ...
+    tokenizer: TokenizerFacts
+    def __init__(self, tokens: _Optional[_Mapping[int, Token]] = ..., decoder: bool = ..., model_shifts: bool = ..., separate_labels: bool = ..., left_padding: bool = ..., notes: _Optional[_Iterable[_Union[Notes, _Mapping]]] = ..., tokenizer: _Optional[_Union[TokenizerFacts, _Mapping]] = ...) -> None: ...
+
+class TokenizerFacts(_message.Message):
+    __slots__ = ("tokens", "added_tokens", "samples", "chat_templates")
+    class ChatTemplatesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    ADDED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    SAMPLES_FIELD_NUMBER: _ClassVar[int]
+    CHAT_TEMPLATES_FIELD_NUMBER: _ClassVar[int]
+    tokens: _containers.RepeatedScalarFieldContainer[str]
+    added_tokens: _containers.RepeatedScalarFieldContainer[str]
+    samples: _containers.RepeatedCompositeFieldContainer[EncodedText]
+    chat_templates: _containers.ScalarMap[str, str]
+    def __init__(self, tokens: _Optional[_Iterable[str]] = ..., added_tokens: _Optional[_Iterable[str]] = ..., samples: _Optional[_Iterable[_Union[EncodedText, _Mapping]]] = ..., chat_templates: _Optional[_Mapping[str, str]] = ...) -> None: ...
+
+class EncodedText(_message.Message):
+    __slots__ = ("text", "ids")
+    TEXT_FIELD_NUMBER: _ClassVar[int]
+    IDS_FIELD_NUMBER: _ClassVar[int]
+    text: str
+    ids: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, text: _Optional[str] = ..., ids: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Token(_message.Message):
     __slots__ = ("text", "special", "mask")

@@ -23,7 +23,7 @@ from batchwell.v1.service_pb2 import (
 )
 from batchwell_server.cache.cache import Cache
 from batchwell_server.core.spec import check_range
-from batchwell_server.jobs.decoding import decode
+from batchwell_server.jobs.decoding import decode, describe_tokenizer
 from batchwell_server.jobs.indexing import Indexer
 from batchwell_server.jobs.job import Job
 from batchwell_server.jobs.resolver import Resolver
@@ -132,6 +132,8 @@ class Servicer:
         async with self.calls.admit(context):
             job = await self.resolver.resolve(request.spec)
             response = await asyncio.to_thread(decode, job.task, request.ids)
+            if request.with_tokenizer:
+                response.tokenizer.CopyFrom(await asyncio.to_thread(describe_tokenizer, job.task))
             if request.records:
                 check_range("epoch", request.epoch, 0, MAX_COUNT - 1)
                 response.notes.extend(await self.surveys.notes(job, request))

@@ -93,7 +93,8 @@ def _describe(reference: Reference, name: str, definition: str | None) -> Vocabu
         role: str(token) for role, token in tokenizer.special_tokens_map.items() if role.endswith("_token")
     }
     prefix, suffix = _affixes(reference, name)
-    behaviour = digest(ids, prefix, suffix, list(map(reference.encode, probe.FIXED_TEXTS)))
+    samples = {text: reference.encode(text) for text in probe.FIXED_TEXTS}
+    behaviour = digest(ids, prefix, suffix, list(samples.values()))
     templates = tokenizer.chat_template or {}
     family = reference.model_type or type(tokenizer).__name__.removesuffix("Fast").removesuffix("Tokenizer")
     counts_from_pad = family.lower().replace("-", "") in _ROBERTA_FAMILY
@@ -111,6 +112,7 @@ def _describe(reference: Reference, name: str, definition: str | None) -> Vocabu
         chat_templates={"default": templates} if isinstance(templates, str) else dict(templates),
         position_offset=(tokenizer.pad_token_id or 0) + 1 if counts_from_pad else 0,
         own_target_mode=hasattr(tokenizer, "_switch_to_target_mode"),
+        samples=samples,
     )
 
 

@@ -30,6 +30,8 @@ class Vocabulary:
     position_offset: int
     # Whether it encodes a decoder's targets in a way of their own, as translation models' tokenizers do.
     own_target_mode: bool = False
+    # The ids of some fixed texts, for a trainer to compare its own tokenizer with.
+    samples: Mapping[str, list[int]] = field(default_factory=dict, repr=False)
 
     def special_id(self, role: str) -> int | None:
         """The id of "eos", "pad", "mask" and so on, where the tokenizer has one."""

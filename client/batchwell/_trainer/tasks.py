@@ -1,0 +1,81 @@
+"""Whether a trainer and its model can read a batch. It goes by the batch's keys, and not the task's name."""
+
+from typing import Any, NamedTuple
+
+import transformers
+from transformers.models.auto import modeling_auto
+
+from batchwell._batch import Batch
+from batchwell.errors import SpecError
+from batchwell.v1.service_pb2 import DecodeResponse
+
+
+class Needs(NamedTuple):
+    task: str  # One that gives such batches, for the remedy.
+    keys: tuple[str, ...]
+    # Keys that show a batch to be of another kind, although it has the needed ones.
+    foreign_keys: tuple[str, ...] = ()
+
+
+# By the name of the trainer's class, or of a base class.
+NEEDS = {
+    "DPOTrainer": Needs("preference", ("input_ids", "completion_mask"), ("label",)),
+    "RewardTrainer": Needs("preference", ("input_ids", "completion_mask"), ("label",)),
+}
+# These take the model's own loss, unless a subclass has a `compute_loss`.
+_PLAIN_TRAINERS = ("Trainer", "SFTTrainer")
+
+
+def check_task(trainer: Any, batch: Batch, task: str, description: DecodeResponse, *, trains: bool) -> None:
+    bases = [base for base in type(trainer).__mro__ if _is_library(base)]
+    got = f'The batches of task="{task}" have {", ".join(batch)}'
+    if named := next((base.__name__ for base in bases if base.__name__ in NEEDS), None):
+        needs = NEEDS[named]
+        if not set(needs.keys) <= batch.keys() or batch.keys() & set(needs.foreign_keys):
+            raise SpecError(
+                f'{got}, which {named} can\'t train on. Pass the BatchDataset task="{needs.task}".'
+            )
+        return
+    computing = next(base for base in type(trainer).__mro__ if "compute_loss" in vars(base))
+    if not (computing in bases and computing.__name__ in _PLAIN_TRAINERS) or trainer.compute_loss_func:
+        return
+    model = trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
+    model = model.get_base_model() if hasattr(model, "get_base_model") else model  # Inside PEFT's wrapper.
+    if not isinstance(model, transformers.PreTrainedModel):
+        return
+    if "loss_mask" in batch and "input_ids" not in batch:
+        raise SpecError(f"{got}, which a transformers model can't read. Leave out keys.")
+    if trains and trainer.label_names and not batch.keys() & set(trainer.label_names):
+        remedy = "Use TRL's trainer for that task" if "completion_mask" in batch else "Leave out generate"
+        raise SpecError(
+            f"{got}, and {computing.__name__} needs {trainer.label_names[0]} to train. {remedy}, or choose a "
+            'task with labels, such as "sft".'
+        )
+    if "labels" in batch and (objective := _other_objective(model, batch, description)):
+        raise SpecError(
+            f'{type(model).__name__} reads labels differently than task="{task}" makes them, and would learn '
+            f"the wrong thing. Pass the BatchDataset {objective}, or load another kind of model."
+        )
+
+
+def _other_objective(model: Any, batch: Batch, description: DecodeResponse) -> str:
+    """The tasks that the model is made for, if the batch is plainly of none of them."""
+    names = {base.__name__ for base in type(model).__mro__}
+
+    def is_among(models: dict[str, Any]) -> bool:
+        return not names.isdisjoint(name for name in models.values() if isinstance(name, str))
+
+    if is_among(modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES):
+        per_token = batch["labels"].ndim == 2 and not batch["labels"].is_floating_point()
+        return "a task with one label for each example" * per_token
+    if model.config.is_encoder_decoder:
+        return 'task="seq2seq" or "span_corruption"' * description.model_shifts
+    if is_among(modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES):
+        return 'task="mlm"' * (description.model_shifts or description.separate_labels)
+    if is_among(modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES):
+        return 'task="sft" or "causal"' * (not description.model_shifts)
+    return ""
+
+
+def _is_library(base: type) -> bool:
+    return base.__module__.partition(".")[0] in ("transformers", "trl", "sentence_transformers")
