@@ -19,6 +19,10 @@ def refuse_lost_masks(spec: Spec) -> None:
             f'{DROPS_MASK}, so the examples of layout="{spec.layout}" would see each other. '
             'Pass layout="bucket", or isolate=False if they may.'
         )
+    if spec.flatten:
+        raise SpecError(
+            f"{DROPS_MASK}, so the examples of a flat row would see each other. Leave out flatten."
+        )
     if spec.padding_side == "left":
         raise SpecError(f"{DROPS_MASK}, so tokens would attend to left padding. Leave out padding_side.")
     if spec.dense_mask:

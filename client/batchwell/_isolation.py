@@ -22,7 +22,8 @@ def check_isolation(model: torch.nn.Module, batch: Batch) -> None:
     """
     row, places = _fullest_row(batch)
     batch = batch.to(next(model.parameters()).device)
-    batch.pop("labels", None)
+    for key in ("labels", "shift_labels"):
+        batch.pop(key, None)
     with torch.no_grad(), _evaluating(model):
         packed = _outputs(model, batch, row)
         precision = _precision(model, packed)
@@ -47,10 +48,11 @@ def _fullest_row(batch: Batch) -> tuple[int, list[slice]]:
     """The row with the most examples, and where they lie."""
     if not isinstance(batch, Batch) or not hasattr(batch, "info"):
         raise SpecError("This batch has no info. Pass one as the dataset gave it: next(iter(dataset)).")
+    if "input_ids" not in batch:
+        raise SpecError("check_isolation calls a model as transformers does. Pass a batch without keys.")
     rows: dict[int, list[slice]] = defaultdict(list)
-    for row, length, _ in batch.info._contents.examples(batch.info._index):
-        start = rows[row][-1].stop if rows[row] else 0
-        rows[row].append(slice(start, start + length))
+    for row, start, end in batch.info._contents.packed_spans(batch.info._index):
+        rows[row].append(slice(start, end))
     if all(len(places) < 2 for places in rows.values()):
         raise SpecError(
             'No row of this batch holds two examples, so there is nothing to check. With layout="pack" or '

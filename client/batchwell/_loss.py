@@ -24,6 +24,9 @@ def real_rows(batch: Batch) -> int:
 
 def own_count(batch: Batch) -> torch.Tensor:
     """What the batch's own mean loss is taken over."""
+    if "loss_mask" in batch:  # Megatron's keys.
+        mask: torch.Tensor = batch["loss_mask"]
+        return (mask != 0).sum()
     if "labels" in batch:
         labels: torch.Tensor = batch["labels"]
         return (labels != NO_LABEL).sum()

@@ -66,6 +66,16 @@ class Contents:
             raise BatchwellError("This server is of a release that sends no spans. Upgrade it.")
         return [Span(one.row, start, start + one.length) for one, start in zip(examples, starts, strict=True)]
 
+    def packed_spans(self, batch: int) -> list[Span]:
+        """As `spans`, for rows that are padded at their end. It works with the first release's server."""
+        if self._run.origins.starts.data:
+            return self.spans(batch)
+        spans: list[Span] = []
+        for row, length, _ in self.examples(batch):
+            start = spans[-1].end if spans and spans[-1].row == row else 0
+            spans.append(Span(row, start, start + length))
+        return spans
+
     def columns(self, batch: int) -> dict[str, list[Any]]:
         origins = self.alone(batch).origins
         texts = origins.columns or [b""] * len(read_integers(origins.records))

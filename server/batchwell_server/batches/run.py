@@ -8,7 +8,8 @@ import numpy as np
 from batchwell.v1.run_pb2 import File, Origins, Run
 from batchwell.v1.service_pb2 import StreamBatchesResponse
 from batchwell_server.batches.finished import FinishedRun
-from batchwell_server.core.arrays import Bools, Ints, starts_of, sum_each
+from batchwell_server.batches.keys import batch_tensors
+from batchwell_server.core.arrays import Bools, Ints, round_up, starts_of, sum_each
 from batchwell_server.core.examples import KEPT, Examples, blank_values, concatenate
 from batchwell_server.core.spec import Source
 from batchwell_server.core.tokens import constant
@@ -28,8 +29,17 @@ def padding_for(task: Task[Any], layout: Layout) -> Padding:
         pad_id=task.pad_id,
         left=task.padding_side == "left",
         multiple=task.spec.pad_to_multiple_of,
-        width=task.spec.max_length if layout.packed else None,
+        # Megatron's batches all have one shape.
+        width=task.spec.max_length if layout.packed or task.spec.keys == "megatron" else None,
+        alignment=task.spec.align_examples,
+        flat=task.spec.flatten,
     )
+
+
+def row_needs(rows: Rows, task: Task[Any]) -> list[Ints]:
+    """For each part, the slots that each row needs."""
+    parts = task.slot_lengths(rows.examples)
+    return [sum_each(round_up(lengths, task.spec.align_examples), rows.sizes) for lengths in parts]
 
 
 def build_run(
@@ -68,17 +78,19 @@ def _fill(
         row_examples=rows.sizes if layout.packed else None,
         isolate=task.spec.isolate,
     )
-    for name, tensor in task.tensors(frame).items():
+    for name, tensor in batch_tensors(task, frame).items():
         tensor.name = name
         run.tensors.add().CopyFrom(tensor)
     sources = np.array([source for source, _ in plan.windows])[row_windows]
     run.origins.CopyFrom(_origins(rows, filler, sources, task.spec.sources, listings))
     integers(_starts(rows, frame, task)[~np.repeat(filler, rows.sizes)], into=run.origins.starts)
+    if frame.padding.flat:
+        _as_one_row(run, sum_each(np.where(filler, 0, rows.sizes), plan.batch_rows))
     if rows.examples.references is not None:
         run.references.extend(rows.examples.references.tolist())
 
     tokens = sum(int(part.lengths.sum() - filler.sum()) for part in rows.examples.parts)
-    needs = (sum_each(lengths, rows.sizes) for lengths in task.slot_lengths(rows.examples))
+    needs = row_needs(rows, task)
     return tokens, sum(frame.padding.slots(lengths, plan.batch_rows) for lengths in needs) - tokens
 
 
@@ -107,14 +119,22 @@ def _filler(schema: Schema, count: int, pad_id: int) -> Rows:
 
 def _starts(rows: Rows, frame: Frame, task: Task[Any]) -> Ints:
     """Where each example's first part starts in its row of the batch."""
-    lengths = rows.examples.tokens.lengths
+    lengths = round_up(rows.examples.tokens.lengths, frame.padding.alignment)
+    sizes = sum_each(rows.sizes, frame.batch_rows) if frame.padding.flat else rows.sizes
     before = starts_of(lengths)
-    starts = before - before[rows.starts].repeat(rows.sizes)
+    starts = before - before[starts_of(sizes)].repeat(sizes)
     if frame.padding.left:
         needs = sum_each(task.slot_lengths(rows.examples)[0], rows.sizes)
         widths = frame.padding.widths(needs, frame.batch_rows).repeat(frame.batch_rows)
         starts += (widths - sum_each(lengths, rows.sizes)).repeat(rows.sizes)
     return starts
+
+
+def _as_one_row(run: Run, batch_examples: Ints) -> None:
+    """Under `flatten`, a batch's one row is filler only if it holds no example at all."""
+    run.origins.row_examples.CopyFrom(integers(batch_examples))
+    for step, examples in zip(run.steps, batch_examples.tolist(), strict=True):
+        step.rows, step.filler_rows = 1, int(not examples)
 
 
 def _origins(

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from batchwell.v1.service_pb2 import LayoutTotals
-from batchwell_server.batches.run import padding_for
-from batchwell_server.core.arrays import Array, sum_each
+from batchwell_server.batches.run import padding_for, row_needs
+from batchwell_server.core.arrays import Array
 from batchwell_server.layouts.layout import Layout
 from batchwell_server.steps.deal import FILLER, deal_steps
 from batchwell_server.tasks.task import Task
@@ -38,8 +38,8 @@ class EpochTotals:
             return
         order = window.index.row_order(-len(self._totals) % self._step_rows, self._step_rows)
         self.last_row = int(order[-1])
-        parts = self._task.slot_lengths(window.rows.examples)
-        widths = np.stack([sum_each(lengths, window.rows.sizes) for lengths in parts], axis=1)
+        parts = row_needs(window.rows, self._task)
+        widths = np.stack(parts, axis=1)
         widths = np.concatenate([self._widths.reshape(-1, len(parts)), widths[order]])
         totals = np.concatenate([self._totals, window.index.totals[order]])
         whole = len(totals) - len(totals) % self._step_rows
@@ -59,7 +59,7 @@ class EpochTotals:
         dealt, batch_rows = deal_steps(totals, self._task.spec, self._world_size)
         self.message.steps += len(batch_rows)
         self.message.slots += self._padding.slots(
-            np.where(dealt == FILLER, 1, widths.T[:, dealt]), batch_rows
+            np.where(dealt == FILLER, self._padding.alignment, widths.T[:, dealt]), batch_rows
         )
         self.message.tokens += int(totals["tokens"].sum())
         self.loss_tokens += int(totals["loss_tokens"].sum())

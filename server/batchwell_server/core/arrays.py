@@ -74,6 +74,14 @@ def sum_each(values: Array, lengths: Ints) -> Ints:
     return sums
 
 
+def round_up(lengths: Ints, multiple: int) -> Ints:
+    """
+    >>> round_up(np.array([1, 4, 5]), 4)
+    array([4, 4, 8])
+    """
+    return -(-lengths // multiple) * multiple
+
+
 def true_ranges(mask: Bools) -> tuple[Ints, Ints]:
     """The starts and stops of the stretches of True.
 

@@ -59,6 +59,10 @@ class Spec:
     batch_size: int
     padding_side: str = ""
     pad_to_multiple_of: int = 1
+    shift_labels: bool = False
+    align_examples: int = 1
+    flatten: bool = False
+    keys: str = "transformers"
     shuffle: bool = True
     seed: int = 0
     shuffle_window: int = 32 << 20
@@ -121,7 +125,8 @@ def check_range(keyword: str, value: float, low: float, high: float) -> None:
 def _check(spec: Spec) -> None:
     for keyword, choices in (
         ("overlong", ("truncate", "truncate_left", "split", "drop")),
-        ("dense_mask", ("float32", "bfloat16", "float16", "float64")),
+        ("dense_mask", ("float32", "bfloat16", "float16", "float64", "bool")),
+        ("keys", ("transformers", "megatron")),
         ("padding_side", ("right", "left")),
         ("last_step", ("fill", "drop")),
         ("on_error", ("raise", "skip")),
@@ -132,6 +137,7 @@ def _check(spec: Spec) -> None:
     check_range("max_length", spec.max_length, 2, MAX_LENGTH)
     check_range("batch_size", spec.batch_size, 1, MAX_BATCH_SLOTS // spec.max_length)
     check_range("pad_to_multiple_of", spec.pad_to_multiple_of, 1, spec.max_length)
+    check_range("align_examples", spec.align_examples, 1, spec.max_length)
     check_range("shuffle_window (in bytes)", spec.shuffle_window, MIN_SHUFFLE_WINDOW, MAX_SHUFFLE_WINDOW)
     if spare := spec.max_length % spec.pad_to_multiple_of:
         raise SpecError(

@@ -29,7 +29,7 @@ def decode(task: Task[Any], ids: Iterable[int]) -> DecodeResponse:
             for index in wanted
         },
         decoder=task.decoder,
-        model_shifts=task.shifts,
+        model_shifts=task.shifts and task.spec.keys != "megatron",
         separate_labels=isinstance(task, EncoderDecoder),
         left_padding=task.padding_side == "left",
     )

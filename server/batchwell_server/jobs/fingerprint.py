@@ -20,6 +20,8 @@ from batchwell_server.core.spec import SOLE_SOURCE, Source, Spec
 from batchwell_server.sources.extents import Listing
 from batchwell_server.tasks.task import Task
 
+# They change no example and no label of a step, so a run may go on under another parallelism.
+_SHAPE_KEYWORDS = ("batch_size", "shift_labels", "flatten")
 _LONGEST_SHOWN = 48
 _NAMED_FILES = 4
 _OF_SOURCE = " of source "
@@ -29,7 +31,7 @@ def take_fingerprint(task: Task[Any], listings: Sequence[Listing]) -> dict[str, 
     spec = dataclasses.replace(task.spec, overlong=task.overlong, padding_side=task.padding_side)
     values = {
         "order version": ORDER_VERSION,
-        **dict(_given(spec, but=("sources", "options", "batch_size", "on_error"))),
+        **dict(_given(spec, but=("sources", "options", "on_error", *_SHAPE_KEYWORDS))),
         **{f"option {name}": value for name, value in msgspec.to_builtins(task.options).items()},
         **task.fingerprint(),
     }

@@ -1,13 +1,17 @@
 """Examples to rows. A layout is one file and one line of this table."""
 
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from batchwell.errors import SpecError
 from batchwell_server.core.spec import Spec, check_choice
 from batchwell_server.layouts.bucket import arrange_by_length
 from batchwell_server.layouts.concat import concat
+from batchwell_server.layouts.keywords import check_tensor_keywords
 from batchwell_server.layouts.layout import Layout
 from batchwell_server.layouts.pack import pack
+from batchwell_server.layouts.shifted import shifted_rows
 from batchwell_server.tasks import TASKS
 from batchwell_server.tasks.task import Task
 
@@ -25,7 +29,9 @@ def takes_whole_steps(spec: Spec) -> bool:
 
 
 def layouts_for(task: Task[Any]) -> dict[str, Layout]:
-    return {name: layout for name, layout in LAYOUTS.items() if not _why_not(task, layout)}
+    return {
+        name: _adapted(layout, task.spec) for name, layout in LAYOUTS.items() if not _why_not(task, layout)
+    }
 
 
 def choose_layout(task: Task[Any]) -> Layout:
@@ -45,7 +51,19 @@ def choose_layout(task: Task[Any]) -> Layout:
             f'isolate=False lets the examples of a row see each other, but layout="{spec.layout}" puts one '
             'in each row. Leave out isolate, or pass layout="concat".'
         )
-    return layout
+    check_tensor_keywords(task, layout)
+    return _adapted(layout, spec)
+
+
+def _adapted(layout: Layout, spec: Spec) -> Layout:
+    """The layout with the keywords that change its rows."""
+    rows, shifted = layout.rows, spec.keys == "megatron"
+    if layout.packed and spec.align_examples > 1:
+        rows = partial(rows, alignment=spec.align_examples)
+    if shifted:
+        rows = partial(rows, is_shifted=True) if layout.cuts else rows
+        rows = partial(shifted_rows, rows_of=rows, cuts=layout.cuts, isolate=spec.isolate)
+    return replace(layout, rows=rows, shifted=shifted)
 
 
 def _why_not(task: Task[Any], layout: Layout) -> str:

@@ -37,12 +37,14 @@ def one_a_row(examples: Examples, max_length: int) -> Rows:
 
 @dataclass(frozen=True, kw_only=True)
 class Layout:
-    # From the shuffled examples and `max_length`.
-    rows: Callable[[Examples, int], Rows] = one_a_row
+    # From the shuffled examples and `max_length`. A packed layout also takes `alignment`.
+    rows: Callable[..., Rows] = one_a_row
     # Whether a row may hold several examples, which are then kept apart. It is always `max_length` wide.
     packed: bool = False
     # Whether an example runs on from one row into the next.
     cuts: bool = False
+    # Whether its rows have their labels shifted already, so that a first token has one too.
+    shifted: bool = False
     # For a layout that chooses which rows share a step: their order, from their lengths, the rows that the
     # open step still needs, the rows of a step, and a key (None for no shuffle).
     arrange: Callable[[Ints, int, int, int | None], Ints] | None = None

@@ -4,14 +4,14 @@ from bisect import bisect_left, insort
 
 import numpy as np
 
-from batchwell_server.core.arrays import Ints
+from batchwell_server.core.arrays import Ints, round_up
 from batchwell_server.core.examples import Examples
 from batchwell_server.layouts.layout import Rows
 
 
-def pack(examples: Examples, max_length: int) -> Rows:
+def pack(examples: Examples, max_length: int, alignment: int = 1) -> Rows:
     """Examples keep their order inside a row, and rows are in the order of their first examples."""
-    rows = best_fit(examples.tokens.lengths, max_length)
+    rows = best_fit(round_up(examples.tokens.lengths, alignment), max_length)
     _, first_examples = np.unique(rows, return_index=True)
     order = np.argsort(first_examples[rows], kind="stable")
     return Rows(examples.take(order), np.bincount(rows)[np.argsort(first_examples)])

@@ -24,7 +24,8 @@ class Frame:
 
     @property
     def packed(self) -> bool:
-        return self.row_examples is not None
+        """Whether several examples may share a row of the tensors."""
+        return self.row_examples is not None or self.padding.flat
 
     def grid(self, part: int = 0, **padding: bool) -> Grid:
         """One part of the examples among its padding, of which keywords can change a field."""

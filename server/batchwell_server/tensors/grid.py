@@ -1,5 +1,6 @@
 """Where the tokens of a run's rows lie among their padding, and the tensors that follow from that."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -7,8 +8,18 @@ from typing import Any
 import numpy as np
 
 from batchwell.v1.run_pb2 import Intervals, Ramps, Scatter, Selection, Tensor
-from batchwell_server.core.arrays import Array, Bools, Ints, gather, starts_of, sum_each, true_ranges, weave
-from batchwell_server.core.tokens import Tokens
+from batchwell_server.core.arrays import (
+    Array,
+    Bools,
+    Ints,
+    gather,
+    round_up,
+    starts_of,
+    sum_each,
+    true_ranges,
+    weave,
+)
+from batchwell_server.core.tokens import Tokens, join
 from batchwell_server.tensors.encodings import alternate, integers, ramps, tensor
 
 IGNORED_LABEL = -100
@@ -21,17 +32,24 @@ class Padding:
     multiple: int = 1
     # The width of every batch. None: that of its longest row.
     width: int | None = None
+    # Each segment is padded to a multiple of this.
+    alignment: int = 1
+    # Whether the rows of a batch are joined into one, which is padded only at its end.
+    flat: bool = False
 
     def slots(self, row_lengths: Ints, batch_rows: Ints) -> int:
         """The tokens and pads of all batches."""
-        return int((self.widths(row_lengths, batch_rows) * batch_rows).sum())
+        return int((self.widths(row_lengths, batch_rows) * (1 if self.flat else batch_rows)).sum())
 
     def widths(self, row_lengths: Ints, batch_rows: Ints) -> Ints:
         """The width of each batch. The rows are the last axis, and any others are kept."""
+        if self.flat:
+            totals = np.add.reduceat(row_lengths, starts_of(batch_rows), axis=-1)
+            return round_up(totals, math.lcm(self.multiple, self.alignment))
         longest: Ints = np.maximum.reduceat(row_lengths, starts_of(batch_rows), axis=-1)
         if self.width:
             return np.full_like(longest, self.width)
-        return -(-longest // self.multiple) * self.multiple
+        return round_up(longest, self.multiple)
 
 
 class Grid:
@@ -44,10 +62,17 @@ class Grid:
     def __init__(
         self, tokens: Tokens, batch_rows: Ints, padding: Padding, row_segments: Ints | None = None
     ) -> None:
+        self.unaligned_lengths = tokens.lengths
+        if padding.alignment > 1:
+            tokens = _aligned(tokens, padding)
+        if row_segments is None:
+            row_segments = np.ones(len(tokens), np.int64)
+        if padding.flat:
+            row_segments, batch_rows = sum_each(row_segments, batch_rows), np.ones_like(batch_rows)
         self.tokens = tokens
         self.padding = padding
         self.batch_rows = batch_rows
-        self.row_segments = np.ones(len(tokens), np.int64) if row_segments is None else row_segments
+        self.row_segments = row_segments
         row_lengths = sum_each(tokens.lengths, self.row_segments)
         self.batch_widths = padding.widths(row_lengths, batch_rows)
         self.row_widths = self.batch_widths.repeat(batch_rows)
@@ -65,8 +90,11 @@ class Grid:
         return Tensor(dtype=dtype, dimensions=2, shapes=self._shapes, **encoding)
 
     def ids(self) -> Tensor:
+        return self.column("ids", fill=self.padding.pad_id)
+
+    def column(self, name: str, fill: int) -> Tensor:
         lengths = alternate(self._slot_starts, self._slot_starts + self.tokens.lengths, self.size)
-        return self._scatter(lengths, self.tokens.flat("ids"), self.padding.pad_id)
+        return self._scatter(lengths, self.tokens.flat(name), fill)
 
     def labels(self, *, skip_first: bool, ids_name: str | None = "input_ids") -> Tensor:
         """The trained tokens' targets. Where they are the ids, they point to the tensor `ids_name`."""
@@ -79,6 +107,12 @@ class Grid:
         return self.tensor(
             selection=Selection(lengths=integers(selected), tensor=ids_name, fill=IGNORED_LABEL)
         )
+
+    def shifted_labels(self) -> Tensor:
+        """Each label in the slot before its own, whose output predicts it. None leaves its segment."""
+        starts, lengths, slots = self._trained_ranges(skip_first=True)
+        selected = alternate(slots - 1, slots - 1 + lengths, self.size)
+        return self._scatter(selected, gather(self.tokens.flat("targets"), starts, lengths), IGNORED_LABEL)
 
     def trained_mask(self) -> Tensor:
         """1 on the tokens that have a label."""
@@ -148,3 +182,11 @@ class Grid:
         starts, stops = np.sort(np.append(starts, crossed)), np.sort(np.append(stops, crossed))
         segments = np.searchsorted(self._token_starts, starts, side="right") - 1
         return starts, stops - starts, starts + (self._slot_starts - self._token_starts)[segments]
+
+
+def _aligned(tokens: Tokens, padding: Padding) -> Tokens:
+    """Each sequence with pads at its end. They are part of its segment, and have no label."""
+    missing = -tokens.lengths % padding.alignment
+    count = int(missing.sum())
+    pads = Tokens.of(missing, ids=np.full(count, padding.pad_id, np.uint32), trained=np.zeros(count, bool))
+    return join(tokens, pads)

@@ -37,10 +37,10 @@ def build_window(content: Content, task: Task[Any], layout: Layout, order: Order
     read, counts, key = content.examples, Counts(content.counts, content.counted), order.key(at)
     examples = _prepare(read, task, layout, key, counts) if len(read) else read
     rows = _lay_out(examples, task, layout, key)
-    totals = _row_totals(rows, task)
+    totals = _row_totals(rows, task, layout)
     if layout.cuts and not totals["loss_tokens"].all():
         rows = _without_unlabelled(rows, totals, counts)
-        totals = _row_totals(rows, task)
+        totals = _row_totals(rows, task, layout)
     counts["tokens"] = int(totals["tokens"].sum())
     facts = WindowFacts(
         at=at,
@@ -118,13 +118,14 @@ def _count_losses(kept: Examples, lost: Examples, reason: str, counts: Counts) -
         counts.add(f"dropped.{reason}", lost, ~pieces, len(_first_of_each_record(lost.take(~pieces))))
 
 
-def _row_totals(rows: Rows, task: Task[Any]) -> Array:
+def _row_totals(rows: Rows, task: Task[Any], layout: Layout) -> Array:
     totals = np.zeros(len(rows.sizes), ROW_TOTALS)
     examples = rows.examples
     if not len(examples):
         return totals
     leading = np.full(len(examples), task.spec.isolate)
     leading[rows.starts] = True
+    leading &= not layout.shifted
     first = np.zeros(len(examples), bool)
     first[_first_of_each_record(examples)] = True
     totals["cost"] = sum_each(np.sum(task.slot_lengths(examples), axis=0), rows.sizes)

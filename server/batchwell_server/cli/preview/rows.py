@@ -71,15 +71,20 @@ def read_rows(
     notes: Mapping[str, Sequence[str]],
 ) -> list[Row]:
     """`notes` are by `name_origin`."""
+    if "tokens" in tensors:
+        tensors = _from_megatron(tensors)
     count, references = contents.step(batch).rows, contents.references(batch)
-    rows = []
+    rows, spans = [], contents.packed_spans(batch)
     for row, group in itertools.groupby(contents.examples(batch), lambda example: example.row):
         examples = list(group)
         if len(tensors["input_ids"]) == 2 * count:
             named = {"chosen": row, "rejected": count + row}
         else:
             named = {"input" if decoding.separate_labels else "": row}
-        lines = [_read_input(tensors, index, name, examples, decoding) for name, index in named.items()]
+        starts = [span.start for span in spans if span.row == row]
+        lines = [
+            _read_input(tensors, index, name, examples, starts, decoding) for name, index in named.items()
+        ]
         if decoding.separate_labels and "labels" in tensors:
             lines.append(_read_labels(tensors["labels"][row], examples[0].origin, decoding))
         # They stand once in a row, with its first line.
@@ -89,8 +94,24 @@ def read_rows(
     return rows
 
 
+def _from_megatron(tensors: Tensors) -> Tensors:
+    """Megatron's batch under the names that `read_rows` knows. Its labels stay shifted."""
+    renamed = {
+        "input_ids": tensors["tokens"],
+        "labels": np.where(tensors["loss_mask"] > 0, tensors["labels"], IGNORED_LABEL),
+        "position_ids": tensors["position_ids"],
+        "seq_idx": (tensors["position_ids"] == tensors["position_ids"][:, :1]).cumsum(axis=1),
+    }
+    return renamed | {key: tensors[key] for key in tensors.keys() & {"attention_mask"}}
+
+
 def _read_input(
-    tensors: Tensors, index: int, name: str, examples: Sequence[Example], decoding: DecodeResponse
+    tensors: Tensors,
+    index: int,
+    name: str,
+    examples: Sequence[Example],
+    starts: Sequence[int],
+    decoding: DecodeResponse,
 ) -> Line:
     ids, labels = tensors["input_ids"][index], _labels(tensors, index, decoding)
     sight = _sight(tensors, index, decoding)
@@ -98,10 +119,11 @@ def _read_input(
     if name == "rejected":
         # Origins give only the length of the chosen one. The last token sees all of its example.
         lengths = [int((sight[1] - sight[0]).max())]
-    edges = np.cumsum([len(ids) - sum(lengths) if decoding.left_padding else 0, *lengths]).tolist()
+    if decoding.left_padding:
+        starts = [len(ids) - lengths[0]]
     segments = [
-        _segment(range(start, stop), example.origin, ids, labels, decoding)
-        for example, (start, stop) in zip(examples, itertools.pairwise(edges), strict=True)
+        _segment(range(start, start + length), example.origin, ids, labels, decoding)
+        for example, start, length in zip(examples, starts, lengths, strict=True)
     ]
     positions = tensors["position_ids"][index] if "position_ids" in tensors else np.arange(len(ids))
     padded = list(_with_padding(segments, len(ids)))
@@ -131,9 +153,11 @@ def name_origin(origin: Origin) -> str:
 
 
 def _with_padding(segments: Sequence[Segment], width: int) -> Iterator[Segment]:
-    if before := range(segments[0].columns.start):
-        yield Segment(before)
-    yield from segments
+    stops = [0, *(segment.columns.stop for segment in segments)]
+    for stop, segment in zip(stops, segments, strict=False):
+        if before := range(stop, segment.columns.start):
+            yield Segment(before)
+        yield segment
     if after := range(segments[-1].columns.stop, width):
         yield Segment(after)
 

@@ -65,9 +65,8 @@ def take_sample(connection: Connection, spec: Spec, epoch: int, wanted: int, *, 
             "This spec gives no batch. Run batchwell stats on it to see what becomes of the data."
         )
 
-    used = [
-        tensors[key].ravel() for tensors, _, _ in fetched for key in tensors.keys() & {"input_ids", "labels"}
-    ]
+    id_keys = {"input_ids", "tokens", "labels"}
+    used = [tensors[key].ravel() for tensors, _, _ in fetched for key in tensors.keys() & id_keys]
     ids = np.unique(np.concatenate(used))
     origins = list({one.origin for _, contents, index in fetched for one in contents.examples(index)})
     records = [Record(**origin._asdict()) for origin in origins]
