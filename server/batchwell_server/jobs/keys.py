@@ -49,7 +49,8 @@ def windows_key(task: Task[Any], source: Source, listing: Listing) -> str:
 
 def _identity(file: File) -> tuple[object, ...]:
     """The path is in it, since files that were written together can have the same size and times."""
-    return file.url, file.size, file.version, guess(file.name), file.single_chunk
+    index = _identity(file.index) if file.index else ()
+    return file.url, file.size, file.version, guess(file.name), file.single_chunk, *index
 
 
 @cache

@@ -51,6 +51,8 @@ class File(msgspec.Struct, frozen=True, kw_only=True, cache_hash=True, gc=False,
     redirects: tuple[str, ...] | None = ()
     # Of a local file, to notice a link put in its place. It differs between mounts, so no key holds it.
     inode: int = 0
+    # Of Megatron's `.bin`: the `.idx` that says where its records lie.
+    index: "File | None" = None
 
     @classmethod
     def undivided(

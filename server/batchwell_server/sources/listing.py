@@ -15,7 +15,9 @@ from batchwell_server.sources import urls
 from batchwell_server.sources.extents import File, Listing
 from batchwell_server.sources.faults import quoted
 from batchwell_server.sources.formats import FORMATS
+from batchwell_server.sources.formats.megatron import open_index
 from batchwell_server.sources.limits import MAX_FILES
+from batchwell_server.sources.pairs import find_pairs
 from batchwell_server.sources.places import place_of
 from batchwell_server.sources.places.walk import has_wildcard
 from batchwell_server.sources.roles import EXTRA_ROLES, ROLES
@@ -46,7 +48,10 @@ def list_source(source: Source, roots: DataRoots, chunk_bytes: int) -> Listing:
         found |= {(file.name, file.url): file for file in _find(name, source.format, roots)}
         _check_count(len(found))
     files = [found[key] for key in sorted(found)]
-    divisible = _divisible_lines([file for file in files if file.size > chunk_bytes], source)
+    _check_pairs([file for file in files if file.index][:_SNIFFED_FILES])
+    divisible = _divisible_lines(
+        [file for file in files if file.size > chunk_bytes and not file.index], source
+    )
     return Listing(
         tuple(_divide(file, source, chunk_bytes, file in divisible) for file in files), chunk_bytes
     )
@@ -75,13 +80,13 @@ def _check_count(count: int) -> None:
 
 
 def _find(name: str, format: str, roots: DataRoots) -> list[File]:
-    url = roots.resolve(name)
-    place = place_of(url)
-    if file := place.find_file(url, roots):
-        return [file]
-    files = list(islice(place.find_files(url, roots), MAX_FILES + 1))
-    _check_count(len(files))
-    if data := _data_among(files, format):
+    files, is_one = _find_all(name, roots)
+    data = files if is_one else _data_among(files, format)
+    # Unless they are asked for, Megatron's files count only where nothing else is data.
+    if format == "megatron" or not (format or any(guess(file.name) != ("", False) for file in data)):
+        found, required = files if format else data, bool(format)
+        data = find_pairs(name, found, lambda other: _find_all(other, roots)[0], required=required) or data
+    if data:
         if not has_wildcard(name):
             _check_one_split(data, urls.public(name).rstrip("/"))
         return data
@@ -90,6 +95,23 @@ def _find(name: str, format: str, roots: DataRoots) -> list[File]:
         f'No data file is found at "{urls.public(name)[:500]}"{left_out}. Names are as the server sees them, '
         f"relative to the first of its data roots: {roots}."
     )
+
+
+def _find_all(name: str, roots: DataRoots) -> tuple[list[File], bool]:
+    """Data or not, and whether the name is that of one file."""
+    url = roots.resolve(name)
+    place = place_of(url)
+    if file := place.find_file(url, roots):
+        return [file], True
+    files = list(islice(place.find_files(url, roots), MAX_FILES + 1))
+    _check_count(len(files))
+    return files, False
+
+
+def _check_pairs(files: list[File]) -> None:
+    """So that a truncated copy is refused at the start, and not when its turn comes."""
+    with ThreadPoolExecutor(_SNIFFING_THREADS) as threads:
+        list(threads.map(open_index, files))
 
 
 def _check_one_split(files: list[File], folder: str) -> None:
@@ -144,7 +166,7 @@ def _divisible_lines(files: list[File], source: Source) -> set[File]:
 def _divide(file: File, source: Source, chunk_bytes: int, by_lines: bool) -> File:
     named, compressed = guess(file.name)
     format = FORMATS.get(source.format or named)
-    if by_lines:
+    if by_lines or file.index:
         return replace(file, extent_bytes=chunk_bytes, single_chunk=True)
     if compressed:
         return replace(file, expansion=_EXPANSION)

@@ -60,7 +60,8 @@ def read_chunk(extent: Extent, index: int, reading: Reading) -> Chunk:
 
 def _check_division(file: File, form: Form) -> None:
     format = FORMATS[form.format]
-    if file.extents > 1 and not (form.plain and (format.lines if file.single_chunk else format.row_groups)):
+    divides = (format.lines or format.indexed) if file.single_chunk else format.row_groups
+    if file.extents > 1 and not (form.plain and divides):
         raise DataError(
             f"{file.name} is not saved like the other files with its suffix, or as its name says: it holds "
             f"{form.format}{f' in {form.compression.name}' if form.compression else ''}, as {form.encoding}. "

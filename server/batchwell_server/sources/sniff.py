@@ -31,6 +31,7 @@ _NOT_DATA = (
         rb"version https://git-lfs\.github\.com/spec/",
         "a Git LFS pointer, not the data. Run `git lfs pull` in its repository",
     ),
+    (rb"MMIDIDX\0\0", "Megatron's index, not the data. Put its .bin beside it, and leave out format"),
     (rb"/annex/objects/", "a git-annex pointer, not the data. Run `git annex get` in its repository"),
     (rb"PK\x03\x04", "a zip archive or a spreadsheet. Unpack it, or save it as CSV"),
     (rb"(?s).{257}ustar(\0|  \0)", "a tar archive. Unpack it"),
@@ -58,6 +59,8 @@ def guess(name: str) -> tuple[str, bool]:
 @lru_cache(maxsize=4096)
 def sniff(file: File, format: str, encoding: str) -> Form:
     """`format` and `encoding` are as in the spec."""
+    if file.index:
+        return Form(format="megatron")
     pieces = stored_pieces(file)
     head = next(pieces, b"")
     if compression := compression_of(head):
@@ -83,6 +86,12 @@ def sniff(file: File, format: str, encoding: str) -> Form:
     if carriage_returns := b"\n" not in head and b"\r" in head[:-1]:
         head = head.replace(b"\r", b"\n")
     head = head.removeprefix(BOM_UTF8)
+    is_bin = not name and file.name.lower().endswith(".bin")
+    if is_bin and (b"\0" in head or head.lstrip()[:1] not in b"{["):
+        raise DataError(
+            f"{file.name} has no {file.name[:-4]}.idx beside it, which says where Megatron's documents lie. "
+            "Put both in one folder, or pass the file's format."
+        )
     if not name and head.lstrip()[:1] not in b"{[":
         raise DataError(f"The format of {file.name} is unknown. Pass format=, one of: {', '.join(FORMATS)}.")
     name = name or "json"

@@ -1,5 +1,6 @@
 """Records that are tokenized already: `input_ids`, and perhaps `labels` or a `loss_mask`."""
 
+import struct
 from itertools import chain
 
 import numpy as np
@@ -16,6 +17,12 @@ PRETOKENIZED = Shape(("input_ids",), ("labels", "loss_mask"))
 def pass_through(chunk: Chunk, vocabulary: Vocabulary) -> Examples:
     """The ids as they are, with nothing added. A record with no labels is trained on all of its ids."""
     all_ids = chunk.columns["input_ids"]
+    if not chunk.columns.keys() & {"labels", "loss_mask"}:
+        # Ids alone, as in Megatron's files, are checked all at once. That is several times as fast.
+        flat = np.frombuffer(b"".join([struct.pack(f"{len(ids)}I", *ids) for ids in all_ids]), np.uint32)
+        if flat.max(initial=0) < vocabulary.size:
+            tokens = Tokens.of(np.array(list(map(len, all_ids))), ids=flat.astype(id_type(vocabulary.size)))
+            return Examples((tokens,), chunk.records)
     given = chunk.columns.get("labels") or all_ids
     all_labels = [ids if labels is None else labels for ids, labels in zip(all_ids, given, strict=True)]
     masks = chunk.columns.get("loss_mask") or [None] * len(chunk)

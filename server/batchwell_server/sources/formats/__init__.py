@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from batchwell_server.sources.formats import arrow, delimited, json, jsonl, parquet, text
+from batchwell_server.sources.formats import arrow, delimited, json, jsonl, megatron, parquet, text
 from batchwell_server.sources.formats.blocks import Block, Scan
 
 
@@ -20,6 +20,8 @@ class Format:
     # How its files divide into extents: between any two lines, between row groups, or else not at all.
     lines: bool = False
     row_groups: bool = False
+    # Whether a second file says where each record lies, so that a file divides anywhere.
+    indexed: bool = False
 
 
 FORMATS = {
@@ -27,6 +29,7 @@ FORMATS = {
     "json": Format(json.read, (".json",), refine=json.refine),
     "parquet": Format(parquet.read, (".parquet", ".pq", ".parq"), magic=rb"PAR1[\x00-\x19]", row_groups=True),
     "arrow": Format(arrow.read, (".arrow", ".arrows", ".feather", ".ipc"), magic=rb"ARROW1\0\0|\xff{4}"),
+    "megatron": Format(megatron.read, indexed=True),
     "csv": Format(delimited.read_csv, (".csv",)),
     "tsv": Format(delimited.read_tsv, (".tsv", ".tab")),
     "text": Format(text.read_lines, (".txt", ".text"), prose=True, lines=True),
