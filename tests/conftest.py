@@ -33,14 +33,19 @@ def user_cache(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def server(tmp_path_factory):
-    """A real server with a real Redis (`server.redis`). It can also read `../shared`, by absolute paths."""
+    """A real server with a real Redis (`server.redis`). It can also read `../shared`, by absolute paths.
+
+    A test that needs a transform writes it into the file `server.transforms`.
+    """
     public = ["--data-root", SHARED] if SHARED.exists() else []
     root = tmp_path_factory.mktemp("root")
+    transforms = tmp_path_factory.mktemp("operator") / "transforms.py"
+    transforms.write_text("def unchanged(record):\n    return record\n")
     with (
         Redis("--maxmemory", "1gb", "--maxmemory-policy", "allkeys-lru") as redis,
-        Server("--redis", redis.url, *public, data_root=root) as server,
+        Server("--redis", redis.url, *public, "--transforms", transforms, data_root=root) as server,
     ):
-        server.redis = redis
+        server.redis, server.transforms = redis, transforms
         yield server
         log = server.log
     assert "Traceback" not in log, log[log.index("Traceback") :][:4000]

@@ -2,6 +2,7 @@
 
 import logging
 import numbers
+import os
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
@@ -17,6 +18,7 @@ from batchwell._context_parallel import refuse_lost_masks
 from batchwell._credentials import Tls
 from batchwell._cursor import Cursor
 from batchwell._delivery import Arrival
+from batchwell._hf_datasets import with_datasets_saved
 from batchwell._iteration import Iteration, Stream
 from batchwell._ranks import Coordinates, Ranks
 from batchwell._releases import with_order
@@ -66,6 +68,9 @@ class BatchDataset(IterableDataset[Batch]):
     ) -> None:
         if isinstance(dtype := spec.get("dense_mask"), torch.dtype):
             spec["dense_mask"] = str(dtype).removeprefix("torch.")
+        spec = with_datasets_saved(
+            spec, is_private=address is None and not os.environ.get("BATCHWELL_ADDRESS")
+        )
         self._spec = to_spec(spec, other_keywords=_CLIENT_KEYWORDS.split())
         self._ranks = Ranks(rank, world_size, group, mesh)
         self._agreement = Agreement(self._ranks, self._spec.batch_size)

@@ -5,6 +5,7 @@ import numbers
 import os
 import re
 import reprlib
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,7 @@ from google.protobuf.struct_pb2 import Struct
 
 from batchwell._words import hint_for
 from batchwell.errors import SpecError
-from batchwell.v1.spec_pb2 import Spec, Task
+from batchwell.v1.spec_pb2 import Spec, Task, Transform
 
 _INTEGER_RANGES = {
     FieldDescriptor.CPPTYPE_UINT32: range(1 << 32),
@@ -55,6 +56,8 @@ def _set(message: Message, field: Any, value: Any, where: str) -> None:
     target = getattr(message, field.name)
     if isinstance(target, Task):
         _set_task(target, value)
+    elif isinstance(target, Transform):
+        _set_transform(target, value, where)
     elif isinstance(target, Struct):
         target.update(_json(_mapping(value, where), where))
     elif field.message_type:
@@ -81,6 +84,32 @@ def _set_task(task: Task, value: Any) -> None:
         if isinstance(template := given.get("chat_template"), str) and _TEMPLATE_FILE.fullmatch(template):
             given["chat_template"] = _read_template(template)
         task.options.update(given)
+
+
+def _set_transform(transform: Transform, value: Any, where: str) -> None:
+    named = list(value.items()) if isinstance(value, Mapping) else [(value, None)]
+    if len(named) != 1 or not (isinstance(named[0][0], str) or callable(named[0][0])):
+        raise _wrong(where, value, 'a name or a function, or one with its options: {"clean": {"limit": 3}}')
+    [(name, options)] = named
+    transform.SetInParent()
+    transform.name = _text(name, where) if isinstance(name, str) else _name_of_function(name, where)
+    if options is not None:
+        transform.options.update(_json(_mapping(options, f"The options of {where}"), where))
+
+
+def _name_of_function(function: Any, where: str) -> str:
+    """Its file and its name, from which a private server imports it."""
+    module, name = sys.modules.get(getattr(function, "__module__", "")), getattr(function, "__name__", "")
+    file = getattr(module, "__file__", None) or ""
+    if not (module and module.__name__ != "__main__" and file.endswith(".py")) or (
+        getattr(module, name, None) is not function
+    ):
+        raise SpecError(
+            f"{where} is {reprlib.repr(function)}, which the server's processes can't import. Define it with "
+            "def at the top of a module other than the script or notebook that is running, and import it "
+            "from there. Pass its options as {function: {...}}."
+        )
+    return f"{os.path.abspath(file)}:{name}"
 
 
 def _read_template(path: str) -> str:

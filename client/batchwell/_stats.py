@@ -12,7 +12,7 @@ _GROUPS = ("dropped", "skipped", "cut", "noted", "unused")
 # They decide a warning, and are in no report.
 _HIDDEN_GROUPS = ("suspect", "corrected", "restarted")
 # The records that a spec or the data itself asks to leave out.
-NO_LOSS = ("other_split", "zero_weight", "undesirable", "repeated_header")
+NO_LOSS = ("filtered", "other_split", "zero_weight", "undesirable", "repeated_header")
 # Data whose keys never repeat must not fill the trainer's memory.
 _MAX_COUNTERS = 2000
 _ADVICE = "Run `batchwell stats` on this spec for advice."

@@ -14,10 +14,10 @@ def _option(task: str, setting: str) -> str:
 
 # Names of settings in TRL, transformers, datasets, Axolotl, LLaMA-Factory and ms-swift.
 _SETTINGS = _table(
-    ("filter filter_fn filters", "batchwell has no filter for records: filter the files beforehand."),
+    ("filter filter_fn filters", 'Pass an expression, such as where="score >= 3".'),
     (
         "map formatting_func preprocess",
-        'batchwell runs no function on records. columns={"text": ...} picks one.',
+        'Pass a template, as in columns={"text": "{{ title }}: {{ body }}"}, or a transform.',
     ),
     ("packing sample_packing neat_packing pack padding_free", 'Pass layout="pack".'),
     ("group_by_length", 'Pass layout="bucket".'),

@@ -11,7 +11,7 @@ from tests.support.templates import CHATML
 @pytest.mark.parametrize(
     ("keyword", "hint"),
     [
-        ("filter", "no filter for records"),
+        ("filter", "where="),
         ("packing", 'Pass layout="pack"'),
         ("system", 'task={"sft": {"system": ...}}'),
         ("chat_template", 'task={"sft": {"chat_template": ...}}'),

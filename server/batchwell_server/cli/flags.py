@@ -10,7 +10,7 @@ import typer
 from google.protobuf.descriptor import FieldDescriptor
 
 from batchwell.errors import SpecError
-from batchwell.v1.spec_pb2 import Spec, Task
+from batchwell.v1.spec_pb2 import Spec, Task, Transform
 
 DEFAULT_BATCH_SIZE = 8
 
@@ -24,6 +24,8 @@ _HELP = {
     "validation_share": "The share of records that validation gets.",
     "ignore": "A column, or a key such as messages.name, to leave out with no warning. Repeatable.",
     "keep": "A column that travels with each example. Repeatable.",
+    "where": "Keep the records for which this is true, such as 'score >= 3'.",
+    "transform": 'A function that records go through: its name, or {"name": {options}} as JSON.',
     "mixture": "A source's keyword, such as web.weight=3. Repeatable.",
     "tokenizer": "A hub name, or a folder that the server may read.",
     "added_tokens": "A token to add. Repeatable.",
@@ -65,6 +67,8 @@ def spec_flags() -> Iterator[Parameter]:
         if field.message_type is Task.DESCRIPTOR:
             yield _flag(name, str, "NAME")
             yield _flag("option", list[str], "KEY=VALUE")
+        elif field.message_type is Transform.DESCRIPTOR:
+            yield _flag(name, str, "NAME")
         elif field.message_type:
             yield _flag(name, list[str], "KEY=VALUE")
         elif isinstance(getattr(Spec(), name), str | int | float):
@@ -82,6 +86,8 @@ def override(keywords: Mapping[str, Any], flags: Mapping[str, Any]) -> dict[str,
     given = {name: value for name, value in flags.items() if value not in (None, [])}
     task, options = given.pop("task", None), given.pop("option", [])
     result = dict(keywords)
+    if "transform" in given:
+        result["transform"] = _read_value(given.pop("transform"))
     for name, value in given.items():
         result[name] = _assign(result.get(name), value, name) if _FIELDS[name].message_type else value
 

@@ -19,6 +19,7 @@ from batchwell_server.service.settings import (
     Settings,
     usable_cores,
 )
+from batchwell_server.sources.computed.catalog import Catalog
 from batchwell_server.sources.roots import DataRoots
 from batchwell_server.sources.urls import scheme_of
 from batchwell_server.workers.child import Child
@@ -59,6 +60,10 @@ def serve(
     trust_remote_code: Annotated[
         bool, _flag("trust-remote-code", "Run the code of any tokenizer that a client names.")
     ] = False,
+    transforms: Annotated[
+        list[Path] | None,
+        _flag("transforms", "Offer its public functions as transforms. Repeatable.", metavar="FILE.py"),
+    ] = None,
     max_streams: Annotated[int, _flag("max-streams", "Refuse more than these.", min=1)] = DEFAULT_MAX_STREAMS,
     memory: Annotated[
         int, _flag("memory", "For windows, and for the cache without Redis.", metavar="MIB", min=1)
@@ -70,6 +75,9 @@ def serve(
         raise SpecError(
             "--store-size (BATCHWELL_STORE_SIZE) has no store to bound. Name a folder with --store."
         )
+    catalog = Catalog(transforms or ())
+    if transforms and not catalog.names():
+        raise SpecError(f"{transforms[0]} defines no public function. Define a transform in it with def.")
     settings = Settings(
         roots=DataRoots(data_root or ["."]),
         listen=listen,
@@ -84,6 +92,7 @@ def serve(
         tls_client_ca=tls_client_ca,
         insecure=insecure,
         trust_remote_code=trust_remote_code,
+        transforms=catalog,
         max_streams=max_streams,
         memory_mib=memory,
     )
@@ -104,6 +113,7 @@ def private(
         store=store,
         store_bytes=store_size and store_size << 20,
         store_private=True,
+        transforms=Catalog(unrestricted=True),
         # Every rank on a machine starts a server of its own.
         workers=max(usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE") or 1), 1),
         # The owner of this process is its operator.

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from batchwell_server.core.arrays import Array, Ints
-from batchwell_server.core.examples import Examples
+from batchwell_server.core.examples import OUTPUT, Examples
 
 # A file has fewer than 2**43 bytes, and a source fewer than 2**20 files.
 _RECORD_BITS = 43
@@ -28,6 +28,15 @@ def split_origin(number: int) -> tuple[int, int]:
 def origins_of(examples: Examples) -> Ints:
     assert examples.files is not None
     return examples.files << _RECORD_BITS | examples.records
+
+
+def identities_of(examples: Examples) -> Ints:
+    """Equal for the pieces of one record. Unlike origins, they tell apart what a transform made of one."""
+    if OUTPUT not in examples.values:
+        return origins_of(examples)
+    # No bits are free, so this is a hash. It only counts records, and decides no batch.
+    identities: Ints = origins_of(examples) ^ examples.values[OUTPUT] * np.int64(0x5851F42D4C957F2D)
+    return identities
 
 
 class Counts(Counter[str]):

@@ -102,9 +102,14 @@ class Sandbox(ImmutableSandboxedEnvironment):
         }
 
     def load(self, tree: nodes.Template) -> Template:
-        template = self.from_string(metered(tree).set_environment(self))
+        template = self.from_string(self.metered(tree))
         template.globals = dict(template.globals)  # A chain of maps is slow to copy for each rendering.
         return template
+
+    def metered(self, tree: nodes.Template) -> nodes.Template:
+        """The tree, changed to charge the budget for its loops and joins."""
+        changed: nodes.Template = _Meter().visit(tree).set_environment(self)
+        return changed
 
     def concat(self, pieces: Iterable[str]) -> Any:
         """Join the output of a macro or a block."""
@@ -155,12 +160,6 @@ class PublicNamespace(Namespace):
 def through(name: str, value: nodes.Expr, *args: nodes.Expr) -> nodes.Filter:
     """The node for `value | name(*args)`."""
     return nodes.Filter(value, name, list(args), [], None, None, lineno=value.lineno or 1)
-
-
-def metered(tree: nodes.Template) -> nodes.Template:
-    """The tree, changed to charge the budget for its loops and joins."""
-    changed: nodes.Template = _Meter().visit(tree)
-    return changed
 
 
 class _Meter(NodeTransformer):

@@ -1,5 +1,6 @@
 """The spec with its defaults filled in, checked as far as that needs no file, tokenizer or task."""
 
+import json
 import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
@@ -11,6 +12,7 @@ from google.protobuf.unknown_fields import UnknownFieldSet
 from batchwell._words import hint_for
 from batchwell.errors import SpecError
 from batchwell.v1 import spec_pb2
+from batchwell_server.core.transform import Transform
 
 SOLE_SOURCE = "data"
 
@@ -20,8 +22,20 @@ MAX_LENGTH = 1 << 24
 MAX_BATCH_SLOTS = 1 << 26
 MAX_SHUFFLE_WINDOW = 1 << 30
 MIN_SHUFFLE_WINDOW = 1 << 10
+MAX_LOSS_WEIGHT = 1_000_000
 
-SOURCE_KEYWORDS = ("data", "columns", "format", "encoding", "split", "validation_share", "ignore", "keep")
+SOURCE_KEYWORDS = (
+    "data",
+    "columns",
+    "format",
+    "encoding",
+    "split",
+    "validation_share",
+    "ignore",
+    "keep",
+    "where",
+    "transform",
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +51,10 @@ class Source:
     validation_share: float = 0.0
     ignore: tuple[str, ...] = ()
     keep: tuple[str, ...] = ()
+    where: str = ""
+    transform: Transform | None = None
+    # An expression, which may be just a number.
+    loss_weight: str = ""
     weight: float = 1.0
 
 
@@ -192,8 +210,14 @@ def _read_source(name: str, message: spec_pb2.Spec | spec_pb2.Source, weight: fl
         validation_share=message.validation_share,
         ignore=tuple(sorted(set(message.ignore))),
         keep=tuple(dict.fromkeys(message.keep)),
+        where=message.where.strip(),
+        transform=_read_transform(message.transform) if message.HasField("transform") else None,
         weight=weight,
     )
+
+
+def _read_transform(message: spec_pb2.Transform) -> Transform:
+    return Transform(name=message.name, options=json.dumps(_read_struct(message.options)))
 
 
 def _read_struct(struct: struct_pb2.Struct) -> dict[str, Any]:

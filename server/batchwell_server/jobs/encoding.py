@@ -2,14 +2,17 @@
 
 import pickle
 import time
+from array import array
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from batchwell_server.core.examples import Examples
+import numpy as np
+
+from batchwell_server.core.examples import OUTPUT
 from batchwell_server.core.spec import Spec
 from batchwell_server.sources.chunk import Chunk, Reading
 from batchwell_server.sources.extents import Extent
@@ -57,17 +60,7 @@ def encode_chunks(recipe: Recipe, reading: Reading, wanted: Sequence[tuple[Exten
             break
         chunks.append(read_chunk(extent, index, reading))
     read = time.perf_counter()
-    tokenized = [
-        TokenizedChunk(
-            _encode(chunk, task, tokenizer),
-            chunk.counts,
-            chunk.last,
-            chunk.progress,
-            chunk.size,
-            chunk.findings.records,
-        )
-        for chunk in chunks
-    ]
+    tokenized = [tokenize(chunk, task, tokenizer) for chunk in chunks]
     return Encoded(
         stored=list(map(dump_chunk, tokenized)),
         tokens=sum(chunk.tokens for chunk in tokenized),
@@ -76,14 +69,19 @@ def encode_chunks(recipe: Recipe, reading: Reading, wanted: Sequence[tuple[Exten
     )
 
 
-def _encode(chunk: Chunk, task: Task[Any], tokenizer: Tokenizer) -> Examples:
-    if not len(chunk):
-        return NO_EXAMPLES
-    examples = task.encode(chunk, tokenizer)
-    if not chunk.values:
-        return examples
-    indices = chunk.records.searchsorted(examples.records)
-    return examples.with_values(**{name: values[indices] for name, values in chunk.values.items()})
+def tokenize(chunk: Chunk, task: Task[Any], tokenizer: Tokenizer) -> TokenizedChunk:
+    examples = task.encode(chunk, tokenizer) if len(chunk) else NO_EXAMPLES
+    if chunk.values and len(examples):
+        indices = chunk.records.searchsorted(examples.records)
+        examples = examples.with_values(**{name: values[indices] for name, values in chunk.values.items()})
+    counted = chunk.findings.records
+    if bits := chunk.output_bits:
+        records, outputs = np.divmod(examples.records, 1 << bits)
+        examples = replace(examples, records=records)
+        if outputs.any():
+            examples = examples.with_values(**{OUTPUT: outputs.astype(np.uint32)})
+        counted = {key: array("q", (one >> bits for one in numbers)) for key, numbers in counted.items()}
+    return TokenizedChunk(examples, chunk.counts, chunk.last, chunk.progress, chunk.size, counted)
 
 
 @lru_cache(maxsize=32)

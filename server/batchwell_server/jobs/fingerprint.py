@@ -39,8 +39,13 @@ def take_fingerprint(task: Task[Any], listings: Sequence[Listing]) -> dict[str, 
     # By what it does and not by its name, so that a copy of it resumes.
     fingerprint["tokenizer"] = f"#{task.vocabulary.behaviour_digest[:12]}"
     for source, listing in zip(spec.sources, listings, strict=True):
-        for keyword, value in _given(source, but=("name", "data", "ignore", "keep")):
+        for keyword, value in _given(source, but=("name", "data", "ignore", "keep", "transform")):
             fingerprint[entry_of(keyword, source.name)] = _show(value)
+        if transform := source.transform:
+            options = f" {_show(json.loads(transform.options))}" * (transform.options != "{}")
+            fingerprint[entry_of("transform", source.name)] = (
+                f"{transform.name}{options} #{transform.version}"
+            )
         fingerprint[entry_of("data", source.name)] = _show_files(listing)
     return fingerprint
 

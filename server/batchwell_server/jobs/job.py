@@ -99,6 +99,9 @@ def _open_source(source: Source, listing: Listing, task: Task[Any]) -> JobSource
         validation_share=source.validation_share,
         ignore=source.ignore,
         keep=source.keep,
+        transform=source.transform,
+        where=source.where,
+        loss_weight=source.loss_weight,
         on_error=task.spec.on_error,
         sizes=chunk_sizes(task.spec, listing),
     )

@@ -1,16 +1,20 @@
 """From a spec to a job."""
 
 import asyncio
+from dataclasses import replace
+from functools import cache
 
 from batchwell.v1 import spec_pb2
 from batchwell_server.cache.memo import Memo
 from batchwell_server.core.spec import Spec, check_choice, read_spec
 from batchwell_server.jobs.concurrency import gather
 from batchwell_server.jobs.encoding import check_recipe
-from batchwell_server.jobs.job import Job, make_job
+from batchwell_server.jobs.job import Job, JobSource, make_job
 from batchwell_server.jobs.metrics import timed
 from batchwell_server.jobs.tokenizers import LoadedTokenizer, Tokenizers
 from batchwell_server.orders.order import chunk_bytes_for
+from batchwell_server.sources.computed.catalog import Catalog
+from batchwell_server.sources.computed.checking import check_reading, files_to_search, has_anything_to_check
 from batchwell_server.sources.division import fit_to_row_groups, sample_of
 from batchwell_server.sources.extents import Listing
 from batchwell_server.sources.formats.parquet import row_group_bytes
@@ -27,7 +31,10 @@ _FILES_A_JOB_WEIGHS = 1 << 12
 class Resolver:
     """Every call lists the files anew, so that a change is seen. Ranks that ask at once share the work."""
 
-    def __init__(self, roots: DataRoots, tokenizers: Tokenizers, workers: WorkerPool) -> None:
+    def __init__(
+        self, roots: DataRoots, tokenizers: Tokenizers, workers: WorkerPool, transforms: Catalog
+    ) -> None:
+        self._transforms = transforms
         self._roots = roots
         self._tokenizers = tokenizers
         self._workers = workers
@@ -42,13 +49,15 @@ class Resolver:
     async def _resolve(self, spec_key: bytes, message: spec_pb2.Spec) -> Job:
         spec = read_spec(message)
         check_choice("task", spec.task, TASKS)
+        if any(source.transform for source in spec.sources):
+            spec = await asyncio.to_thread(self._with_code, spec)
         chunk_bytes = chunk_bytes_for(spec.shuffle_window)
         listings = await gather(
             asyncio.to_thread(timed("list", list_source), source, self._roots, chunk_bytes)
             for source in spec.sources
         )
         tokenizer = await self._tokenizers.get(spec)
-        key = (spec_key, tokenizer.candidates_path, *listings)
+        key = (spec_key, tokenizer.candidates_path, *listings, *(source.transform for source in spec.sources))
         return await self._jobs.get(key, lambda: self._make(spec, tokenizer, listings))
 
     async def _make(self, spec: Spec, tokenizer: LoadedTokenizer, listings: list[Listing]) -> Job:
@@ -56,7 +65,19 @@ class Resolver:
             listings = await gather(map(self._fit_extents, listings))
         job = await asyncio.to_thread(make_job, spec, tokenizer, listings)
         await self._checked.get(job.recipe, lambda: self._workers.run(check_recipe, job.recipe, job=job.key))
+        await gather(self._check_source(source, job.key) for source in job.sources)
         return job
+
+    def _with_code(self, spec: Spec) -> Spec:
+        look_up = cache(self._transforms.look_up)
+        sources = (replace(one, transform=one.transform and look_up(one.transform)) for one in spec.sources)
+        return replace(spec, sources=tuple(sources))
+
+    async def _check_source(self, source: JobSource, job_key: str) -> None:
+        if has_anything_to_check(source.reading):
+            files = files_to_search(source.listing)
+            are_all = len(files) == len(source.listing.files)
+            await self._workers.run(check_reading, source.reading, files, are_all, job=job_key)
 
     async def _fit_extents(self, listing: Listing) -> Listing:
         if (sample := await asyncio.to_thread(sample_of, listing)) is None:

@@ -110,5 +110,5 @@ async def _assemble(
     for part in (windows, runs, surveys):
         stack.callback(part.close)
     tokenizers = Tokenizers(loader, workers, settings.roots, scratch, settings.trust_remote_code)
-    resolver = Resolver(settings.roots, tokenizers, workers)
+    resolver = Resolver(settings.roots, tokenizers, workers, settings.transforms)
     return Servicer(calls=calls, resolver=resolver, indexer=indexer, surveys=surveys, runs=runs, cache=cache)

@@ -4,6 +4,7 @@ import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from batchwell_server.sources.computed.catalog import Catalog
 from batchwell_server.sources.roots import DataRoots
 
 DEFAULT_LISTEN = "127.0.0.1:50051"
@@ -36,5 +37,6 @@ class Settings:
     tls_client_ca: Path | None = None
     insecure: bool = False
     trust_remote_code: bool = False
+    transforms: Catalog = field(default_factory=Catalog)
     max_streams: int = DEFAULT_MAX_STREAMS
     memory_mib: int = DEFAULT_MEMORY_MIB

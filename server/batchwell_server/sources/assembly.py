@@ -1,13 +1,14 @@
 """From a block's records to a chunk: read the roles, leave out what is to be, and account for the rest."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import compress
 from typing import Any, cast
 
 import numpy as np
 
+from batchwell_server.core.examples import LOSS_WEIGHT
 from batchwell_server.sources.chunk import Chunk, Reading
 from batchwell_server.sources.columns import (
     Column,
@@ -20,6 +21,8 @@ from batchwell_server.sources.columns import (
     repeats,
     spelling_of,
 )
+from batchwell_server.sources.computed.preparation import Prepared
+from batchwell_server.sources.computed.transforms import OUTPUT_BITS
 from batchwell_server.sources.extras import STEERING, Extra, add_extra, reason_to_skip
 from batchwell_server.sources.faults import Fault
 from batchwell_server.sources.findings import Findings
@@ -52,8 +55,11 @@ class FileShape:
     extra_columns: frozenset[Column] = frozenset()
 
 
-def assemble(block: Block, shape: FileShape, reading: Reading) -> Chunk:
-    return _Assembly(block.parse(), shape, reading).chunk(block)
+def assemble(
+    block: Block, prepared: Prepared, shape: FileShape, reading: Reading, computed_from: Sequence[Column]
+) -> Chunk:
+    """`computed_from` are the columns that expressions have read."""
+    return _Assembly(prepared.parsed, shape, reading).chunk(block, prepared, computed_from)
 
 
 class _Assembly:
@@ -73,9 +79,11 @@ class _Assembly:
         self._uses: list[Use] = []
         self._findings = Findings(shape.setting, reading.ignore)
 
-    def chunk(self, block: Block) -> Chunk:
+    def chunk(self, block: Block, prepared: Prepared, computed_from: Sequence[Column]) -> Chunk:
         parsed = self._parsed
-        self._findings.counts["read"] = len(self._records)
+        self._findings.counts["read"] = len(self._records) + len(prepared.filtered)
+        if len(prepared.filtered):
+            self._findings.add("skipped.filtered", int(prepared.filtered.min()), len(prepared.filtered))
         if repeated := parsed.repeated_headers:
             self._findings.counts["read"] += len(repeated)
             self._findings.add("skipped.repeated_header", repeated[0], len(repeated))
@@ -84,12 +92,16 @@ class _Assembly:
         for field in self._shape.fields:
             self._read(field)
         self._find_marked_media()
-        self._uses += map(Use, self._reading.keep)
+        self._uses += map(Use, (*self._reading.keep, *computed_from))
+        values = kept_values(self._records, self._keys, self._reading.keep)
+        if prepared.loss_weights is not None:
+            values[LOSS_WEIGHT] = prepared.loss_weights
         chunk = Chunk(
             columns=self._columns,
             names=self._names,
             records=parsed.numbers,
-            values=kept_values(self._records, self._keys, self._reading.keep),
+            output_bits=OUTPUT_BITS if self._reading.transform else 0,
+            values=values,
             last=block.last,
             progress=block.progress,
             size=block.size,
@@ -185,13 +197,16 @@ class _Assembly:
             held_out = reading.split == "train"
             others = [
                 index
-                for index in range(len(chunk))
-                if index not in faults
-                and in_validation(self._columns, index, reading.validation_share) == held_out
+                for index, judge in self._judges_of_split(chunk)
+                if in_validation(self._columns, judge, reading.validation_share) == held_out
             ]
             if others:
                 self._findings.add("skipped.other_split", int(chunk.records[others[0]]), len(others))
             left_out.update(others)
+        if LOSS_WEIGHT in chunk.values:
+            for index in sorted(set(np.flatnonzero(chunk.values[LOSS_WEIGHT] == 0).tolist()) - left_out):
+                chunk.count(index, "skipped.zero_weight")
+                left_out.add(index)
         for extra in self._extras:
             for column, values, indices in self._values_of(extra) if extra.role in STEERING else ():
                 reasons = {at: reason_to_skip(extra.role, values[at]) for at in indices if at not in left_out}
@@ -201,6 +216,14 @@ class _Assembly:
                     self._findings.counts["corrected.weights"] += 1
                     left_out.add(index)
         return left_out
+
+    def _judges_of_split(self, chunk: Chunk) -> Iterable[tuple[int, int]]:
+        """Each sound record, and the one whose side it takes: the first of those that have its origin."""
+        sound = [index for index in range(len(chunk)) if index not in self._faults]
+        if not chunk.output_bits:
+            return zip(sound, sound, strict=True)
+        origins = chunk.records[sound] >> chunk.output_bits
+        return zip(sound, (sound[at] for at in origins.searchsorted(origins).tolist()), strict=True)
 
     def _values_of(self, extra: Extra) -> list[tuple[Column, list[Any], Sequence[int]]]:
         """Each of its columns that is there, with its values and the records that have one."""

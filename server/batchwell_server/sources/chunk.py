@@ -7,6 +7,7 @@ from typing import Any
 
 from batchwell.errors import DataError
 from batchwell_server.core.arrays import Array, Ints
+from batchwell_server.core.transform import Transform
 from batchwell_server.sources.extents import ChunkSizes
 from batchwell_server.sources.findings import Findings
 
@@ -37,8 +38,18 @@ class Reading:
     validation_share: float = 0.0
     ignore: tuple[str, ...] = ()
     keep: tuple[str, ...] = ()
+    transform: Transform | None = None
+    where: str = ""
+    loss_weight: str = ""
     on_error: str = "raise"
     sizes: ChunkSizes
+
+    @property
+    def templates(self) -> tuple[tuple[str, str], ...]:
+        """The roles that `columns` gives a template, each with that."""
+        return tuple(
+            (role, one) for role, one in self.columns.items() if isinstance(one, str) and "{{" in one
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,7 +78,9 @@ class Chunk:
     # By role: its column, as the file spells it.
     names: Mapping[str, str]
     # Of each record: the byte offset of its line in a line-based file, else its index in the file.
+    # Under a transform, `output_bits` further bits number the records that it made of one.
     records: Ints
+    output_bits: int = 0
     # What each record's examples get as `Examples.values`. A task need not pass them on.
     values: Mapping[str, Array] = field(default_factory=dict)
     # Whether the extent has no further chunk.

@@ -1,5 +1,6 @@
 """From an extent to its chunks. This runs in a worker process, on one thread."""
 
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
@@ -11,9 +12,10 @@ from batchwell.errors import DataError
 from batchwell_server.sources.assembly import FileShape, assemble
 from batchwell_server.sources.chunk import Chunk, Reading, Shape, record_error
 from batchwell_server.sources.columns import Column, Field, repeats, tops_of
+from batchwell_server.sources.computed.preparation import COMPUTING_REASONS, Preparer, tops_read_by
 from batchwell_server.sources.content import check_unchanged
 from batchwell_server.sources.extents import ChunkSizes, Extent, File
-from batchwell_server.sources.extras import Extra, find_extras, without_namesakes
+from batchwell_server.sources.extras import STEERING, Extra, find_extras, without_namesakes
 from batchwell_server.sources.faults import Fault
 from batchwell_server.sources.form import Form
 from batchwell_server.sources.formats import FORMATS
@@ -46,16 +48,38 @@ def read_chunk(extent: Extent, index: int, reading: Reading) -> Chunk:
     form = sniff(file, reading.format, reading.encoding)
     _check_division(file, form)
     given = tuple(reading.columns.items())
-    shape = _detect(file, form, reading.shapes, given, reading.ignore, reading.on_error)
+    preparer = preparer_of(reading)
+    shape = _detect(file, form, reading.shapes, given, reading.ignore, reading.on_error, preparer)
     scan = Scan(
         extent=extent,
         form=form,
         sizes=ChunkSizes(MAX_RECORD_BYTES) if file.single_chunk else reading.sizes,
-        known=_known(given),
-        needed=shape.needed,
-        extras=shape.extra_columns.union(*map(tops_of, reading.keep)),
+        known=known_to(reading),
+        needed=shape.needed | tops_read_by(preparer.templates.values()),
+        extras=shape.extra_columns.union(tops_read_by(preparer.expressions), *map(tops_of, reading.keep)),
+        all_but=reading.ignore if reading.transform else None,
     )
-    return assemble(_read_block(scan, index), shape, reading)
+    block = _read_block(scan, index)
+    prepared = preparer.prepare(block.parse(), reading.ignore)
+    if not shape.fields and (
+        records := [one for one in prepared.parsed.records if not isinstance(one, Fault)]
+    ):
+        # The start of the file was all left out, so each chunk shows its own shape.
+        sample = _as_sample(scan, records, prepared.parsed, reading.ignore)
+        shape = _shape_of(sample, scan, reading.shapes, given, reading.ignore, preparer)
+    return assemble(block, prepared, shape, reading, preparer.columns)
+
+
+def preparer_of(reading: Reading) -> Preparer:
+    return _preparer(reading.transform, reading.where, reading.templates, reading.loss_weight)
+
+
+_preparer = lru_cache(maxsize=1024)(Preparer)
+
+
+def known_to(reading: Reading) -> frozenset[Column]:
+    """As `Scan.known`."""
+    return _known(tuple(reading.columns.items())) | tops_read_by(preparer_of(reading).expressions)
 
 
 def _check_division(file: File, form: Form) -> None:
@@ -77,20 +101,40 @@ def _detect(
     given: tuple[tuple[str, Column], ...],
     ignore: tuple[str, ...],
     on_error: str,
+    preparer: Preparer,
 ) -> FileShape:
-    known, columns = _known(given), dict(given)
-    possible = possible_shapes(shapes, columns)
+    known = _known(given) | tops_read_by(preparer.expressions)
+    possible_shapes(shapes, dict(given))
     scan = Scan(
         extent=Extent(file, 0, file.size),
         form=form,
         sizes=ChunkSizes(_SAMPLE_BLOCK_BYTES),
         known=known,
         needed=known,
+        all_but=ignore if preparer.transform else None,
     )
-    sample = _sample(scan, ignore, on_error)
+    sample = _sample(scan, ignore, on_error, preparer)
+    if not sample.records and preparer.where and FORMATS[form.format].magic and not preparer.transform:
+        # Its columns must be chosen before any is read, and the records that are left out have the same.
+        preparer = preparer.without_filter()
+        sample = _sample(scan, ignore, "skip", preparer)
+        if not sample.records:
+            return FileShape(corrected=form.corrected, needed=known)
     if not sample.records:
         return FileShape(corrected=form.corrected)
-    shape, fields = detect(sample, possible, columns)
+    return _shape_of(sample, scan, shapes, given, ignore, preparer)
+
+
+def _shape_of(
+    sample: Sample,
+    scan: Scan,
+    shapes: tuple[Shape, ...],
+    given: tuple[tuple[str, Column], ...],
+    ignore: tuple[str, ...],
+    preparer: Preparer,
+) -> FileShape:
+    form, columns = scan.form, dict(given)
+    shape, fields = detect(sample, possible_shapes(shapes, columns), columns)
     setting = Setting(
         asks=shape.required not in (("text",), ("input_ids",)),
         trained=shape.trained,
@@ -98,16 +142,35 @@ def _detect(
         picked="text" in columns,
     )
     extras = find_extras(sample, shape, fields, columns)
+    fields, extras = _without_computed(fields, extras, columns, preparer)
     needed = frozenset(top for field in fields for top in field.tops)
     harmless = frozenset[str]()
-    if FORMATS[form.format].magic:
+    if FORMATS[form.format].magic and not preparer.transform:
         # A columnar file's unused columns are never read, so their first values speak for them.
         kinds = {str(key): suspicion(str(key), setting) for key in sample.keys if fold(key) not in needed}
         kinds = {name: kind for name, kind in kinds.items() if kind in WORDY_KINDS}
-        sample = _with_columns(sample, scan, {*map(fold, kinds), *_tops(extras, ignore)}, ignore)
+        sample = _with_columns(sample, scan, {*map(fold, kinds), *_tops(extras, ignore)}, ignore, preparer)
         harmless = _find_harmless(sample, fields, kinds)
     extras = without_namesakes(extras, sample, fields, shape.trained, columns)
     return FileShape(fields, extras, setting, form.corrected, harmless, needed, _tops(extras, ignore))
+
+
+def _without_computed(
+    fields: tuple[Field, ...], extras: tuple[Extra, ...], given: Collection[str], preparer: Preparer
+) -> tuple[tuple[Field, ...], tuple[Extra, ...]]:
+    """What a template prints is not read once more by its name, such as a `system` column."""
+    printed = {fold(name) for one in preparer.templates.values() for name in one.columns}
+    weighing = set(map(fold, preparer.loss_weight.columns if preparer.loss_weight else ()))
+
+    def free(role: str, columns: tuple[Column, ...]) -> tuple[Column, ...]:
+        taken = weighing if role == "weight" else () if role in given or role in STEERING else printed
+        return tuple(name for name in columns if name not in taken)
+
+    fields = tuple(
+        one if one.required else replace(one, columns=free(one.role, one.columns)) for one in fields
+    )
+    extras = tuple(replace(one, columns=free(one.role, one.columns)) for one in extras)
+    return tuple(one for one in fields if one.columns), extras
 
 
 def _tops(extras: tuple[Extra, ...], ignore: tuple[str, ...]) -> frozenset[Column]:
@@ -115,10 +178,13 @@ def _tops(extras: tuple[Extra, ...], ignore: tuple[str, ...]) -> frozenset[Colum
     return frozenset(top for top in tops if not is_ignored(top, ignore))
 
 
-def _with_columns(sample: Sample, scan: Scan, columns: set[Column], ignore: tuple[str, ...]) -> Sample:
+def _with_columns(
+    sample: Sample, scan: Scan, columns: set[Column], ignore: tuple[str, ...], preparer: Preparer
+) -> Sample:
     if missing := set(filter(sample.has, columns - scan.needed)):
         with suppress(DataError):
-            return _sample(replace(scan, needed=scan.needed | missing), ignore, "skip")
+            wider = _sample(replace(scan, needed=scan.needed | missing), ignore, "skip", preparer)
+            return wider if wider.records else sample
     return sample
 
 
@@ -138,28 +204,37 @@ def _known(given: tuple[tuple[str, Column], ...]) -> frozenset[Column]:
     return known_columns(dict(given))
 
 
-def _sample(scan: Scan, ignore: tuple[str, ...], on_error: str) -> Sample:
+def _sample(scan: Scan, ignore: tuple[str, ...], on_error: str, preparer: Preparer) -> Sample:
     records: list[Record] = []
     faults: list[tuple[Parsed, int, Fault]] = []
+    any_readable = False
     for number, block in enumerate(FORMATS[scan.form.format].read(scan), 1):
-        parsed = block.parse()
+        prepared = preparer.prepare(block.parse(), ignore)
+        parsed = prepared.parsed
         for at, record in zip(parsed.numbers.tolist(), parsed.records, strict=True):
             if isinstance(record, Fault):
                 faults.append((parsed, at, record))
             else:
                 records.append(record)
+        any_readable |= bool(records or len(prepared.filtered)) or (
+            on_error == "skip" and any(fault.reason in COMPUTING_REASONS for _, _, fault in faults)
+        )
         read = number * _SAMPLE_BLOCK_BYTES
-        if block.last or len(records) >= _SAMPLE_RECORDS or (records and read >= _SAMPLE_BYTES):
+        if block.last or len(records) >= _SAMPLE_RECORDS or (any_readable and read >= _SAMPLE_BYTES):
             break
-        if faults and not records and (on_error == "raise" or len(faults) > _MAX_FIRST_FAULTS):
+        if faults and not any_readable and (on_error == "raise" or len(faults) > _MAX_FIRST_FAULTS):
             break
         if read > MAX_RECORD_BYTES:
             raise DataError(f"{scan.name} has no record in its first {read >> 20} MiB. Check its format.")
-    if faults and not records and (on_error == "raise" or not block.last):
+    if faults and not any_readable and (on_error == "raise" or not block.last):
         parsed, at, fault = faults[0]
         if on_error == "raise":
             raise record_error(parsed.locate(at), fault.cause)
         raise DataError(f"{parsed.locate(at)}: {fault.cause}, and no record is readable. Check the format.")
+    return _as_sample(scan, records, parsed, ignore)
+
+
+def _as_sample(scan: Scan, records: list[Record], parsed: Parsed, ignore: tuple[str, ...]) -> Sample:
     records = records[:_SAMPLE_RECORDS]
     keys = list(dict.fromkeys(chain(parsed.unread, *records)))
     remove_ignored(records, keys, ignore)

@@ -104,6 +104,8 @@ class Walk:
                 "Its conversations have no assistant turn to train on. For prompts to generate from, pass "
                 'the option generate=True: task={"sft": {"generate": True}}.'
             )
+        elif "skipped.filtered" in counted:
+            remedy = "Check where and transform against the data."
         elif {"skipped.undesirable", "skipped.zero_weight"} & counted:
             remedy = "If their label or weight means something else, name its column in ignore."
         return DataError(

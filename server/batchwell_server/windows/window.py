@@ -8,7 +8,7 @@ import numpy as np
 import xxhash
 
 from batchwell_server.core.arrays import Array, Ints, sum_each
-from batchwell_server.core.counts import Counts, origins_of
+from batchwell_server.core.counts import Counts, identities_of
 from batchwell_server.core.examples import Examples
 from batchwell_server.core.randomness import derive, permutation
 from batchwell_server.core.tokens import id_type
@@ -72,7 +72,7 @@ def _prepare(examples: Examples, task: Task[Any], layout: Layout, key: int, coun
         examples = task.fit(examples, counts)
     fitting = len(_first_of_each_record(examples))
     if fitting < len(encoded):
-        counts.add("dropped.overlong", encoded, ~np.isin(origins_of(encoded), origins_of(examples)))
+        counts.add("dropped.overlong", encoded, ~np.isin(identities_of(encoded), identities_of(examples)))
     if not fitting:
         return examples
 
@@ -113,7 +113,7 @@ def _without_unlabelled(rows: Rows, totals: Array, counts: Counts) -> Rows:
 def _count_losses(kept: Examples, lost: Examples, reason: str, counts: Counts) -> None:
     """A lost example is a cut where another piece of its record is kept, and else a dropped record."""
     if len(lost):
-        pieces = np.isin(origins_of(lost), origins_of(kept))
+        pieces = np.isin(identities_of(lost), identities_of(kept))
         counts.add("cut.tokens", lost, pieces, int(_lengths(lost)[pieces].sum()))
         counts.add(f"dropped.{reason}", lost, ~pieces, len(_first_of_each_record(lost.take(~pieces))))
 
@@ -143,4 +143,4 @@ def _lengths(examples: Examples) -> Ints:
 
 
 def _first_of_each_record(examples: Examples) -> Ints:
-    return np.unique(origins_of(examples), return_index=True)[1]
+    return np.unique(identities_of(examples), return_index=True)[1]

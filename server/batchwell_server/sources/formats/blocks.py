@@ -31,6 +31,8 @@ class Scan:
     needed: frozenset[str | int]
     # Further columns to read, which don't count for a chunk's size. None: the rest needs no account.
     extras: frozenset[str | int] | None = None
+    # For a transform, which may read anything: all columns are needed, bar these. None: only the above.
+    all_but: tuple[str, ...] | None = None
     meter: Meter = field(default_factory=Meter, compare=False)
 
     @property
@@ -65,6 +67,8 @@ class Parsed:
     merged_lines: Mapping[int, int] = field(default_factory=dict)
     # The keys with a value beside a JSON document's array of records, each in the block that passes it.
     beside: Sequence[str] = ()
+    # Whether the format has no types, so that a number is written as text.
+    all_text: bool = False
 
 
 @dataclass(frozen=True)

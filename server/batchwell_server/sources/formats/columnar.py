@@ -54,6 +54,8 @@ def opened(scan: Scan, kind: str) -> Iterator[Any]:
 def needed_columns(scan: Scan, names: Sequence[str]) -> list[str]:
     """Never none, since the records must still be counted."""
     needed = [name for at, name in enumerate(names) if fold(name) in scan.needed or at in scan.needed]
+    if scan.all_but is not None:
+        needed = [name for name in dict.fromkeys(names) if fold(name) not in map(fold, scan.all_but)]
     return needed or list(names[:1])
 
 

@@ -90,6 +90,7 @@ def _read(scan: Scan, usual: str) -> Iterator[Block]:
             lambda index: f"{scan.name}, line {entries[index - before].line}",
             repeated_headers=[at for at, one in enumerate(entries, before) for _ in range(one.headers)],
             merged_lines={at: one.merged_lines for at, one in enumerate(entries) if one.merged_lines},
+            all_text=True,
         )
 
     entries = _split(chain(head, lines), table.separator, scan.name, table.spaced)
