@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from batchwell._batch import Batch
     from batchwell._dataset import BatchDataset
     from batchwell._isolation import check_isolation
+    from batchwell._weighted_loss import weighted_loss
 
 __all__ = [
     "AccessError",
@@ -19,10 +20,16 @@ __all__ = [
     "SpecError",
     "UnavailableError",
     "check_isolation",
+    "weighted_loss",
 ]
 
 # These need torch, and the server imports this package without it.
-_LAZY = {"Batch": "_batch", "BatchDataset": "_dataset", "check_isolation": "_isolation"}
+_LAZY = {
+    "Batch": "_batch",
+    "BatchDataset": "_dataset",
+    "check_isolation": "_isolation",
+    "weighted_loss": "_weighted_loss",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -6,6 +6,7 @@ from typing import Any, NoReturn, Self
 import torch
 from torch.utils.data._utils.collate import default_collate_fn_map
 
+from batchwell._expand import read_floats
 from batchwell._origins import Contents, Origin, Span
 from batchwell._state import State
 from batchwell.errors import SpecError
@@ -15,11 +16,13 @@ from batchwell.v1.run_pb2 import Run
 class Info:
     """What a batch is, apart from its tensors. Every field is decoded when it is asked for."""
 
-    __slots__ = ("_contents", "_fingerprint", "_index")
+    __slots__ = ("_contents", "_fingerprint", "_index", "_weights_were_read")
 
     def __init__(self, contents: Contents, index: int, fingerprint: Mapping[str, str]) -> None:
         self._contents = contents
         self._index = index
+        # It tells the adapters that a loss of the user's own takes care of the weights.
+        self._weights_were_read = False
         self._fingerprint = fingerprint
 
     @property
@@ -40,6 +43,27 @@ class Info:
     def loss_tokens(self) -> int:
         """Labels of the whole step that enter the loss, over all ranks: what to divide a summed loss by."""
         return self._contents.step(self._index).loss_tokens
+
+    @property
+    def loss_weight_sum(self) -> float:
+        """The sum of the whole step's loss weights, over all ranks. With no weights it is `loss_tokens`."""
+        step = self._contents.step(self._index)
+        return step.loss_weight_sum if step.HasField("loss_weight_sum") else float(step.loss_tokens)
+
+    @property
+    def loss_weights(self) -> torch.Tensor | None:
+        """float32 on the CPU, in line with `labels`, and 0 where nothing enters the loss.
+
+        It is None, on all ranks alike, if the spec has no `loss_weight` and no message of the step a weight.
+        """
+        self._weights_were_read = True
+        return self._loss_weights()
+
+    def _loss_weights(self) -> torch.Tensor | None:
+        step = self._contents.step(self._index)
+        if not step.HasField("loss_weights"):
+            return None
+        return torch.from_numpy(read_floats(step.loss_weights)).view(step.rows, -1)
 
     @property
     def filler(self) -> torch.Tensor:

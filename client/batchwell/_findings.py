@@ -95,7 +95,10 @@ NOTES = {
 
 # By what an unused field looks like.
 _SUSPECTS = {
-    "weight": ("as if it says what to train", 'Only "weight": 0 and its like are understood (docs/data.md).'),
+    "weight": (
+        "as if it says what to train",
+        "A weight of 0 is understood, and loss_weight reads any other (docs/data.md).",
+    ),
     "label": ("like a verdict on the answer", "Only a label that is true or false leaves bad answers out."),
     "reasoning": (
         "like reasoning",
@@ -113,6 +116,7 @@ _SUSPECTS = {
 # What the first release misread, by the name of its counter.
 _CORRECTED = {
     "weights": "weights and labels",
+    "graded_weights": "weights other than 0 and 1",
     "context": "a context column",
     "response": "a reply beside the messages",
     "template_args": "chat_template_kwargs",

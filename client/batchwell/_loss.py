@@ -23,23 +23,32 @@ def real_rows(batch: Batch) -> int:
 
 
 def own_count(batch: Batch) -> torch.Tensor:
-    """What the batch's own mean loss is taken over."""
+    """What the batch's own mean loss is taken over: its labels or rows, or the sum of their loss weights."""
+    if (weights := batch.info._loss_weights()) is not None:
+        return weights.sum()
+    return own_items(batch)
+
+
+def own_items(batch: Batch) -> torch.Tensor:
+    """The labels or rows that enter the batch's loss."""
     if "loss_mask" in batch:  # Megatron's keys.
         mask: torch.Tensor = batch["loss_mask"]
         return (mask != 0).sum()
     if "labels" in batch:
         labels: torch.Tensor = batch["labels"]
-        return (labels != NO_LABEL).sum()
+        # Where the model shifts them, the first of a row enters no loss.
+        return (labels[..., int(batch.info._contents.model_shifts) :] != NO_LABEL).sum()
     return torch.tensor(real_rows(batch))
 
 
-def total_count(update: Iterable[Batch]) -> int:
+def total_count(update: Iterable[Batch]) -> float:
     """The sum of `own_count` over these batches and all ranks, or 1 for none. The server knows it."""
     infos = ((batch.info, "labels" in batch) for batch in update)
     counts = (
-        info.loss_tokens if labelled else info._contents.step(info._index).records for info, labelled in infos
+        info.loss_weight_sum if labelled else info._contents.step(info._index).records
+        for info, labelled in infos
     )
-    return max(sum(counts), 1)
+    return sum(counts) or 1
 
 
 def weigh(mean: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:

@@ -37,7 +37,13 @@ class Contents:
 
     def __init__(self, run: run_pb2.Run) -> None:
         # A copy, so that holding it does not hold the run's tensors.
-        self._run = run_pb2.Run(steps=run.steps, origins=run.origins, references=run.references)
+        self._run = run_pb2.Run(
+            steps=run.steps, origins=run.origins, references=run.references, model_shifts=run.model_shifts
+        )
+
+    @property
+    def model_shifts(self) -> bool:
+        return self._run.model_shifts
 
     def step(self, batch: int) -> run_pb2.Step:
         return self._run.steps[batch]
@@ -90,6 +96,7 @@ class Contents:
         return run_pb2.Run(
             steps=[self.step(batch)],
             references=self.references(batch),
+            model_shifts=self.model_shifts,
             origins=run_pb2.Origins(
                 files=[origins.files[index] for index in used.tolist()],
                 row_examples=_slice(origins.row_examples, rows),

@@ -63,6 +63,10 @@ def _set(message: Message, field: Any, value: Any, where: str) -> None:
     elif field.message_type:
         for name, keywords in _mapping(value, where).items():
             _fill(target[name], keywords, f'{where}["{name}"]')
+    elif field.name == "loss_weight" and not isinstance(value, str):
+        if isinstance(value, bool) or not isinstance(value, numbers.Real):
+            raise _wrong(where, value, "a number or an expression")
+        setattr(message, field.name, repr(float(value)))
     elif isinstance(target, str | int | float):
         setattr(message, field.name, _scalar(field, value, where))
     elif isinstance(value, str | os.PathLike):

@@ -13,6 +13,7 @@ from batchwell._loss import own_count, total_count
 from batchwell._model import check_embedding, describe, warn_of_unused_seed
 from batchwell._progress import Progress, refuse_endless
 from batchwell._ranks import ALONE, Coordinates, has_process_group
+from batchwell._weighted_loss import LossWeigher
 from batchwell.errors import SpecError
 
 __all__ = ["DataModule"]
@@ -102,6 +103,7 @@ class _Updates(Callback):
         self._progress = progress
         self._taken = 0  # Batches of the open update.
         self._weight = torch.tensor(1.0)
+        self._weigher = LossWeigher()
 
     def on_load_checkpoint(
         self, trainer: Trainer, module: LightningModule, checkpoint: dict[str, Any]
@@ -139,14 +141,20 @@ class _Updates(Callback):
         # Lightning takes the mean over ranks and over `accumulation` batches, even where fewer are left.
         ranks = self._progress.dataset._coordinates.world_size
         self._weight = own_count(fetched) * (accumulation * ranks / total_count(update))
+        self._weigher.start(module, fetched)
 
     def on_before_backward(self, trainer: Trainer, module: LightningModule, loss: torch.Tensor) -> None:
+        self._weigher.check(loss)
         weight = self._weight.to(loss.device)
         loss.register_hook(lambda gradient: (gradient * weight).to(gradient.dtype))
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
+        self._weigher.stop()
         if not trainer.fit_loop._should_accumulate():
             self._commit()
+
+    def on_exception(self, *_: Any) -> None:
+        self._weigher.stop()
 
     def on_train_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
         if trainer.fit_loop.epoch_loop._num_ready_batches_reached():  # Maybe at `limit_train_batches`.

@@ -182,7 +182,7 @@ class TrainerMixin:
     def _loss_of(self, batch: Batch, source: TrainerInput, scale: float | None) -> Iterator[WeighedLoss]:
         """Weighs the loss of this batch, and turns off the trainer's own ways of doing that."""
         parallelism = source.parallelism
-        loss = WeighedLoss(self, batch, scale, is_cut=parallelism.context_size > 1)
+        loss = WeighedLoss(self, batch, scale, source.weigher, is_cut=parallelism.context_size > 1)
         gather = partial(gather_real_rows, batch=batch, is_first_peer=parallelism.is_first_peer)
         with (
             _replaced(

@@ -289,7 +289,7 @@ def test_a_reply_may_hold_nothing_but_reasoning(tmp_path, name):
         ([USER, {"speaker": "a", "content": "b"}], "wrong_shape", 'message 2 has no "role" .*"speaker"'),
         ([USER, {"role": "assistant"}], "wrong_shape", 'message 2 has no "content"'),
         ([USER, REPLY | {"role": "asistant"}], "wrong_shape", 'misspelt "assistant"'),
-        ([USER, REPLY | {"weight": "0"}], "wrong_shape", "weight '0', not 0 or 1"),
+        ([USER, REPLY | {"weight": "0"}], "wrong_shape", "weight '0', not a number from 0"),
         ([USER, "A"], "wrong_shape", "message 2 is a string"),
         ([], "wrong_shape", "the conversation is empty"),
         (None, "wrong_shape", 'has no "messages"'),

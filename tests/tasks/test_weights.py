@@ -72,7 +72,8 @@ def test_a_part_overrules_its_message_and_reasoning_is_a_part(tmp_path):
 @pytest.mark.parametrize(
     ("message", "field"),
     [
-        (say("assistant", "So.", loss_scale=2.0), "loss_scale"),
+        (say("assistant", "So.", weight=3, loss_scale=2.0), "loss_scale"),
+        (say("user", "And?", weight=0.5), "weight"),
         (say("assistant", "So.", weight=1, train=False), "train"),
         (say("assistant", "So.", train_detail=[{"begin_offset": 0, "train": False}]), "train_detail"),
         (say("assistant", [part("So.", weight=0.5)]), "content.weight"),
@@ -109,6 +110,6 @@ def test_a_label_that_may_be_a_class_leaves_nothing_out(tmp_path):
     assert (len(reviews.texts), reviews.group("unused"), reviews.suspects) == (1, {"label": 1}, {})
 
 
-def test_a_weight_on_a_message_is_still_0_or_1(tmp_path):
-    with pytest.raises(DataError, match=r"has the weight 0\.5"):
-        sft(tmp_path, {"messages": json.dumps([ASK, say("assistant", "So.", weight=0.5)])})
+def test_a_weight_on_a_message_is_not_negative(tmp_path):
+    with pytest.raises(DataError, match=r"has the weight -0\.5"):
+        sft(tmp_path, {"messages": json.dumps([ASK, say("assistant", "So.", weight=-0.5)])})

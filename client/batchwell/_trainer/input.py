@@ -11,6 +11,7 @@ from batchwell._trainer.parallelism import Parallelism
 from batchwell._trainer.refusals import check_settings
 from batchwell._trainer.tasks import check_task
 from batchwell._trainer.tokenizer import match_tokenizer
+from batchwell._weighted_loss import LossWeigher
 
 _DEFAULT_SEED = 42
 
@@ -21,6 +22,7 @@ class TrainerInput:
     def __init__(self, trainer: Any, dataset: BatchDataset, *, trains: bool) -> None:
         self.dataset = dataset
         self.parallelism = Parallelism.of(trainer)
+        self.weigher = LossWeigher()
         self._trainer = trainer
         self._trains = trains
         self._has_checked_batch = False

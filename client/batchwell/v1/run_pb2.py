@@ -14,7 +14,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16\x62\x61tchwell/v1/run.proto\x12\x0c\x62\x61tchwell.v1\"\xfd\x01\n\x03Run\x12!\n\x05steps\x18\x01 \x03(\x0b\x32\x12.batchwell.v1.Step\x12%\n\x07tensors\x18\x02 \x03(\x0b\x32\x14.batchwell.v1.Tensor\x12&\n\x07origins\x18\x03 \x01(\x0b\x32\x15.batchwell.v1.Origins\x12\x12\n\nreferences\x18\x04 \x03(\t\x12\x31\n\x08\x63ounters\x18\x05 \x03(\x0b\x32\x1f.batchwell.v1.Run.CountersEntry\x12\x0c\n\x04last\x18\x06 \x01(\x08\x1a/\n\rCountersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\"\xd4\x02\n\x04Step\x12\r\n\x05\x65poch\x18\x01 \x01(\x04\x12\x0e\n\x06number\x18\x02 \x01(\x04\x12\x0e\n\x06tokens\x18\x03 \x01(\x04\x12\x13\n\x0bloss_tokens\x18\x04 \x01(\x04\x12\x0f\n\x07records\x18\x05 \x01(\x04\x12\x10\n\x08position\x18\x06 \x01(\x0c\x12\x0c\n\x04rows\x18\x07 \x01(\r\x12\x13\n\x0b\x66iller_rows\x18\x08 \x01(\r\x12\x32\n\x08\x63ounters\x18\t \x03(\x0b\x32 .batchwell.v1.Step.CountersEntry\x12.\n\x06\x66irsts\x18\n \x03(\x0b\x32\x1e.batchwell.v1.Step.FirstsEntry\x1a/\n\rCountersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x1a-\n\x0b\x46irstsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xa9\x02\n\x07Origins\x12!\n\x05\x66iles\x18\x01 \x03(\x0b\x32\x12.batchwell.v1.File\x12,\n\x0crow_examples\x18\x02 \x01(\x0b\x32\x16.batchwell.v1.Integers\x12,\n\x0c\x66ile_indices\x18\x03 \x01(\x0b\x32\x16.batchwell.v1.Integers\x12\'\n\x07records\x18\x04 \x01(\x0b\x32\x16.batchwell.v1.Integers\x12\'\n\x07lengths\x18\x05 \x01(\x0b\x32\x16.batchwell.v1.Integers\x12&\n\x06starts\x18\x14 \x01(\x0b\x32\x16.batchwell.v1.Integers\x12\x14\n\x0c\x63olumn_names\x18\x15 \x03(\t\x12\x0f\n\x07\x63olumns\x18\x16 \x03(\x0c\"$\n\x04\x46ile\x12\x0e\n\x06source\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\"\x80\x03\n\x06Tensor\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05\x64type\x18\x02 \x01(\t\x12\x12\n\ndimensions\x18\x03 \x01(\r\x12&\n\x06shapes\x18\x04 \x01(\x0b\x32\x16.batchwell.v1.Integers\x12*\n\x08integers\x18\x05 \x01(\x0b\x32\x16.batchwell.v1.IntegersH\x00\x12$\n\x05ramps\x18\x06 \x01(\x0b\x32\x13.batchwell.v1.RampsH\x00\x12(\n\x07scatter\x18\x07 \x01(\x0b\x32\x15.batchwell.v1.ScatterH\x00\x12,\n\tselection\x18\x08 \x01(\x0b\x32\x17.batchwell.v1.SelectionH\x00\x12,\n\tintervals\x18\t \x01(\x0b\x32\x17.batchwell.v1.IntervalsH\x00\x12\x11\n\x07same_as\x18\n \x01(\tH\x00\x12&\n\x06\x66loats\x18\x14 \x01(\x0b\x32\x14.batchwell.v1.FloatsH\x00\x42\n\n\x08\x65ncoding\"?\n\x06\x46loats\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x12\'\n\x07repeats\x18\x02 \x01(\x0b\x32\x16.batchwell.v1.Integers\"\'\n\x08Integers\x12\r\n\x05width\x18\x01 \x01(\r\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\"\x80\x01\n\x05Ramps\x12\'\n\x07lengths\x18\x01 \x01(\x0b\x32\x16.batchwell.v1.Integers\x12&\n\x06\x66irsts\x18\x02 \x01(\x0b\x32\x16.batchwell.v1.Integers\x12&\n\x06slopes\x18\x03 \x01(\x0b\x32\x16.batchwell.v1.Integers\"h\n\x07Scatter\x12\'\n\x07lengths\x18\x01 \x01(\x0b\x32\x16.batchwell.v1.Integers\x12&\n\x06values\x18\x02 \x01(\x0b\x32\x16.batchwell.v1.Integers\x12\x0c\n\x04\x66ill\x18\x03 \x01(\x03\"R\n\tSelection\x12\'\n\x07lengths\x18\x01 \x01(\x0b\x32\x16.batchwell.v1.Integers\x12\x0e\n\x06tensor\x18\x02 \x01(\t\x12\x0c\n\x04\x66ill\x18\x03 \x01(\x03\"T\n\tIntervals\x12#\n\x06\x66irsts\x18\x01 \x01(\x0b\x32\x13.batchwell.v1.Ramps\x12\"\n\x05stops\x18\x02 \x01(\x0b\x32\x13.batchwell.v1.Rampsb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16\x62\x61tchwell/v1/run.proto\x12\x0c\x62\x61tchwell.v1\"\x93\x02\n\x03Run\x12!\n\x05steps\x18\x01 \x03(\x0b\x32\x12.batchwell.v1.Step\x12%\n\x07tensors\x18\x02 \x03(\x0b\x32\x14.batchwell.v1.Tensor\x12&\n\x07origins\x18\x03 \x01(\x0b\x32\x15.batchwell.v1.Origins\x12\x12\n\nreferences\x18\x04 \x03(\t\x12\x31\n\x08\x63ounters\x18\x05 \x03(\x0b\x32\x1f.batchwell.v1.Run.CountersEntry\x12\x0c\n\x04last\x18\x06 \x01(\x08\x12\x14\n\x0cmodel_shifts\x18\x14 \x01(\x08\x1a/\n\rCountersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\"\xb2\x03\n\x04Step\x12\r\n\x05\x65poch\x18\x01 \x01(\x04\x12\x0e\n\x06number\x18\x02 \x01(\x04\x12\x0e\n\x06tokens\x18\x03 \x01(\x04\x12\x13\n\x0bloss_tokens\x18\x04 \x01(\x04\x12\x0f\n\x07records\x18\x05 \x01(\x04\x12\x10\n\x08position\x18\x06 \x01(\x0c\x12\x0c\n\x04rows\x18\x07 \x01(\r\x12\x13\n\x0b\x66iller_rows\x18\x08 \x01(\r\x12\x32\n\x08\x63ounters\x18\t \x03(\x0b\x32 .batchwell.v1.Step.CountersEntry\x12.\n\x06\x66irsts\x18\n \x03(\x0b\x32\x1e.batchwell.v1.Step.FirstsEntry\x12\x1c\n\x0floss_weight_sum\x18\x14 \x01(\x01H\x00\x88\x01\x01\x12*\n\x0closs_weights\x18\x15 \x01(\x0b\x32\x14.batchwell.v1.Floats\x1a/\n\rCountersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x1a-\n\x0b\x46irstsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x12\n\x10_loss_weight_sum\"\xa9\x02\n\x07Origins\x12!\n\x05\x66iles\x18\x01 \x03(\x0b\x32\x12.batchwell.v1.File\x12,\n\x0crow_examples\x18\x02 \x01(\x0b\x32\x16.batchwell.v1.Integers\x12,\n\x0c\x66ile_indices\x18\x03 \x01(\x0b\x32\x16.batchwell.v1.Integers\x12\'\n\x07records\x18\x04 \x01(\x0b\x32\x16.batchwell.v1.Integers\x12\'\n\x07lengths\x18\x05 \x01(\x0b\x32\x16.batchwell.v1.Integers\x12&\n\x06starts\x18\x14 \x01(\x0b\x32\x16.batchwell.v1.Integers\x12\x14\n\x0c\x63olumn_names\x18\x15 \x03(\t\x12\x0f\n\x07\x63olumns\x18\x16 \x03(\x0c\"$\n\x04\x46ile\x12\x0e\n\x06source\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\"\x80\x03\n\x06Tensor\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05\x64type\x18\x02 \x01(\t\x12\x12\n\ndimensions\x18\x03 \x01(\r\x12&\n\x06shapes\x18\x04 \x01(\x0b\x32\x16.batchwell.v1.Integers\x12*\n\x08integers\x18\x05 \x01(\x0b\x32\x16.batchwell.v1.IntegersH\x00\x12$\n\x05ramps\x18\x06 \x01(\x0b\x32\x13.batchwell.v1.RampsH\x00\x12(\n\x07scatter\x18\x07 \x01(\x0b\x32\x15.batchwell.v1.ScatterH\x00\x12,\n\tselection\x18\x08 \x01(\x0b\x32\x17.batchwell.v1.SelectionH\x00\x12,\n\tintervals\x18\t \x01(\x0b\x32\x17.batchwell.v1.IntervalsH\x00\x12\x11\n\x07same_as\x18\n \x01(\tH\x00\x12&\n\x06\x66loats\x18\x14 \x01(\x0b\x32\x14.batchwell.v1.FloatsH\x00\x42\n\n\x08\x65ncoding\"?\n\x06\x46loats\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x12\'\n\x07repeats\x18\x02 \x01(\x0b\x32\x16.batchwell.v1.Integers\"\'\n\x08Integers\x12\r\n\x05width\x18\x01 \x01(\r\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\"\x80\x01\n\x05Ramps\x12\'\n\x07lengths\x18\x01 \x01(\x0b\x32\x16.batchwell.v1.Integers\x12&\n\x06\x66irsts\x18\x02 \x01(\x0b\x32\x16.batchwell.v1.Integers\x12&\n\x06slopes\x18\x03 \x01(\x0b\x32\x16.batchwell.v1.Integers\"h\n\x07Scatter\x12\'\n\x07lengths\x18\x01 \x01(\x0b\x32\x16.batchwell.v1.Integers\x12&\n\x06values\x18\x02 \x01(\x0b\x32\x16.batchwell.v1.Integers\x12\x0c\n\x04\x66ill\x18\x03 \x01(\x03\"R\n\tSelection\x12\'\n\x07lengths\x18\x01 \x01(\x0b\x32\x16.batchwell.v1.Integers\x12\x0e\n\x06tensor\x18\x02 \x01(\t\x12\x0c\n\x04\x66ill\x18\x03 \x01(\x03\"T\n\tIntervals\x12#\n\x06\x66irsts\x18\x01 \x01(\x0b\x32\x13.batchwell.v1.Ramps\x12\"\n\x05stops\x18\x02 \x01(\x0b\x32\x13.batchwell.v1.Rampsb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -28,31 +28,31 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_STEP_FIRSTSENTRY']._loaded_options = None
   _globals['_STEP_FIRSTSENTRY']._serialized_options = b'8\001'
   _globals['_RUN']._serialized_start=41
-  _globals['_RUN']._serialized_end=294
-  _globals['_RUN_COUNTERSENTRY']._serialized_start=247
-  _globals['_RUN_COUNTERSENTRY']._serialized_end=294
-  _globals['_STEP']._serialized_start=297
-  _globals['_STEP']._serialized_end=637
-  _globals['_STEP_COUNTERSENTRY']._serialized_start=247
-  _globals['_STEP_COUNTERSENTRY']._serialized_end=294
-  _globals['_STEP_FIRSTSENTRY']._serialized_start=592
-  _globals['_STEP_FIRSTSENTRY']._serialized_end=637
-  _globals['_ORIGINS']._serialized_start=640
-  _globals['_ORIGINS']._serialized_end=937
-  _globals['_FILE']._serialized_start=939
-  _globals['_FILE']._serialized_end=975
-  _globals['_TENSOR']._serialized_start=978
-  _globals['_TENSOR']._serialized_end=1362
-  _globals['_FLOATS']._serialized_start=1364
-  _globals['_FLOATS']._serialized_end=1427
-  _globals['_INTEGERS']._serialized_start=1429
-  _globals['_INTEGERS']._serialized_end=1468
-  _globals['_RAMPS']._serialized_start=1471
-  _globals['_RAMPS']._serialized_end=1599
-  _globals['_SCATTER']._serialized_start=1601
-  _globals['_SCATTER']._serialized_end=1705
-  _globals['_SELECTION']._serialized_start=1707
-  _globals['_SELECTION']._serialized_end=1789
-  _globals['_INTERVALS']._serialized_start=1791
-  _globals['_INTERVALS']._serialized_end=1875
+  _globals['_RUN']._serialized_end=316
+  _globals['_RUN_COUNTERSENTRY']._serialized_start=269
+  _globals['_RUN_COUNTERSENTRY']._serialized_end=316
+  _globals['_STEP']._serialized_start=319
+  _globals['_STEP']._serialized_end=753
+  _globals['_STEP_COUNTERSENTRY']._serialized_start=269
+  _globals['_STEP_COUNTERSENTRY']._serialized_end=316
+  _globals['_STEP_FIRSTSENTRY']._serialized_start=688
+  _globals['_STEP_FIRSTSENTRY']._serialized_end=733
+  _globals['_ORIGINS']._serialized_start=756
+  _globals['_ORIGINS']._serialized_end=1053
+  _globals['_FILE']._serialized_start=1055
+  _globals['_FILE']._serialized_end=1091
+  _globals['_TENSOR']._serialized_start=1094
+  _globals['_TENSOR']._serialized_end=1478
+  _globals['_FLOATS']._serialized_start=1480
+  _globals['_FLOATS']._serialized_end=1543
+  _globals['_INTEGERS']._serialized_start=1545
+  _globals['_INTEGERS']._serialized_end=1584
+  _globals['_RAMPS']._serialized_start=1587
+  _globals['_RAMPS']._serialized_end=1715
+  _globals['_SCATTER']._serialized_start=1717
+  _globals['_SCATTER']._serialized_end=1821
+  _globals['_SELECTION']._serialized_start=1823
+  _globals['_SELECTION']._serialized_end=1905
+  _globals['_INTERVALS']._serialized_start=1907
+  _globals['_INTERVALS']._serialized_end=1991
 # @@protoc_insertion_point(module_scope)

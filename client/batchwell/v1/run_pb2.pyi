@@ -6,7 +6,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Run(_message.Message):
-    __slots__ = ("steps", "tensors", "origins", "references", "counters", "last")
+    __slots__ = ("steps", "tensors", "origins", "references", "counters", "last", "model_shifts")
     class CountersEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -20,16 +20,18 @@ class Run(_message.Message):
     REFERENCES_FIELD_NUMBER: _ClassVar[int]
     COUNTERS_FIELD_NUMBER: _ClassVar[int]
     LAST_FIELD_NUMBER: _ClassVar[int]
+    MODEL_SHIFTS_FIELD_NUMBER: _ClassVar[int]
     steps: _containers.RepeatedCompositeFieldContainer[Step]
     tensors: _containers.RepeatedCompositeFieldContainer[Tensor]
     origins: Origins
     references: _containers.RepeatedScalarFieldContainer[str]
     counters: _containers.ScalarMap[str, int]
     last: bool
-    def __init__(self, steps: _Optional[_Iterable[_Union[Step, _Mapping]]] = ..., tensors: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., origins: _Optional[_Union[Origins, _Mapping]] = ..., references: _Optional[_Iterable[str]] = ..., counters: _Optional[_Mapping[str, int]] = ..., last: bool = ...) -> None: ...
+    model_shifts: bool
+    def __init__(self, steps: _Optional[_Iterable[_Union[Step, _Mapping]]] = ..., tensors: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., origins: _Optional[_Union[Origins, _Mapping]] = ..., references: _Optional[_Iterable[str]] = ..., counters: _Optional[_Mapping[str, int]] = ..., last: bool = ..., model_shifts: bool = ...) -> None: ...
 
 class Step(_message.Message):
-    __slots__ = ("epoch", "number", "tokens", "loss_tokens", "records", "position", "rows", "filler_rows", "counters", "firsts")
+    __slots__ = ("epoch", "number", "tokens", "loss_tokens", "records", "position", "rows", "filler_rows", "counters", "firsts", "loss_weight_sum", "loss_weights")
     class CountersEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -54,6 +56,8 @@ class Step(_message.Message):
     FILLER_ROWS_FIELD_NUMBER: _ClassVar[int]
     COUNTERS_FIELD_NUMBER: _ClassVar[int]
     FIRSTS_FIELD_NUMBER: _ClassVar[int]
+    LOSS_WEIGHT_SUM_FIELD_NUMBER: _ClassVar[int]
+    LOSS_WEIGHTS_FIELD_NUMBER: _ClassVar[int]
     epoch: int
     number: int
     tokens: int
@@ -64,7 +68,9 @@ class Step(_message.Message):
     filler_rows: int
     counters: _containers.ScalarMap[str, int]
     firsts: _containers.ScalarMap[str, str]
-    def __init__(self, epoch: _Optional[int] = ..., number: _Optional[int] = ..., tokens: _Optional[int] = ..., loss_tokens: _Optional[int] = ..., records: _Optional[int] = ..., position: _Optional[bytes] = ..., rows: _Optional[int] = ..., filler_rows: _Optional[int] = ..., counters: _Optional[_Mapping[str, int]] = ..., firsts: _Optional[_Mapping[str, str]] = ...) -> None: ...
+    loss_weight_sum: float
+    loss_weights: Floats
+    def __init__(self, epoch: _Optional[int] = ..., number: _Optional[int] = ..., tokens: _Optional[int] = ..., loss_tokens: _Optional[int] = ..., records: _Optional[int] = ..., position: _Optional[bytes] = ..., rows: _Optional[int] = ..., filler_rows: _Optional[int] = ..., counters: _Optional[_Mapping[str, int]] = ..., firsts: _Optional[_Mapping[str, str]] = ..., loss_weight_sum: _Optional[float] = ..., loss_weights: _Optional[_Union[Floats, _Mapping]] = ...) -> None: ...
 
 class Origins(_message.Message):
     __slots__ = ("files", "row_examples", "file_indices", "records", "lengths", "starts", "column_names", "columns")

@@ -9,6 +9,7 @@ from batchwell.v1.run_pb2 import File, Origins, Run
 from batchwell.v1.service_pb2 import StreamBatchesResponse
 from batchwell_server.batches.finished import FinishedRun
 from batchwell_server.batches.keys import batch_tensors
+from batchwell_server.batches.weights import add_loss_weights
 from batchwell_server.core.arrays import Bools, Ints, round_up, starts_of, sum_each
 from batchwell_server.core.examples import KEPT, Examples, blank_values, concatenate
 from batchwell_server.core.spec import Source
@@ -81,6 +82,7 @@ def _fill(
     for name, tensor in batch_tensors(task, frame).items():
         tensor.name = name
         run.tensors.add().CopyFrom(tensor)
+    add_loss_weights(run, frame, task)
     sources = np.array([source for source, _ in plan.windows])[row_windows]
     run.origins.CopyFrom(_origins(rows, filler, sources, task.spec.sources, listings))
     integers(_starts(rows, frame, task)[~np.repeat(filler, rows.sizes)], into=run.origins.starts)

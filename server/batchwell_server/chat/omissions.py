@@ -9,7 +9,7 @@ from batchwell_server.chat.messages import Message
 from batchwell_server.chat.template import ChatTemplate
 from batchwell_server.sources.parts import REASONING_FIELDS
 from batchwell_server.sources.remarks import has_value
-from batchwell_server.sources.weights import UNTRAINED, WEIGHT_KEYS
+from batchwell_server.sources.weights import UNTRAINED, WEIGHT_KEYS, factor_key
 
 _ACCOUNTED = frozenset(("role", "content", UNTRAINED))
 
@@ -24,13 +24,13 @@ class Omission(NamedTuple):
 
 
 def omitted_of_message(
-    template: ChatTemplate, text: str, message: Message, trains_others: bool
+    template: ChatTemplate, text: str, message: Message, trains_others: bool, weighs: bool = False
 ) -> Iterator[Omission]:
     """`trains_others` is whether a weight of 1 is honoured on a message that is no reply."""
     for key, value in message.items():
         if key in _ACCOUNTED:
             continue
-        if key in WEIGHT_KEYS and value in (0, 1):
+        if key in WEIGHT_KEYS and (value in (0, 1) or (weighs and key == factor_key(message))):
             if value != (key == "masked") and message["role"] != "assistant" and not trains_others:
                 yield Omission(f".{key}", "" if key == "masked" else "weight")
         elif key == "tool_calls":

@@ -26,6 +26,7 @@ _HELP = {
     "keep": "A column that travels with each example. Repeatable.",
     "where": "Keep the records for which this is true, such as 'score >= 3'.",
     "transform": 'A function that records go through: its name, or {"name": {options}} as JSON.',
+    "loss_weight": "A number or an expression that multiplies a record's loss.",
     "mixture": "A source's keyword, such as web.weight=3. Repeatable.",
     "tokenizer": "A hub name, or a folder that the server may read.",
     "added_tokens": "A token to add. Repeatable.",

@@ -35,6 +35,7 @@ SOURCE_KEYWORDS = (
     "keep",
     "where",
     "transform",
+    "loss_weight",
 )
 
 
@@ -211,9 +212,20 @@ def _read_source(name: str, message: spec_pb2.Spec | spec_pb2.Source, weight: fl
         ignore=tuple(sorted(set(message.ignore))),
         keep=tuple(dict.fromkeys(message.keep)),
         where=message.where.strip(),
+        loss_weight=_read_loss_weight(message.loss_weight),
         transform=_read_transform(message.transform) if message.HasField("transform") else None,
         weight=weight,
     )
+
+
+def _read_loss_weight(text: str) -> str:
+    """A number is spelled one way, however it was given."""
+    try:
+        number = float(text)
+    except ValueError:
+        return text.strip()
+    check_range("loss_weight", number, 0, MAX_LOSS_WEIGHT)
+    return repr(number)
 
 
 def _read_transform(message: spec_pb2.Transform) -> Transform:

@@ -12,11 +12,12 @@ from batchwell_server.core.arrays import Array, Ints, count_true, gather, indice
 class Tokens:
     """Sequence i is `[starts[i] : starts[i] + lengths[i]]` of every column.
 
-    A column has one value a token. Three are known to all stages, and a task may add its own:
+    A column has one value a token. Four are known to all stages, and a task may add its own:
 
     - `ids`: unsigned, always there.
     - `trained`: bool, whether the token has a label. Absent: every token has.
     - `targets`: unsigned, the label of a trained token. Absent: its id.
+    - `weights`: float32, the factor for a trained token's loss. Absent: 1.
     """
 
     columns: Mapping[str, Array]
@@ -46,6 +47,8 @@ class Tokens:
             return gather(self.columns[name], self.starts, self.lengths)
         if name == "targets":
             return self.flat("ids")
+        if name == "weights":
+            return np.ones(self.lengths.sum(), np.float32)
         return np.full(self.lengths.sum(), name == "trained")
 
     def compact(self) -> "Tokens":

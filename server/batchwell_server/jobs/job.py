@@ -103,6 +103,7 @@ def _open_source(source: Source, listing: Listing, task: Task[Any]) -> JobSource
         where=source.where,
         loss_weight=source.loss_weight,
         on_error=task.spec.on_error,
+        takes_weights=task.weighs_labels or task.generate,
         sizes=chunk_sizes(task.spec, listing),
     )
     unsized = replace(reading, sizes=ChunkSizes(0))

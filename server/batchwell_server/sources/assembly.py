@@ -34,6 +34,7 @@ from batchwell_server.sources.roles import ROLES
 from batchwell_server.sources.split import in_validation
 from batchwell_server.sources.suspects import WORDY_KINDS, Setting, is_flag, marks_place_of, suspicion
 from batchwell_server.sources.unused import Leftover, Use, find_leftovers, with_values
+from batchwell_server.sources.weights import GRADED
 
 # Of a chunk's records, so many show whether a column only repeats others.
 _COMPARED_RECORDS = 32
@@ -92,6 +93,10 @@ class _Assembly:
         for field in self._shape.fields:
             self._read(field)
         self._find_marked_media()
+        if not self._reading.takes_weights:
+            graded = (index for index, remarks in self._remarks.items() if GRADED in remarks)
+            fault = Fault("a message has a weight other than 0 and 1, which this task has no use for")
+            self._faults = dict.fromkeys(graded, fault) | self._faults
         self._uses += map(Use, (*self._reading.keep, *computed_from))
         values = kept_values(self._records, self._keys, self._reading.keep)
         if prepared.loss_weights is not None:

@@ -42,6 +42,8 @@ class Reading:
     where: str = ""
     loss_weight: str = ""
     on_error: str = "raise"
+    # Whether a message may have a weight other than 0 and 1.
+    takes_weights: bool = True
     sizes: ChunkSizes
 
     @property

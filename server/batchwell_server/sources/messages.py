@@ -7,15 +7,18 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
+from batchwell_server.core.spec import MAX_LOSS_WEIGHT
 from batchwell_server.sources.faults import Fault, kind_of, quoted
 from batchwell_server.sources.parts import MEDIA_KEYS, REASONING_FIELDS, is_part, not_text, read_part
 from batchwell_server.sources.remarks import Remarks, has_value, remark_others
 from batchwell_server.sources.tools import read_call
 from batchwell_server.sources.values import check_depth, listed, parsed
 from batchwell_server.sources.weights import (
+    GRADED,
     UNTRAINED,
     WEIGHT_KEYS,
     Untrained,
+    is_factor,
     set_untrained,
     stated_weights,
     untrained_of,
@@ -156,10 +159,14 @@ def _take_calls(keys: Message) -> list[tuple[str, Any]]:
 
 def _read_weight(message: Message, remarks: Remarks) -> None:
     if message.get("weight", 1) not in (0, 1):
-        raise Fault(f"has the weight {message['weight']!r:.20}, not 0 or 1")
+        if not is_factor(message["weight"]):
+            raise Fault(
+                f"has the weight {message['weight']!r:.20}, not a number from 0 to {MAX_LOSS_WEIGHT:,}"
+            )
+        remarks.append(GRADED)
     if _OTHER_WEIGHT_KEYS.isdisjoint(message) or not (weights := stated_weights(message)):
         return
-    weight = weights.get("weight", min(weights.values()))
+    weight = message["weight"] > 0 if "weight" in message else min(weights.values())
     remarks += [f"unused..{key}" for key in weights if weights[key] != weight]
     if not weight and "weight" not in message:
         message["weight"] = 0

@@ -4,10 +4,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from batchwell_server.core.spec import MAX_LOSS_WEIGHT
 from batchwell_server.sources.parts import REASONING_FIELDS
 
 # The words of OpenAI, Axolotl, LLaMA-Factory, ms-swift and others.
 WEIGHT_KEYS = ("weight", "loss_weight", "loss_scale", "train", "training", "trainable", "loss", "masked")
+# Those that may hold any number from 0 up on a message. The first that it has counts.
+_FACTOR_KEYS = ("weight", "loss_weight", "loss_scale")
+# The remark for a message's `weight` that is neither 0 nor 1, which the first release refused.
+GRADED = "corrected.graded_weights"
 # Under this key, a message of which only a piece is trained has an `Untrained`.
 UNTRAINED = "untrained pieces"
 
@@ -34,6 +39,23 @@ def stated_weights(given: Mapping[str, Any]) -> dict[str, int]:
         for key in WEIGHT_KEYS
         if key in given and given[key] in (0, 1)
     }
+
+
+def is_factor(value: Any) -> bool:
+    return isinstance(value, int | float) and 0 <= value <= MAX_LOSS_WEIGHT
+
+
+def factor_key(message: Mapping[str, Any]) -> str | None:
+    return next((key for key in _FACTOR_KEYS if is_factor(message.get(key))), None)
+
+
+def factor_of(message: Mapping[str, Any]) -> float:
+    """What the loss of the message's trained tokens is multiplied by.
+
+    >>> factor_of({"loss_scale": 2.5}), factor_of({"weight": 0, "loss_scale": 2}), factor_of({"loss": 2.3})
+    (2.5, 1, 1)
+    """
+    return (message[key] or 1) if (key := factor_key(message)) else 1
 
 
 def untrained_of(message: dict[str, Any]) -> Untrained:

@@ -1,5 +1,6 @@
 """Plan a run: which rows each rank gets in its steps. This is a pure function of the windows' indexes."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -111,6 +112,7 @@ def plan_run(start: Position, walks: Sequence[Walk], spec: Spec, world_size: int
 
     windows, row_windows, rows, totals = _line_up(slices, turns)
     _add_totals(steps, totals, step_rows)
+    _add_weight_sums(steps, totals, step_rows, spec)
     dealt, batch_rows = deal_steps(totals, spec, world_size)
     return Plan(
         steps=steps,
@@ -195,3 +197,14 @@ def _add_totals(steps: Sequence[Step], totals: Array, step_rows: int) -> None:
     sums = (np.add.reduceat(totals[name], starts).tolist() for name in ("tokens", "loss_tokens", "records"))
     for step, *counts in zip(steps, *sums, strict=True):
         step.tokens, step.loss_tokens, step.records = counts
+
+
+def _add_weight_sums(steps: Sequence[Step], totals: Array, step_rows: int, spec: Spec) -> None:
+    """Only to the steps that have loss weights: all of them, if the spec gives any."""
+    always = any(source.loss_weight for source in spec.sources)
+    if not (always or totals["weighted"].any()):
+        return
+    weights = np.where(totals["weighted"], totals["loss_weight"], totals["loss_tokens"])
+    for step, start in zip(steps, range(0, len(totals), step_rows), strict=True):
+        if always or totals["weighted"][start : start + step_rows].any():
+            step.loss_weight_sum = math.fsum(weights[start : start + step_rows].tolist())

@@ -13,6 +13,7 @@ class Causal(Task[Options]):
 
     shapes = (Shape(("text",)), PRETOKENIZED)
     overlong_choices = ("split", "truncate", "truncate_left", "drop")
+    weighs_labels = True
 
     def configure(self) -> None:
         self.eos = self.require_special("eos")

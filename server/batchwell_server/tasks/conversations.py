@@ -42,8 +42,9 @@ def contexts_of(chunk: Chunk) -> list[Sequence[Any]]:
 class Account:
     """Counts the notes of a chunk's records, and whatever of them is not in their text."""
 
-    def __init__(self, chunk: Chunk, chat: Chat) -> None:
-        self._chunk, self._chat = chunk, chat
+    def __init__(self, chunk: Chunk, chat: Chat, *, weighs: bool = False) -> None:
+        """`weighs` is whether the task applies weights other than 0 and 1."""
+        self._chunk, self._chat, self._weighs = chunk, chat, weighs
         # By column and omission, and by note: the indices of the records.
         self._omitted: dict[tuple[str, Omission], set[int]] = defaultdict(set)
         self._noted: dict[str, set[int]] = defaultdict(set)
@@ -79,7 +80,7 @@ class Account:
             self._omitted["template_args", Omission(f".{name}", "argument")].update(rendered)
         columns = self._chunk.columns
         # Most chunks hold nothing but roles and words, which every rendering checks.
-        roles = [role for role in _TURN_ROLES if role in columns and _has_other_keys(columns[role])]
+        roles = [role for role in _TURN_ROLES if role in columns and has_other_keys(columns[role])]
         roles += [role for role in (*CONTEXT_ROLES, *TEMPLATE_ROLES, "reasoning") if role in columns]
         if not roles:
             return
@@ -103,7 +104,7 @@ class Account:
                 if len(message) > 2:
                     column = message.column if type(message) is MovedMessage else name
                     for one in omissions.omitted_of_message(
-                        template, rendered[index].text, message, trains_all
+                        template, rendered[index].text, message, trains_all, self._weighs
                     ):
                         self._omitted[column, one].add(index)
 
@@ -167,7 +168,7 @@ def with_reasoning(chunk: Chunk, responses: Sequence[Any]) -> Sequence[Any]:
     return joined
 
 
-def _has_other_keys(values: Sequence[Any]) -> bool:
+def has_other_keys(values: Sequence[Any]) -> bool:
     kinds = set(map(type, values))
     if list not in kinds:
         return False

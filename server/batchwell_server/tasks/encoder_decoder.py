@@ -21,6 +21,8 @@ class EncoderDecoder(Task[OptionsT]):
     why_not_packed = "an encoder-decoder has no way to keep the examples of a row apart"
     shifts = False
     decoder = False
+    weighs_labels = True
+    labelled_part = 1
 
     def configure(self) -> None:
         for keyword, given in (

@@ -26,6 +26,7 @@ class GlmBaseOptions(Options, frozen=True):
 
 class GlmBase(Task[OptionsT]):
     why_not_cut = "a span must share a row with the context that it fills"
+    weighs_labels = True
 
     def configure(self) -> None:
         for keyword, given, reason in (

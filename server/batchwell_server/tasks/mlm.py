@@ -58,6 +58,7 @@ class Mlm(Task[MlmOptions]):
     why_not_cut = "each piece of a text needs its own special tokens"
     shifts = False
     decoder = False
+    weighs_labels = True
 
     def configure(self) -> None:
         options, vocabulary = self.options, self.vocabulary

@@ -25,6 +25,7 @@ class PrefixLm(Task[PrefixOptions]):
 
     overlong_choices = ("truncate", "truncate_left", "drop")
     why_not_cut = "a response must share a row with its prompt"
+    weighs_labels = True
 
     def configure(self) -> None:
         if not self.spec.isolate:

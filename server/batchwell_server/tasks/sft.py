@@ -19,6 +19,7 @@ from batchwell_server.tasks.conversations import (
     contexts_of,
     with_reasoning,
 )
+from batchwell_server.tasks.message_weights import find_weighted_spans, with_message_weights
 from batchwell_server.tasks.pretokenized import PRETOKENIZED, pass_through
 from batchwell_server.tasks.task import Options, Task
 from batchwell_server.tokenizer.tokenizer import Tokenizer
@@ -37,6 +38,8 @@ class SftOptions(Options, frozen=True, kw_only=True):
 
 
 class Sft(Task[SftOptions]):
+    weighs_labels = True
+
     def configure(self) -> None:
         options = self.options
         self.chat = Chat(
@@ -82,11 +85,13 @@ class Sft(Task[SftOptions]):
                     rendered[index] = self.chat.render(prompt, response, system, tools, arguments)
             except Rejected as fault:
                 chunk.reject(index, fault.reason, fault.cause)
+        weighted = {} if self.generate else find_weighted_spans(chunk, records, rendered, self.chat)
         kept = sorted(rendered)
         in_order = list(map(rendered.__getitem__, kept))
         tokens = self.chat.encode(in_order, tokenizer, prompts=self.generate)
         if not self.generate:
-            Account(chunk, self.chat).add(rendered, tokenizer)
+            Account(chunk, self.chat, weighs=True).add(rendered, tokenizer)
+            tokens = with_message_weights(tokens, rendered, weighted, tokenizer)
             return Examples((tokens,), chunk.records[kept])
         references = {index: _reference(records[index][1]) for index in kept}
         Account(chunk, self.chat).add_prompts(rendered, references)

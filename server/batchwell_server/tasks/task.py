@@ -46,6 +46,9 @@ class Task(ABC, Generic[OptionsT]):
     decoder: ClassVar[bool] = True
     # Whether the rows of a batch are compared with each other, so that no two of a step may share a text.
     distinct_texts: ClassVar[bool] = False
+    # Whether its loss is a sum over the labels of one part's tokens, which can then have loss weights.
+    weighs_labels: ClassVar[bool] = False
+    labelled_part: ClassVar[int] = 0
 
     def __init__(self, spec: Spec, vocabulary: Vocabulary) -> None:
         self.spec = spec
@@ -60,6 +63,14 @@ class Task(ABC, Generic[OptionsT]):
         self.padding_side = spec.padding_side or "right"
         if self.generate:
             self._configure_prompts()
+        if any(source.loss_weight for source in spec.sources) and (self.generate or not self.weighs_labels):
+            reason = (
+                "with generate=True there is no loss" if self.generate else "its loss is not one per token"
+            )
+            raise SpecError(
+                f"The task {spec.task} can't use loss_weight: {reason}. Leave it out. To favour some "
+                "records, put them in a source of their own, with a larger weight in a mixture."
+            )
         self.configure()
         self.overlong = spec.overlong or self.overlong_choices[0]
         if self.overlong not in self.overlong_choices:

@@ -13,6 +13,7 @@ from batchwell_server.core.arrays import (
     Bools,
     Ints,
     gather,
+    indices_of,
     round_up,
     starts_of,
     sum_each,
@@ -113,6 +114,13 @@ class Grid:
         starts, lengths, slots = self._trained_ranges(skip_first=True)
         selected = alternate(slots - 1, slots - 1 + lengths, self.size)
         return self._scatter(selected, gather(self.tokens.flat("targets"), starts, lengths), IGNORED_LABEL)
+
+    def label_weights(self, *, skip_first: bool) -> Array:
+        """For every slot, the loss weight of its label, or 0."""
+        starts, lengths, slots = self._trained_ranges(skip_first)
+        weights = np.zeros(self.size, np.float32)
+        weights[indices_of(slots, lengths)] = gather(self.tokens.flat("weights"), starts, lengths)
+        return weights
 
     def trained_mask(self) -> Tensor:
         """1 on the tokens that have a label."""

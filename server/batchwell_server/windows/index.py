@@ -14,9 +14,11 @@ from batchwell_server.orders.order import WindowId
 from batchwell_server.windows.payload import Schema
 
 # One for each row. `cost` is the slots that it takes of a batch, and `attention` the sum of the squared
-# lengths of its segments. `records` counts those that it is the first to hold.
+# lengths of its segments. `records` counts those that it is the first to hold. `weighted` is 1 if a label
+# has a loss weight other than 1, and only then is `loss_weight` the sum of its labels' weights.
 ROW_TOTALS = np.dtype(
-    [(name, np.int64) for name in ("cost", "attention", "tokens", "loss_tokens", "records")]
+    [(name, np.int64) for name in ("cost", "attention", "tokens", "loss_tokens", "records", "weighted")]
+    + [("loss_weight", np.float64)]
 )
 
 _KEPT_ARRANGEMENTS = 4
@@ -81,7 +83,9 @@ _decoder = msgspec.msgpack.Decoder(tuple[WindowFacts, int, dict[str, tuple[str, 
 def dump_index(index: WindowIndex) -> bytes:
     columns = {}
     for name in ROW_TOTALS.names or ():
-        narrow = index.totals[name].astype(np.min_scalar_type(index.totals[name].max(initial=0)))
+        narrow = index.totals[name].astype(np.min_scalar_type(int(index.totals[name].max(initial=0))))
+        if (narrow != index.totals[name]).any():  # It holds fractions.
+            narrow = index.totals[name]
         columns[name] = narrow.dtype.str, narrow.tobytes()
     return msgspec.msgpack.encode((index.facts, len(index), columns))
 

@@ -20,6 +20,7 @@ from batchwell_server.windows.content import Content
 from batchwell_server.windows.index import ROW_TOTALS, WindowFacts, WindowIndex
 from batchwell_server.windows.payload import schema_of
 from batchwell_server.windows.tokenized import NO_EXAMPLES
+from batchwell_server.windows.weights import add_row_weights, spread_weights
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -76,7 +77,7 @@ def _prepare(examples: Examples, task: Task[Any], layout: Layout, key: int, coun
     if not fitting:
         return examples
 
-    examples = task.add_noise(examples, derive(key, "noise"))
+    examples = spread_weights(task.add_noise(examples, derive(key, "noise")), task)
     usable = examples.tokens.lengths > 0
     if not task.generate:
         usable &= task.count_labels(examples) > 0
@@ -135,6 +136,7 @@ def _row_totals(rows: Rows, task: Task[Any], layout: Layout) -> Array:
     totals["records"] = sum_each(first, rows.sizes)
     if not task.generate:
         totals["loss_tokens"] = sum_each(task.count_labels(examples, leading), rows.sizes)
+        add_row_weights(totals, rows, task, leading)
     return totals
 
 
