@@ -7,11 +7,12 @@ from pathlib import Path
 
 from benchmarks import costs, replicas, shuffle
 from benchmarks.corpora import Corpora
+from benchmarks.filters import filters
 from benchmarks.scale import global_order, scale, scale_shards
 from benchmarks.throughput import WORKS, compare
 
 _PUBLIC = Path(__file__).parents[2] / "shared" / "data" / "bench"
-_COSTS = (costs.start_up, costs.sizes, costs.ranks, costs.waiting, costs.failover, costs.streams)
+_COSTS = (costs.start_up, costs.sizes, costs.ranks, costs.waiting, costs.failover, costs.streams, filters)
 _SHARING = (replicas.replicas, replicas.small_redis, shuffle.balance)
 # These take long, or much scratch space.
 _ON_REQUEST = (scale, scale_shards, global_order, replicas.mixture, shuffle.shuffle)

@@ -12,7 +12,17 @@ def forgetful(server):
     """
     with (
         Redis() as redis,
-        Server("--redis", redis.url, "--workers", 1, "--memory", 1, data_root=server.data_root) as replica,
+        Server(
+            "--redis",
+            redis.url,
+            "--workers",
+            1,
+            "--memory",
+            1,
+            "--transforms",
+            server.transforms,
+            data_root=server.data_root,
+        ) as replica,
     ):
         replica.redis = redis
         yield replica
