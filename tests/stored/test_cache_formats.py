@@ -34,8 +34,8 @@ from tests.support.sources import save
 from tests.support.store import entry_files
 from tests.support.stored import STORED
 
-TOKENS = {5: "917940e126554652"}
-BATCHES = {5: "c789a139b51ecb4f"}
+TOKENS = {6: "917940e126554652"}
+BATCHES = {6: "79afb47b68e1614c"}
 
 CHATS = [
     {

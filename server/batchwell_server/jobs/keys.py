@@ -17,9 +17,9 @@ from batchwell_server.sources.sniff import guess
 from batchwell_server.tasks.task import Task
 
 # Of tokenized chunks: how files are read, what tasks encode, and the stored form.
-TOKENS_VERSION = 5
+TOKENS_VERSION = 6
 # Of all that is made from them: orders, windows, runs and surveys.
-BATCHES_VERSION = 5
+BATCHES_VERSION = 6
 
 
 def tokens_key(task: Task[Any]) -> str:
