@@ -1,6 +1,5 @@
 """What a trainer is handed."""
 
-from collections.abc import Mapping
 from typing import Any, NoReturn, Self
 
 import torch
@@ -16,14 +15,14 @@ from batchwell.v1.run_pb2 import Run
 class Info:
     """What a batch is, apart from its tensors. Every field is decoded when it is asked for."""
 
-    __slots__ = ("_contents", "_fingerprint", "_index", "_weights_were_read")
+    __slots__ = ("_contents", "_index", "_start", "_weights_were_read")
 
-    def __init__(self, contents: Contents, index: int, fingerprint: Mapping[str, str]) -> None:
+    def __init__(self, contents: Contents, index: int, start: State) -> None:
         self._contents = contents
         self._index = index
         # It tells the adapters that a loss of the user's own takes care of the weights.
         self._weights_were_read = False
-        self._fingerprint = fingerprint
+        self._start = start
 
     @property
     def epoch(self) -> int:
@@ -94,19 +93,22 @@ class Info:
     @property
     def state(self) -> dict[str, Any]:
         """The dataset's `state_dict()` just after this batch."""
+        return self._place().to_dict()
+
+    def _place(self) -> State:
         step = self._contents.step(self._index)
-        return State(step.epoch, step.number + 1, step.position, self._fingerprint).to_dict()
+        return self._start.at(step.epoch, step.number + 1, step.position, step.accounts)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _load_info, (self._contents.alone(self._index).SerializeToString(), self._fingerprint)
+        return _load_info, (self._contents.alone(self._index).SerializeToString(), self._start)
 
     def __repr__(self) -> str:
         fields = ("epoch", "step", "tokens", "loss_tokens")
         return f"Info({', '.join(f'{name}={getattr(self, name)}' for name in fields)})"
 
 
-def _load_info(run: bytes, fingerprint: Mapping[str, str]) -> Info:
-    return Info(Contents(Run.FromString(run)), 0, fingerprint)
+def _load_info(run: bytes, start: State) -> Info:
+    return Info(Contents(Run.FromString(run)), 0, start)
 
 
 class Batch(dict[str, Any]):

@@ -94,6 +94,10 @@ class Connection:
     def resolve(self, request: service_pb2.ResolveRequest, rank: int = 0) -> service_pb2.ResolveResponse:
         return cast(service_pb2.ResolveResponse, self._ask("Resolve", request, rank))
 
+    def seek(self, request: service_pb2.SeekRequest) -> service_pb2.SeekResponse:
+        """Every rank asks the same replica, which then seeks once."""
+        return cast(service_pb2.SeekResponse, self._ask("Seek", request, 0))
+
     def decode(self, request: service_pb2.DecodeRequest) -> service_pb2.DecodeResponse:
         return cast(service_pb2.DecodeResponse, self._ask("Decode", request, 0))
 

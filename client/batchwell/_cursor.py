@@ -1,10 +1,11 @@
 """Where a dataset stands, and where its next iteration starts."""
 
 from collections.abc import Mapping
-from typing import Any
+from dataclasses import replace
 
 from torch.utils.data import get_worker_info
 
+from batchwell._accounts import Ledger
 from batchwell._batch import Info
 from batchwell._shared import SharedNote
 from batchwell._state import State
@@ -30,11 +31,14 @@ class Cursor:
         """Whether a worker streams, so that its parent does not know the place."""
         return bool(self._shared.read()["in_worker"])
 
-    def state_dict(self) -> dict[str, Any]:
-        return self.place.state if isinstance(self.place, Info) else self.place.to_dict()
+    @property
+    def state(self) -> State:
+        return self.place._place() if isinstance(self.place, Info) else self.place
 
     def set_epoch(self, epoch: int) -> None:
         if epoch != (start := self.start).epoch:
+            if not self.is_with_worker and self.state.epoch == start.epoch:
+                start = replace(start, ledger=self.state.ledger)
             self._move_to(start.at_start_of(epoch), epoch_is_fresh=True)
 
     def load(self, state: State) -> None:
@@ -44,13 +48,20 @@ class Cursor:
 
     def begin(self) -> State:
         """An iterator is made. It may never be used, so a loaded position stays for the next one."""
-        self._move_to(start := self.start)
+        if not (start := self.start).position:
+            start = start.at_start_of(start.epoch)  # The accounts of an earlier go at it don't count twice.
+        self._move_to(start)
         return start
 
     def leave(self, start: State, fingerprint: Mapping[str, str]) -> None:
         """An iterator delivers from `start`, so the next one runs the whole epoch, of the same data."""
         if self.start == start:
-            self._write(State(start.epoch, fingerprint=fingerprint))
+            self._write(State(start.epoch, fingerprint=fingerprint, ledger=Ledger(start.ledger.earlier)))
+
+    def finish(self) -> None:
+        """An iterator has ended. A worker hands its accounts to the parent, for the next epoch."""
+        if get_worker_info() and (start := self.start).epoch == self.state.epoch and not start.position:
+            self._write(replace(start, ledger=self.state.ledger))
 
     def settle_late_load(self) -> State:
         """StatefulDataLoader loads only as it iterates, after the `set_epoch` that was meant to follow."""

@@ -1,10 +1,12 @@
 """The dataset that a trainer holds."""
 
+import copy
 import logging
 import numbers
 import os
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -77,6 +79,9 @@ class BatchDataset(IterableDataset[Batch]):
         self._arrival = Arrival(_whole_number("prefetch", prefetch), _read_device(device), pin_memory)
         self._connection = Connection(address, auth_token=auth_token, tls=tls, timeout=timeout)
         self._cursor = Cursor(State(starts_legacy=self._spec.order == "legacy"))
+        self._loaded = State()
+        # The world size for which `seek` counted the steps to the next start.
+        self._sought_for: int | None = None
         self._vocab_size: int | None = None
         self._counts: dict[tuple[int, bool, int], int] = {}
         self._tally = Tally()
@@ -95,11 +100,15 @@ class BatchDataset(IterableDataset[Batch]):
         if self._spec.repeat and isinstance(self._cursor.place, Info):
             _log.warning("A new iterator starts the endless stream again. Keep the first one to go on.")
         refuse_lost_masks(self._spec)
-        rank, world_size = coordinates = self._ranks.for_streaming()
-        self._tally = Tally(warns=rank == 0, warned=self._tally.warned)
-        request = service_pb2.StreamBatchesRequest(spec=self._spec, rank=rank, world_size=world_size)
-        check = partial(self._agreement.check, coordinates)
-        return Iteration(Stream(self._connection, request, self._arrival, check), self._cursor, self._tally)
+        coordinates = self._ranks.for_streaming()
+        if self._sought_for not in (None, coordinates.world_size):
+            raise SpecError(
+                f"seek() was called before the data-parallel ranks were known, so it counted steps for "
+                f"world_size={self._sought_for}, and there are {coordinates.world_size} ranks. "
+                "Call it later, or pass rank= and world_size=."
+            )
+        self._tally = Tally(warns=coordinates.rank == 0, warned=self._tally.warned)
+        return Iteration(self._stream(coordinates), self._cursor, self._tally)
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next iteration. A loaded position is kept only by its own epoch."""
@@ -112,38 +121,78 @@ class BatchDataset(IterableDataset[Batch]):
         self._refuse_in_parent(
             "state_dict()", "Save batch.info.state, or use torchdata's StatefulDataLoader."
         )
-        return self._cursor.state_dict()
+        return self._cursor.state.to_dict()
 
-    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> None:
+    def load_state_dict(
+        self, state_dict: Mapping[str, Any], strict: bool = True, *, allow: Iterable[str] = ()
+    ) -> None:
         """Make the next iteration start at a saved place, under any world size and batch size.
 
-        A changed spec or changed data is refused, unless `strict` is False: then every source that is
-        unchanged keeps its position. Unless the spec names an order, a state of the legacy one goes on in it.
+        A changed spec or changed data is refused, but for what `allow` names: keywords, "files" or "sources".
+        `strict=False` allows everything. Each source then keeps what it can of its position. Unless the spec
+        names an order, a state of the legacy one goes on in it.
         """
-        state = State.from_dict(state_dict)
+        state, allowed = State.from_dict(state_dict), _read_allow(allow)
         if (worker := get_worker_info()) and worker.id:
             return
         if state.fingerprint:
             resume = service_pb2.Resume(
-                fingerprint=state.fingerprint, position=state.position, allow_changes=not strict
+                fingerprint=state.fingerprint,
+                position=state.position,
+                allow_changes=not strict,
+                allow=allowed,
+                step=state.step,
+                epoch=state.epoch,
             )
             response = self._resolve(state, resume)
             for warning in response.warnings:
                 _log.warning("%s", warning)
-            position = response.position if state.position else b""
-            state = State(state.epoch, state.step, position, dict(response.resolution.fingerprint))
+            state = state.resolved(response.resolution)
+            if state.position:
+                epoch = state.epoch if self._spec.repeat or state.is_legacy else response.place.epoch
+                state = state.at(epoch, state.step, response.position, response.place.accounts)
+            else:
+                state = state.at_start_of(state.epoch)
         elif self._spec.order:
             state = State(state.epoch, starts_legacy=self._spec.order == "legacy")
         if state.fingerprint != self._cursor.start.fingerprint and self._cursor.start.fingerprint:
             self._counts.clear()
         self._cursor.load(state)
+        self._loaded, self._sought_for = state, None
+
+    def seek(self, step: int) -> None:
+        """Make the next iteration start at that step of the current epoch, or of the endless stream.
+
+        It sets out from the present place, else from the state that was loaded, else from the start:
+        the first of them that is not beyond the step. The steps that are skipped count as given,
+        for `stages`, `max_tokens` and `stats()`.
+        """
+        step, cursor = _whole_number("step", step), self._cursor
+        places = [cursor.start] if cursor.is_with_worker else [cursor.state, cursor.start]
+        first = replace(cursor.start.at_start_of(cursor.start.epoch), epoch=self._epoch)
+        # What came before a loaded state may have had another spec or batch shape.
+        if self._spec.repeat or self._loaded.epoch == first.epoch:
+            places.append(self._loaded)
+        place = next((place for place in places if place.position and place.step <= step), first)
+        if place.step < step and (place := self._seek_from(place, step)).step < step:
+            raise SpecError(
+                f"The stream has only {place.step:,} steps, so it can't go on at step {step:,}. "
+                "Pass a smaller one."
+            )
+        cursor.load(place)
+        self._sought_for = self._coordinates.world_size
 
     def count(self) -> int:
         """The exact steps of the current epoch. The server passes over the data once, and caches it."""
-        if self._spec.repeat:
-            raise SpecError("An endless stream has no count. Ask a dataset with repeat=False.")
+        if self._is_endless:
+            raise SpecError(
+                "An endless stream has no count. Ask a dataset with repeat=False, or with max_tokens."
+            )
         start, (rank, world_size) = self._cursor.start, self._ranks.for_counting()
-        if (key := (start.epoch, start.is_legacy, world_size)) not in self._counts:
+        if (key := (self._epoch, start.is_legacy, world_size)) not in self._counts and self._spec.max_tokens:
+            first = replace(start.at_start_of(start.epoch), epoch=self._epoch)
+            self._counts[key] = self._seek_from(first, None).step
+        elif key not in self._counts:
             spec = with_order(self._spec, legacy_state=start.is_legacy)
             request = service_pb2.SurveyRequest(
                 spec=spec, world_size=world_size, epoch=start.epoch, totals_only=True
@@ -157,9 +206,10 @@ class BatchDataset(IterableDataset[Batch]):
 
         Over all ranks: "read", which is "delivered" plus the "dropped" and "skipped" of every reason,
         and "cut" and "noted". Of this rank alone: "batches" and "waited_seconds".
+        Since the run began, over all ranks: "sources", with the "tokens", "examples" and "passes" of each.
         """
         self._refuse_in_parent("stats()", "Pass num_workers=0, which is faster too.")
-        return self._tally.report()
+        return self._tally.report() | {"sources": self._cursor.state.ledger.report()}
 
     @property
     def vocab_size(self) -> int:
@@ -179,6 +229,39 @@ class BatchDataset(IterableDataset[Batch]):
     def _coordinates(self) -> Coordinates:
         return self._ranks.current()
 
+    @property
+    def _is_endless(self) -> bool:
+        return self._spec.repeat and not self._spec.max_tokens
+
+    @property
+    def _epoch(self) -> int:
+        return 0 if self._spec.repeat else self._cursor.start.epoch
+
+    def _by_source(self) -> dict[str, "BatchDataset"]:
+        """The examples of a finite mixture, as a dataset for each source. Empty for any other spec."""
+        if self._spec.repeat or self._spec.max_tokens or len(self._spec.mixture) < 2:
+            return {}
+        parts = {name: copy.copy(self) for name in sorted(self._spec.mixture)}
+        for name, part in parts.items():
+            for other in set(parts) - {name}:
+                del part._spec.mixture[other]
+            part._cursor, part._counts = Cursor(State(self._epoch)), {}
+        return parts
+
+    def _stream(self, coordinates: Coordinates) -> Stream:
+        rank, world_size = coordinates
+        request = service_pb2.StreamBatchesRequest(spec=self._spec, rank=rank, world_size=world_size)
+        return Stream(self._connection, request, self._arrival, partial(self._agreement.check, coordinates))
+
+    def _seek_from(self, start: State, step: int | None) -> State:
+        """The place before that step, or at the end of the stream."""
+        request = service_pb2.SeekRequest(
+            start=self._stream(self._coordinates).request_from(start), step=step
+        )
+        response = self._connection.seek(request)
+        place = response.place
+        return start.resolved(response.resolution).at(place.epoch, place.step, place.position, place.accounts)
+
     def _refuse_in_parent(self, method: str, remedy: str) -> None:
         if get_worker_info() is None and self._cursor.is_with_worker:
             raise BatchwellError(
@@ -191,6 +274,13 @@ class BatchDataset(IterableDataset[Batch]):
         response = self._connection.resolve(service_pb2.ResolveRequest(spec=spec, resume=resume), rank)
         self._vocab_size = response.resolution.vocab_size
         return response
+
+
+def _read_allow(allow: Any) -> list[str]:
+    names = [allow] if isinstance(allow, str) or not isinstance(allow, Iterable) else list(allow)
+    if not all(isinstance(name, str) for name in names):
+        raise SpecError(f'allow is {allow!r}. Pass a list of names, such as ["weight", "max_length"].')
+    return names
 
 
 def _whole_number(name: str, value: Any) -> int:

@@ -16,6 +16,7 @@ import torch
 from batchwell._batch import Batch, Info
 from batchwell._expand import Intervals, expand_run
 from batchwell._origins import Contents
+from batchwell._state import State
 from batchwell.v1.run_pb2 import Run, Tensor
 
 # A long run is prepared in portions, so that its first batch does not wait for its last.
@@ -40,7 +41,8 @@ class Arrival:
 class Portion:
     """Some batches of a run."""
 
-    fingerprint: Mapping[str, str]
+    # Where the stream began, resolved.
+    start: State
     batches: Iterable[Batch] = ()
     # One a batch: the records that its step delivers, and the step's counters with their firsts.
     steps: Sequence[tuple[int, tuple[Mapping[str, int], Mapping[str, str]] | None]] = ()
@@ -68,21 +70,21 @@ class Delivery:
         self._pins = pin_memory or self._stream is not None
         self._cuda_index = torch.cuda.current_device() if pin_memory and self._stream is None else -1
 
-    def prepare(self, run: Run, fingerprint: Mapping[str, str]) -> Iterator[Portion]:
-        batches = self._batches(run, fingerprint)
+    def prepare(self, run: Run, start: State) -> Iterator[Portion]:
+        batches = self._batches(run, start)
         steps = [
             (step.records, (dict(step.counters), dict(step.firsts)) if step.counters else None)
             for step in run.steps
         ]
         masks = [tensor.name for tensor in run.tensors if tensor.HasField("intervals")]
         if self._pins or (self._arrival.prefetch and not self._arrival.hurried):
-            for start in range(0, len(steps), _PORTION_BATCHES):
+            for first in range(0, len(steps), _PORTION_BATCHES):
                 made, copied = self._make(islice(batches, _PORTION_BATCHES))
-                yield Portion(fingerprint, made, steps[start : start + _PORTION_BATCHES], masks, copied)
+                yield Portion(start, made, steps[first : first + _PORTION_BATCHES], masks, copied)
         else:
-            yield Portion(fingerprint, batches, steps, masks)
+            yield Portion(start, batches, steps, masks)
         if run.last or run.counters:
-            yield Portion(fingerprint, counters=dict(run.counters))
+            yield Portion(start, counters=dict(run.counters))
 
     def hand_out(self, portion: Portion) -> Iterable[Batch]:
         if not portion.masks and portion.copied is None:
@@ -106,12 +108,12 @@ class Delivery:
             finished[name] = build_mask(batch[name], pinned=self._pins and self._device is None)
         return finished
 
-    def _batches(self, run: Run, fingerprint: Mapping[str, str]) -> Iterator[Batch]:
+    def _batches(self, run: Run, start: State) -> Iterator[Batch]:
         """The run is expanded when its first batch is asked for, and each batch's tensors in their turn."""
         columns, contents = expand_run(run, self._to_tensors), Contents(run)
         for index, values in enumerate(zip(*columns.values(), strict=True)):
             batch = Batch(zip(columns, values))  # noqa: B905
-            batch.info = Info(contents, index, fingerprint)
+            batch.info = Info(contents, index, start)
             yield batch
 
     def _to_tensors(self, tensor: Tensor, values: Iterator[Any]) -> Iterator[Any]:

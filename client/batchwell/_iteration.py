@@ -14,6 +14,7 @@ from batchwell._connection import Cancellation, Connection
 from batchwell._cursor import Cursor
 from batchwell._delivery import Arrival, Delivery, Portion
 from batchwell._indexing import IndexingBar
+from batchwell._passes import PassLog
 from batchwell._prefetch import prefetch
 from batchwell._releases import with_order
 from batchwell._state import State
@@ -47,20 +48,24 @@ class Stream:
             cancel=cancellation.cancel,
         )
 
+    def request_from(self, start: State) -> StreamBatchesRequest:
+        request = StreamBatchesRequest(
+            epoch=start.epoch, position=start.position, fingerprint=start.fingerprint
+        )
+        request.MergeFrom(self.request)
+        request.spec.CopyFrom(with_order(self.request.spec, legacy_state=start.is_legacy))
+        return request
+
     def _receive(
         self, start: State, delivery: Delivery, cancellation: Cancellation
     ) -> Generator[Portion, None, None]:
-        fingerprint = start.fingerprint
-        request = StreamBatchesRequest(epoch=start.epoch, position=start.position, fingerprint=fingerprint)
-        request.MergeFrom(self.request)
-        request.spec.CopyFrom(with_order(self.request.spec, legacy_state=start.is_legacy))
-        bar = IndexingBar()
+        request, bar = self.request_from(start), IndexingBar()
         with closing(self.connection.stream_batches(request, cancellation)) as responses:
             for response in responses:
                 if response.HasField("resolution"):
-                    fingerprint = dict(response.resolution.fingerprint)
+                    start = start.resolved(response.resolution)
                 elif response.HasField("run"):
-                    yield from delivery.prepare(response.run, fingerprint)
+                    yield from delivery.prepare(response.run, start)
                 elif request.rank == 0 and response.HasField("indexing"):
                     bar.show(response.indexing.progress)
                 elif request.rank == 0 and response.warning:
@@ -102,17 +107,18 @@ def _close_all() -> None:
 
 def _batches(stream: Stream, start: State, cursor: Cursor, tally: Tally) -> Generator[Batch, None, None]:
     asked = time.perf_counter()
-    delivery = Delivery(stream.arrival)
+    delivery, passes = Delivery(stream.arrival), PassLog(stream.request, start.ledger)
     with closing(stream.portions(start, delivery)) as portions:
         for portion in portions:
             arrived = time.perf_counter()
             tally.waited_seconds += arrived - asked
             if not tally.batches:
-                stream.check_start(start, portion.fingerprint)
-                cursor.leave(start, portion.fingerprint)
+                stream.check_start(start, portion.start.fingerprint)
+                cursor.leave(start, portion.start.fingerprint)
             for (records, counters), batch in zip(portion.steps, delivery.hand_out(portion), strict=True):
                 if counters:
                     tally.add_counters(*counters)
+                    passes.note(batch.info._place().ledger)
                 tally.batches += 1
                 tally.delivered += records
                 cursor.place = batch.info
@@ -122,3 +128,4 @@ def _batches(stream: Stream, start: State, cursor: Cursor, tally: Tally) -> Gene
             asked = time.perf_counter()
             if portion.steps:
                 stream.arrival.hurried = (asked - arrived) / len(portion.steps) < _HURRIED_STEP_SECONDS
+    cursor.finish()

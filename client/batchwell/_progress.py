@@ -45,6 +45,11 @@ class Progress:
         if epoch > self.place.epoch and not self.dataset._spec.repeat:
             self.place = self.place.at_start_of(epoch)
 
+    @property
+    def is_spent(self) -> bool:
+        """Whether `max_tokens` has ended a stream that has no next epoch."""
+        return bool(self.dataset._spec.repeat and self.dataset._spec.max_tokens) and not self._fetch(1)
+
     def upcoming(self, count: int) -> list[Batch]:
         """The batches after the last commit. There are fewer at the end of an epoch."""
         self._fetch(count)
@@ -69,5 +74,5 @@ class Progress:
 
 
 def refuse_endless(dataset: BatchDataset) -> None:
-    if dataset._spec.repeat:
+    if dataset._is_endless:
         raise SpecError("An evaluation on an endless stream would never end. Give it repeat=False.")

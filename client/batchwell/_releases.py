@@ -7,6 +7,7 @@ import grpc
 
 from batchwell._status import CHECKS_FIELDS
 from batchwell.errors import UnavailableError
+from batchwell.v1.service_pb2 import SeekRequest
 from batchwell.v1.spec_pb2 import Source, Spec
 
 DEFAULT_ORDER = "streaming"
@@ -31,12 +32,13 @@ def with_order(spec: Spec, *, legacy_state: bool = False) -> Spec:
 
 def checked_result(method: Any, request: Any, metadata: Any) -> Any:
     """The response of a unary call, unless its server has ignored a part of the spec."""
+    spec = request.start.spec if isinstance(request, SeekRequest) else request.spec
     try:
         response, call = method.with_call(request, metadata=metadata)
     except grpc.RpcError as error:
-        _check_refusal(error, request.spec)
+        _check_refusal(error, spec)
         raise
-    _check_server(call, request.spec)
+    _check_server(call, spec)
     return response
 
 

@@ -60,13 +60,22 @@ def _set(message: Message, field: Any, value: Any, where: str) -> None:
         _set_transform(target, value, where)
     elif isinstance(target, Struct):
         target.update(_json(_mapping(value, where), where))
-    elif field.message_type:
-        for name, keywords in _mapping(value, where).items():
-            _fill(target[name], keywords, f'{where}["{name}"]')
     elif field.name == "loss_weight" and not isinstance(value, str):
         if isinstance(value, bool) or not isinstance(value, numbers.Real):
             raise _wrong(where, value, "a number or an expression")
         setattr(message, field.name, repr(float(value)))
+    elif field.message_type and field.message_type.GetOptions().map_entry:
+        entry = field.message_type.fields_by_name["value"]
+        for name, item in _mapping(value, where).items():
+            if entry.message_type:
+                _fill(target[name], item, f'{where}["{name}"]')
+            else:
+                target[name] = _scalar(entry, item, f'{where}["{name}"]')
+    elif field.name == "stages":
+        if not isinstance(value, Sequence) or isinstance(value, str | bytes):
+            raise _wrong(where, value, 'a list: [{"after_tokens": 1000, "weights": {"web": 1}}]')
+        for index, keywords in enumerate(value):
+            _fill(target.add(), keywords, f"{where}[{index}]")
     elif isinstance(target, str | int | float):
         setattr(message, field.name, _scalar(field, value, where))
     elif isinstance(value, str | os.PathLike):
@@ -141,6 +150,8 @@ def _scalar(field: Any, value: Any, where: str) -> str | bool | int | float:
         if is_bool or not isinstance(value, numbers.Real):
             raise _wrong(where, value, "a number")
         return float(value)
+    if field.name.endswith("_tokens") and isinstance(value, float) and value.is_integer():
+        value = int(value)  # Such as 2e12.
     if is_bool or not isinstance(value, numbers.Integral):
         raise _wrong(where, value, "an integer")
     allowed = _INTEGER_RANGES[field.cpp_type]

@@ -3,10 +3,13 @@
 import base64
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
+from batchwell._accounts import Ledger
 from batchwell.errors import SpecError
+from batchwell.v1.run_pb2 import Accounts
+from batchwell.v1.service_pb2 import Resolution
 
 # Version 1 is of the legacy order, which was the only one at first. Version 2 is of the other orders.
 VERSION = 2
@@ -23,24 +26,38 @@ class State:
     fingerprint: Mapping[str, str] = field(default_factory=dict)  # Empty before the first batch ever.
     # Whether it is of the legacy order, while it has no fingerprint to say so.
     starts_legacy: bool = False
+    # It is saved inside "position", since torch.distributed.checkpoint refuses a state with a key more.
+    ledger: Ledger = field(default_factory=Ledger)
 
     @property
     def is_legacy(self) -> bool:
         return "order" not in self.fingerprint if self.fingerprint else self.starts_legacy
 
     def at_start_of(self, epoch: int) -> "State":
-        return State(epoch, fingerprint=self.fingerprint, starts_legacy=self.starts_legacy)
+        ledger = Ledger(self.ledger.earlier) if epoch == self.epoch else Ledger()
+        if epoch > self.epoch:
+            ledger = self.ledger.closed()
+        return State(epoch, fingerprint=self.fingerprint, starts_legacy=self.starts_legacy, ledger=ledger)
+
+    def resolved(self, resolution: Resolution) -> "State":
+        """With what the server says of the job, which `at` needs."""
+        ledger = self.ledger.opened(resolution.sources)
+        return replace(self, fingerprint=dict(resolution.fingerprint), starts_legacy=False, ledger=ledger)
+
+    def at(self, epoch: int, step: int, position: bytes, accounts: Accounts) -> "State":
+        return State(epoch, step, position, self.fingerprint, ledger=self.ledger.at(accounts))
 
     def to_dict(self) -> dict[str, Any]:
         """
         >>> State(1, 7, b"abc", {"seed": "0"}).to_dict()
         {'version': 1, 'epoch': 1, 'step': 7, 'position': 'YWJj', 'fingerprint': '{"seed":"0"}'}
         """
+        ledger = b"" if self.is_legacy else self.ledger.dump()
         return {
             "version": 1 if self.is_legacy else VERSION,
             "epoch": self.epoch,
             "step": self.step,
-            "position": base64.b64encode(self.position).decode(),
+            "position": b".".join(map(base64.b64encode, [self.position, ledger])).decode().removesuffix("."),
             "fingerprint": json.dumps(dict(self.fingerprint), sort_keys=True, separators=(",", ":")),
         }
 
@@ -59,7 +76,10 @@ class State:
             if type(saved[key]) is not kind or (kind is int and not 0 <= saved[key] < 1 << 64):
                 raise _damaged(key)
         try:
-            position = base64.b64decode(saved["position"], validate=True)
+            position, accounts = (
+                base64.b64decode(part, validate=True) for part in saved["position"].partition(".")[::2]
+            )
+            ledger = Ledger.load(accounts)
         except ValueError:
             raise _damaged("position") from None
         if saved["step"] and not position:
@@ -71,7 +91,9 @@ class State:
         is_flat = isinstance(fingerprint, dict) and all(isinstance(one, str) for one in fingerprint.values())
         if not is_flat or (position and not fingerprint):
             raise _damaged("fingerprint")
-        return cls(saved["epoch"], saved["step"], position, fingerprint, not fingerprint and version == 1)
+        return cls(
+            saved["epoch"], saved["step"], position, fingerprint, not fingerprint and version == 1, ledger
+        )
 
 
 def _damaged(key: str) -> SpecError:

@@ -12,7 +12,7 @@ _GROUPS = ("dropped", "skipped", "cut", "noted", "unused")
 # They decide a warning, and are in no report.
 _HIDDEN_GROUPS = ("suspect", "corrected", "restarted")
 # The records that a spec or the data itself asks to leave out.
-NO_LOSS = ("filtered", "other_split", "zero_weight", "undesirable", "repeated_header")
+NO_LOSS = ("filtered", "other_split", "not_sampled", "zero_weight", "undesirable", "repeated_header")
 # Data whose keys never repeat must not fill the trainer's memory.
 _MAX_COUNTERS = 2000
 _ADVICE = "Run `batchwell stats` on this spec for advice."
@@ -72,9 +72,11 @@ class Tally:
         report, tokens = self.report(), self.counters["tokens"]
         wanted = self.counters["read"] - sum(report["skipped"].pop(reason, 0) for reason in NO_LOSS)
         for group in ("dropped", "skipped"):
-            if (lost := sum(report[group].values())) > MUCH * wanted > 0:
+            # A sample is drawn from the records that could be read.
+            among = wanted + self.counters["skipped.not_sampled"] * (group == "skipped")
+            if (lost := sum(report[group].values())) > MUCH * among > 0:
                 reasons = ", ".join(f"{reason}: {number:,}" for reason, number in report[group].items())
-                yield Finding(group, f"{_share(lost, wanted, 'record')} {group} ({reasons})", _ADVICE)
+                yield Finding(group, f"{_share(lost, among, 'record')} {group} ({reasons})", _ADVICE)
         if (cut := report["cut"].get("tokens", 0)) > MUCH * (tokens + cut):
             yield Finding(
                 "cut", f"{_share(cut, tokens + cut, 'token')} cut from examples that are too long", _ADVICE

@@ -160,6 +160,7 @@ class _Updates(Callback):
         if trainer.fit_loop.epoch_loop._num_ready_batches_reached():  # Maybe at `limit_train_batches`.
             self._commit()
             self._progress.start_epoch(trainer.current_epoch + 1)
+            trainer.should_stop |= self._progress.is_spent
 
     def _check(self, module: LightningModule) -> None:
         dataset = self._progress.dataset

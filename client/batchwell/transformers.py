@@ -144,7 +144,7 @@ class TrainerMixin:
         dataset = own[eval_dataset] if isinstance(eval_dataset, str) else eval_dataset
         dataset = own if dataset is None else dataset
         if isinstance(dataset, BatchDataset):
-            return Evaluation(dataset, self)
+            return Evaluation(dataset, self, by_source=True)
         return self._base.get_eval_dataloader(eval_dataset)
 
     def get_test_dataloader(self, test_dataset: Any) -> Any:

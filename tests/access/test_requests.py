@@ -10,6 +10,7 @@ import pytest
 
 from batchwell import AccessError, BatchDataset, DataError, SpecError
 from batchwell._spec import to_spec
+from batchwell._state import State
 from batchwell_server.core.spec import read_spec
 from batchwell_server.steps.position import dump_position, load_position
 from tests.support.data import write_jsonl
@@ -94,7 +95,7 @@ def resumed(server, spec, state, position):
 
 def test_a_position_with_any_byte_damaged_is_refused(server, spec):
     state = next(iter(BatchDataset(server.address, **spec))).info.state
-    position = base64.b64decode(state["position"])
+    position = State.from_dict(state).position
     for index, byte in enumerate(position):
         with pytest.raises(SpecError, match="damaged"):
             resumed(server, spec, state, position[:index] + bytes([byte ^ 1]) + position[index + 1 :])
@@ -105,7 +106,7 @@ def test_a_made_up_position_with_a_sound_checksum_harms_no_other_stream(server, 
     spec |= {"layout": layout}
     calm = list(BatchDataset(server.address, **spec))
     state = calm[2].info.state
-    position = base64.b64decode(state["position"])
+    position = State.from_dict(state).position
     sound = load_position(position, sources=1)
     [cursor] = sound.cursors
     server.redis.client.flushall()
@@ -116,8 +117,15 @@ def test_a_made_up_position_with_a_sound_checksum_harms_no_other_stream(server, 
             msgspec.msgpack.encode, [(0, [], [], 1), (1 << 48, [], [], 1), (0, [1], [1], 1), (0, [], [], 0)]
         ),
     ]
+    given = [
+        b"?",
+        *(
+            msgspec.msgpack.encode([({"max_length": length, "layout": layout}, 1, number, 0, number, 3)])
+            for length, layout, number in ((0, "pad", 1), (9, "?", 1), (9, "bucket", 1 << 48), (9, "pack", 0))
+        ),
+    ]
     for field in cursor.__struct_fields__:
-        for value in offsets if field == "offsets" else (0, 1, 7, 1 << 48):
+        for value in {"offsets": offsets, "given": given}.get(field, (0, 1, 7, 1 << 48)):
             made_up = msgspec.structs.replace(
                 sound, cursors=(msgspec.structs.replace(cursor, **{field: value}),)
             )

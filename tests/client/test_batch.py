@@ -7,6 +7,7 @@ import torch
 from batchwell import Batch
 from batchwell._delivery import Arrival, Delivery
 from batchwell._origins import Contents
+from batchwell._state import State
 from batchwell.v1.run_pb2 import File, Origins, Run, Step
 from tests.support.scripted import integers, numbered_run
 
@@ -28,7 +29,9 @@ RUN = Run(
 
 
 def batches_of(run):
-    return list(next(Delivery(Arrival(0, None, False)).prepare(run, {"seed": "0"})).batches)
+    return list(
+        next(Delivery(Arrival(0, None, False)).prepare(run, State(fingerprint={"seed": "0"}))).batches
+    )
 
 
 @pytest.mark.parametrize(

@@ -99,6 +99,7 @@ def test_stats_follow_the_batches_handed_out_in_the_latest_iteration():
         "unused": {},
         "batches": 20,
         "waited_seconds": 0,
+        "sources": {},
     }
 
 

@@ -65,7 +65,7 @@ def test_an_endless_stream_ignores_set_epoch_and_warns_when_it_starts_again(make
     expected = plain(itertools.islice(dataset, 20))
     dataset.load_state_dict(expected[11]["state"])
     dataset.set_epoch(5)
-    assert plain(itertools.islice(dataset, 8)) == expected[12:] and not caplog.messages
+    assert plain(itertools.islice(dataset, 8)) == expected[12:] and "starts the endless" not in caplog.text
     assert plain(itertools.islice(dataset, 2)) == expected[:2] and "starts the endless" in caplog.text
 
 

@@ -91,12 +91,13 @@ def test_with_strict_off_only_a_changed_source_starts_again(server, mixture, fol
     batches = list(islice(BatchDataset(server.address, **spec), 40))
     write_jsonl(folder / "code.jsonl", numbered_records(41, first_id=FIRST_IDS["code"]))
     from_the_start = list(islice(BatchDataset(server.address, **spec), 20))
+    caplog.clear()
 
     resumed = BatchDataset(server.address, **spec)
     with caplog.at_level(logging.WARNING, "batchwell"):
         resumed.load_state_dict(batches[19].info.state, strict=False)
-    after = list(islice(resumed, 10))
     assert caplog.messages == ['The source "code" starts its epoch again: data changed.']
+    after = list(islice(resumed, 10))
     assert ids_of("web", after) == ids_of("web", batches[20:30])
     assert ids_of("code", after) == ids_of("code", from_the_start)[: len(ids_of("code", after))]
 
@@ -110,7 +111,7 @@ def test_a_single_source_keeps_its_position_when_it_joins_a_mixture(server, mixt
 
     other = BatchDataset(server.address, mixture=mixture({"news": 1}), batch_size=8, **SPEC)
     other.load_state_dict(alone[29].info.state, strict=False)
-    assert caplog.messages == ['The source "data" is gone, and its position with it.']
+    assert caplog.messages == ['The source "data" is gone, but the state keeps its position.']
 
 
 def test_a_source_with_no_example_is_named(server, mixture, folder):

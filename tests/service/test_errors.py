@@ -41,8 +41,11 @@ def spec(server, folder):
         ({"split": "train"}, r"split and validation_share go together"),
         ({"data": None}, r"no data. Pass a path"),
         ({"mixture": {"a": {"data": "a", "weight": 1}}, "repeat": True}, r"Move it into the mixture"),
-        ({"mixture": {"a": {"data": "a", "weight": 1}}, "data": None}, r"Pass repeat=True"),
-        ({"mixture": {"a": {"data": "a"}}, "data": None, "repeat": True}, r'"a" needs a weight above 0'),
+        ({"mixture": {"a": {"data": "a", "weight": 1}}, "data": None}, r"pass repeat=True"),
+        (
+            {"mixture": {"a": {"data": "a"}}, "data": None, "repeat": True},
+            r'"a" has neither a weight nor epochs',
+        ),
         ({"added_tokens": ["x" * 2_000_000]}, r"the limit is 1,048,576"),
     ],
 )

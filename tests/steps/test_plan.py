@@ -7,9 +7,11 @@ from functools import cache
 import numpy as np
 import pytest
 
+from batchwell_server.core.shares import Stage
 from batchwell_server.core.spec import Source, Spec
 from batchwell_server.layouts import LAYOUTS
-from batchwell_server.orders.order import WindowId
+from batchwell_server.orders.order import Order, WindowId
+from batchwell_server.orders.passes import Passes
 from batchwell_server.steps.plan import first_step_needs, plan_run
 from batchwell_server.steps.position import load_position, start_of
 from batchwell_server.steps.walk import Walk
@@ -20,15 +22,30 @@ SIZES = [200, 0, 1, 12, 5, 6, 0, 31, 47, 0]
 BATCH_SIZE, WORLD_SIZE = 3, 2
 
 
+class Groups(Order):
+    """One window for each of `SIZES`."""
+
+    has = picks = predict = progress = None
+
+    def after(self, at, reached):
+        return WindowId(*divmod(at.epoch * len(SIZES) + at.group + 1, len(SIZES)))
+
+
 @cache
-def window(layout, at):
+def order_of(epochs):
+    return Groups(None, 0, 0) if epochs is None else Passes(Groups(None, 0, 0), epochs)
+
+
+@cache
+def window(layout, order, at):
     """A window's digest is its place among all epochs, from 1."""
     totals = np.ones(SIZES[at.group], ROW_TOTALS)
     totals["cost"] = totals["tokens"] = totals["attention"] = 20 + np.arange(len(totals)) * 7 % 13
     number = at.epoch * len(SIZES) + at.group + 1
     facts = WindowFacts(
         at=at,
-        following=WindowId(*divmod(number, len(SIZES))),
+        following=order.after(at, ()),
+        share_of_rest=1 / (len(SIZES) - at.group),
         key=number,
         digest=number,
         counts={f"noted.window_{number}": 1},
@@ -40,24 +57,29 @@ def window(layout, at):
 
 def plans(share_built, weights=(1,), position=None, steps=150, **keywords):
     """Each plan until the epoch ends or there are enough `steps`, and the windows that it waited for."""
-    sources = tuple(Source(name=str(n), data=(), weight=weight) for n, weight in enumerate(weights))
+    share = "weight" if keywords.get("repeat") or len(weights) == 1 else "epochs"
+    sources = tuple(Source(name=str(n), data=(), **{share: weight}) for n, weight in enumerate(weights))
     keywords |= {"max_length": 32, "batch_size": BATCH_SIZE, "order": "streaming"}
-    spec, step_rows = Spec(sources=sources, tokenizer="", task="", **keywords), BATCH_SIZE * WORLD_SIZE
+    spec, step_rows = Spec(sources=sources, tokenizer="", task="causal", **keywords), BATCH_SIZE * WORLD_SIZE
     position, found, made = position or start_of(0, spec), [], set()
     stop = position.step + steps
+
+    def is_built(source, at):
+        return (source, at) in made or random.Random(str(at)).random() < share_built
+
     while position and position.step < stop:
-        walks, waited = [], []
-        for source, need in enumerate(first_step_needs(position, spec, WORLD_SIZE)):
-            walks.append(
-                walk := Walk(source, None, position.cursors[source], step_rows=step_rows, repeat=spec.repeat)
-            )
-            while at := walk.missing(32 * step_rows):
-                if (source, at) not in made and random.Random(str(at)).random() >= share_built:
-                    if not walk.missing(need):
-                        break
-                    waited += [at] * (source == 0)
-                    made.add((source, at))
-                walk.add(window(spec.layout, at))
+        orders, waited = [order_of(source.epochs) for source in sources], []
+        walks = [Walk(n, order, position.cursors[n], spec, step_rows) for n, order in enumerate(orders)]
+        while any(map(Walk.missing, walks, needs := first_step_needs(position, walks, spec, WORLD_SIZE))):
+            for walk, need in zip(walks, needs, strict=True):
+                while at := walk.missing(need):
+                    if not is_built(walk.source, at):
+                        waited += [at] * (walk.source == 0)
+                        made.add((walk.source, at))
+                    walk.add(window(spec.layout, orders[walk.source], at))
+        for walk in walks:
+            while (at := walk.missing(32 * step_rows)) and is_built(walk.source, at):
+                walk.add(window(spec.layout, orders[walk.source], at))
         found.append((plan := plan_run(position, walks, spec, WORLD_SIZE, run_steps=32), waited))
         position = plan.end and load_position(plan.end, len(sources))
     return found
@@ -84,6 +106,11 @@ CASES = [
     {"repeat": True},
     {"repeat": True, "weights": (3, 1)},
     {"repeat": True, "weights": (3, 1), "layout": "bucket"},
+    {"repeat": True, "weights": (3, 1), "weight_by": "tokens"},
+    {"repeat": True, "weights": (3, 1), "weight_by": "tokens", "layout": "bucket"},
+    {"repeat": True, "weights": (3, 0), "stages": (Stage(4000, (1, 2), 3000),), "max_tokens": 20_000},
+    {"weights": (1, 1)},
+    {"weights": (1, 1), "layout": "bucket", "last_step": "drop"},
 ]
 
 

@@ -1,6 +1,6 @@
 import random
 
-from batchwell_server.steps.mixture import Quota
+from batchwell_server.steps.quota import Quota
 
 
 def test_no_source_is_ever_a_whole_draw_from_its_share():

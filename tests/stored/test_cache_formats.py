@@ -35,7 +35,7 @@ from tests.support.store import entry_files
 from tests.support.stored import STORED
 
 TOKENS = {6: "917940e126554652"}
-BATCHES = {6: "79afb47b68e1614c"}
+BATCHES = {7: "aeb9a7f83f0ed37d"}
 
 CHATS = [
     {

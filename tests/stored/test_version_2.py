@@ -14,11 +14,20 @@ from tests.support.stored import STORED, serving_a_copy
 
 STATES = STORED / "states_2.json"
 # A mixture whose sources get windows of different sizes.
-UNEQUAL = {"most": {"data": "text", "weight": 9}, "few": {"data": "text/[b-e]*", "weight": 1}}
+UNEQUAL = {"most": {"data": "text", "weight": 9}} | {
+    name: {"data": "text/[b-e]*", "weight": 1} for name in "abc"
+}
+RAMP = {"after_tokens": 300, "weights": {"most": 1, "a": 0, "b": 2, "c": 3}, "ramp_tokens": 900}
+STAGED = TEXT | {"data": None, "mixture": UNEQUAL, "repeat": True, "stages": [RAMP]}
+FINITE = {"most": {"data": "text", "epochs": 1.5}, "few": {"data": "text/[b-e]*", "epochs": 0.3}}
 SPECS_2 = {
     **{f"streaming, {name}": spec for name, spec in SPECS.items()},
     **{f"global, {name}": SPECS[name] | {"order": "global"} for name in ("pad", "concat", "spec file")},
     "streaming, unequal": TEXT | {"data": None, "mixture": UNEQUAL, "repeat": True},
+    "stages by rows": STAGED,
+    "stages by tokens": STAGED | {"weight_by": "tokens"},
+    "epochs": TEXT | {"data": None, "mixture": FINITE},
+    "epochs in buckets": TEXT | {"data": None, "mixture": FINITE, "layout": "bucket"},
 }
 
 

@@ -1,9 +1,11 @@
 """A job of a few steps, for tests of the client."""
 
 import json
+from dataclasses import replace
 
 import torch
 
+from batchwell._state import State
 from tests.support.data import GPT2
 
 
@@ -20,13 +22,19 @@ def write_job(folder, records=40, extra_lines=()):
     }
 
 
+def without_earlier_epochs(state):
+    """Their accounts are the only part of a state that depends on how it was reached."""
+    read = State.from_dict(state)
+    return replace(read, ledger=replace(read.ledger, earlier={})).to_dict()
+
+
 def plain(batches):
     """Batches as values that compare."""
     return [
         {
             "tensors": {key: torch.as_tensor(value).tolist() for key, value in batch.items()},
             "origins": batch.info.origins,
-            "state": batch.info.state,
+            "state": without_earlier_epochs(batch.info.state),
         }
         for batch in batches
     ]

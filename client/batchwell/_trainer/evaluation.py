@@ -18,7 +18,8 @@ from batchwell._trainer.input import TrainerInput
 class Evaluation(DataLoaderStateMixin):
     """The loader. It also sums the loss, since Trainer would take the mean of the batches' means."""
 
-    def __init__(self, dataset: BatchDataset, trainer: Any) -> None:
+    def __init__(self, dataset: BatchDataset, trainer: Any, *, by_source: bool = False) -> None:
+        """With `by_source`, a mixture's sources come one after the other, and each gets a loss of its own."""
         refuse_endless(dataset)
         self.dataset = dataset
         self.input = TrainerInput(trainer, dataset, trains=False)
@@ -29,12 +30,16 @@ class Evaluation(DataLoaderStateMixin):
         self._accelerator = accelerator
         self._batch = Batch()
         self._rows = 0
-        self._sums = torch.zeros(2, device=accelerator.device)  # Of the loss, and of what it is a mean over.
+        self._parts = (by_source and dataset._by_source()) or {"": dataset}
+        self._part = 0
+        # For each part: the sum of the loss, and of what it is a mean over.
+        self._sums = torch.zeros(len(self._parts), 2, device=accelerator.device)
 
     def __iter__(self) -> Iterator[Batch]:
         self.begin()
+        batches = ((part, batch) for part, dataset in enumerate(self._parts.values()) for batch in dataset)
         try:
-            for batch, following in pairwise(chain(self.dataset, [Batch()])):
+            for (self._part, batch), (_, following) in pairwise(chain(batches, [(0, Batch())])):
                 self._batch, self.end_of_dataloader = batch, not following  # For `batch_eval_metrics`.
                 self._rows += real_rows(batch) if self._is_first_peer else 0
                 yield batch
@@ -48,12 +53,17 @@ class Evaluation(DataLoaderStateMixin):
 
     def add_loss(self, mean: torch.Tensor | None, count: torch.Tensor) -> None:
         if mean is not None:
-            self._sums += torch.stack([weigh(mean, count), count.to(mean.device)])
+            self._sums[self._part] += torch.stack([weigh(mean, count), count.to(mean.device)])
 
     def correct(self, output: Any, prefix: str) -> Any:
         """Trainer's output, with the loss and the number of rows of all ranks."""
-        own = torch.cat([self._sums, self._sums.new_tensor([self._rows])])
-        loss, count, rows = self._accelerator.reduce(own, "sum").tolist()
-        if count:
-            output.metrics[f"{prefix}_loss"] = loss / count
+        own = torch.cat([self._sums.flatten(), self._sums.new_tensor([self._rows])])
+        *sums, rows = self._accelerator.reduce(own, "sum").tolist()
+        losses, counts = sums[::2], sums[1::2]
+        for name, loss, count in (
+            *zip(self._parts, losses, counts, strict=True),
+            ("", sum(losses), sum(counts)),
+        ):
+            if count:
+                output.metrics["_".join(filter(None, (prefix, name, "loss")))] = loss / count
         return output._replace(num_samples=round(rows))

@@ -25,11 +25,14 @@ class Training(TrainerCallback):
 
     def __init__(self, dataset: BatchDataset, trainer: Any, checkpoint: str | None) -> None:
         args = trainer.args
-        if dataset._spec.repeat and args.max_steps <= 0:
-            raise SpecError("An endless stream has no epochs to count. Pass max_steps, or repeat=False.")
+        if dataset._is_endless and args.max_steps <= 0:
+            raise SpecError(
+                "An endless stream has no epochs to count. Pass max_steps, or repeat=False, or max_tokens."
+            )
         self.input = TrainerInput(trainer, dataset, trains=True)
         self.progress = Progress(dataset)
-        self.epochs = sys.maxsize if args.max_steps > 0 else math.ceil(args.num_train_epochs)
+        by_epochs = args.max_steps <= 0 and not dataset._spec.repeat
+        self.epochs = math.ceil(args.num_train_epochs) if by_epochs else sys.maxsize
         self._args = args
         self._step_rows = dataset._spec.batch_size * dataset._coordinates.world_size
         self._rows = self.progress.place.step * self._step_rows
@@ -46,7 +49,11 @@ class Training(TrainerCallback):
         """Of the whole run. Without `max_steps`, the server counts the steps of each epoch."""
         if self._args.max_steps > 0:
             return int(self._args.max_steps)
-        dataset, accumulation = self.progress.dataset, self._args.gradient_accumulation_steps
+        dataset, accumulation = self.progress.dataset, int(self._args.gradient_accumulation_steps)
+        if dataset._spec.repeat:  # Its max_tokens ends it.
+            place = self.progress.place
+            left = dataset._seek_from(place, None).step - place.step
+            return self._earlier_updates + math.ceil(left / accumulation)
         updates, done = self._earlier_updates, self._rows // self._step_rows
         for epoch in range(self.progress.place.epoch, self.epochs):
             dataset.set_epoch(epoch)
@@ -75,6 +82,7 @@ class Training(TrainerCallback):
         ended = self.progress.commit(self._taken)
         self._rows = 0 if ended else self._rows + self._taken * self._step_rows
         control.should_epoch_stop |= ended
+        control.should_training_stop |= self.progress.is_spent
         self._record(state)
 
     def on_epoch_end(self, args: Any, state: TrainerState, control: Any, **_: Any) -> None:

@@ -31,7 +31,7 @@ class Run(_message.Message):
     def __init__(self, steps: _Optional[_Iterable[_Union[Step, _Mapping]]] = ..., tensors: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., origins: _Optional[_Union[Origins, _Mapping]] = ..., references: _Optional[_Iterable[str]] = ..., counters: _Optional[_Mapping[str, int]] = ..., last: bool = ..., model_shifts: bool = ...) -> None: ...
 
 class Step(_message.Message):
-    __slots__ = ("epoch", "number", "tokens", "loss_tokens", "records", "position", "rows", "filler_rows", "counters", "firsts", "loss_weight_sum", "loss_weights")
+    __slots__ = ("epoch", "number", "tokens", "loss_tokens", "records", "position", "rows", "filler_rows", "counters", "firsts", "loss_weight_sum", "loss_weights", "accounts")
     class CountersEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -58,6 +58,7 @@ class Step(_message.Message):
     FIRSTS_FIELD_NUMBER: _ClassVar[int]
     LOSS_WEIGHT_SUM_FIELD_NUMBER: _ClassVar[int]
     LOSS_WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    ACCOUNTS_FIELD_NUMBER: _ClassVar[int]
     epoch: int
     number: int
     tokens: int
@@ -70,7 +71,18 @@ class Step(_message.Message):
     firsts: _containers.ScalarMap[str, str]
     loss_weight_sum: float
     loss_weights: Floats
-    def __init__(self, epoch: _Optional[int] = ..., number: _Optional[int] = ..., tokens: _Optional[int] = ..., loss_tokens: _Optional[int] = ..., records: _Optional[int] = ..., position: _Optional[bytes] = ..., rows: _Optional[int] = ..., filler_rows: _Optional[int] = ..., counters: _Optional[_Mapping[str, int]] = ..., firsts: _Optional[_Mapping[str, str]] = ..., loss_weight_sum: _Optional[float] = ..., loss_weights: _Optional[_Union[Floats, _Mapping]] = ...) -> None: ...
+    accounts: Accounts
+    def __init__(self, epoch: _Optional[int] = ..., number: _Optional[int] = ..., tokens: _Optional[int] = ..., loss_tokens: _Optional[int] = ..., records: _Optional[int] = ..., position: _Optional[bytes] = ..., rows: _Optional[int] = ..., filler_rows: _Optional[int] = ..., counters: _Optional[_Mapping[str, int]] = ..., firsts: _Optional[_Mapping[str, str]] = ..., loss_weight_sum: _Optional[float] = ..., loss_weights: _Optional[_Union[Floats, _Mapping]] = ..., accounts: _Optional[_Union[Accounts, _Mapping]] = ...) -> None: ...
+
+class Accounts(_message.Message):
+    __slots__ = ("tokens", "examples", "passes")
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    EXAMPLES_FIELD_NUMBER: _ClassVar[int]
+    PASSES_FIELD_NUMBER: _ClassVar[int]
+    tokens: _containers.RepeatedScalarFieldContainer[int]
+    examples: _containers.RepeatedScalarFieldContainer[int]
+    passes: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, tokens: _Optional[_Iterable[int]] = ..., examples: _Optional[_Iterable[int]] = ..., passes: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class Origins(_message.Message):
     __slots__ = ("files", "row_examples", "file_indices", "records", "lengths", "starts", "column_names", "columns")

@@ -16,7 +16,7 @@ class ResolveRequest(_message.Message):
     def __init__(self, spec: _Optional[_Union[_spec_pb2.Spec, _Mapping]] = ..., resume: _Optional[_Union[Resume, _Mapping]] = ...) -> None: ...
 
 class Resume(_message.Message):
-    __slots__ = ("fingerprint", "position", "allow_changes")
+    __slots__ = ("fingerprint", "position", "allow_changes", "allow", "step", "epoch")
     class FingerprintEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -27,23 +27,59 @@ class Resume(_message.Message):
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     POSITION_FIELD_NUMBER: _ClassVar[int]
     ALLOW_CHANGES_FIELD_NUMBER: _ClassVar[int]
+    ALLOW_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
     fingerprint: _containers.ScalarMap[str, str]
     position: bytes
     allow_changes: bool
-    def __init__(self, fingerprint: _Optional[_Mapping[str, str]] = ..., position: _Optional[bytes] = ..., allow_changes: bool = ...) -> None: ...
+    allow: _containers.RepeatedScalarFieldContainer[str]
+    step: int
+    epoch: int
+    def __init__(self, fingerprint: _Optional[_Mapping[str, str]] = ..., position: _Optional[bytes] = ..., allow_changes: bool = ..., allow: _Optional[_Iterable[str]] = ..., step: _Optional[int] = ..., epoch: _Optional[int] = ...) -> None: ...
 
 class ResolveResponse(_message.Message):
-    __slots__ = ("resolution", "position", "warnings")
+    __slots__ = ("resolution", "position", "warnings", "place")
     RESOLUTION_FIELD_NUMBER: _ClassVar[int]
     POSITION_FIELD_NUMBER: _ClassVar[int]
     WARNINGS_FIELD_NUMBER: _ClassVar[int]
+    PLACE_FIELD_NUMBER: _ClassVar[int]
     resolution: Resolution
     position: bytes
     warnings: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, resolution: _Optional[_Union[Resolution, _Mapping]] = ..., position: _Optional[bytes] = ..., warnings: _Optional[_Iterable[str]] = ...) -> None: ...
+    place: Place
+    def __init__(self, resolution: _Optional[_Union[Resolution, _Mapping]] = ..., position: _Optional[bytes] = ..., warnings: _Optional[_Iterable[str]] = ..., place: _Optional[_Union[Place, _Mapping]] = ...) -> None: ...
+
+class Place(_message.Message):
+    __slots__ = ("epoch", "step", "position", "accounts")
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    POSITION_FIELD_NUMBER: _ClassVar[int]
+    ACCOUNTS_FIELD_NUMBER: _ClassVar[int]
+    epoch: int
+    step: int
+    position: bytes
+    accounts: _run_pb2.Accounts
+    def __init__(self, epoch: _Optional[int] = ..., step: _Optional[int] = ..., position: _Optional[bytes] = ..., accounts: _Optional[_Union[_run_pb2.Accounts, _Mapping]] = ...) -> None: ...
+
+class SeekRequest(_message.Message):
+    __slots__ = ("start", "step")
+    START_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    start: StreamBatchesRequest
+    step: int
+    def __init__(self, start: _Optional[_Union[StreamBatchesRequest, _Mapping]] = ..., step: _Optional[int] = ...) -> None: ...
+
+class SeekResponse(_message.Message):
+    __slots__ = ("resolution", "place")
+    RESOLUTION_FIELD_NUMBER: _ClassVar[int]
+    PLACE_FIELD_NUMBER: _ClassVar[int]
+    resolution: Resolution
+    place: Place
+    def __init__(self, resolution: _Optional[_Union[Resolution, _Mapping]] = ..., place: _Optional[_Union[Place, _Mapping]] = ...) -> None: ...
 
 class Resolution(_message.Message):
-    __slots__ = ("fingerprint", "vocab_size", "files", "bytes")
+    __slots__ = ("fingerprint", "vocab_size", "files", "bytes", "sources")
     class FingerprintEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -55,11 +91,13 @@ class Resolution(_message.Message):
     VOCAB_SIZE_FIELD_NUMBER: _ClassVar[int]
     FILES_FIELD_NUMBER: _ClassVar[int]
     BYTES_FIELD_NUMBER: _ClassVar[int]
+    SOURCES_FIELD_NUMBER: _ClassVar[int]
     fingerprint: _containers.ScalarMap[str, str]
     vocab_size: int
     files: int
     bytes: int
-    def __init__(self, fingerprint: _Optional[_Mapping[str, str]] = ..., vocab_size: _Optional[int] = ..., files: _Optional[int] = ..., bytes: _Optional[int] = ...) -> None: ...
+    sources: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, fingerprint: _Optional[_Mapping[str, str]] = ..., vocab_size: _Optional[int] = ..., files: _Optional[int] = ..., bytes: _Optional[int] = ..., sources: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class StreamBatchesRequest(_message.Message):
     __slots__ = ("spec", "fingerprint", "rank", "world_size", "epoch", "position")
@@ -103,21 +141,23 @@ class Indexing(_message.Message):
     def __init__(self, progress: _Optional[float] = ...) -> None: ...
 
 class SurveyRequest(_message.Message):
-    __slots__ = ("spec", "world_size", "epoch", "compare_layouts", "totals_only")
+    __slots__ = ("spec", "world_size", "epoch", "compare_layouts", "totals_only", "sample_tokens")
     SPEC_FIELD_NUMBER: _ClassVar[int]
     WORLD_SIZE_FIELD_NUMBER: _ClassVar[int]
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     COMPARE_LAYOUTS_FIELD_NUMBER: _ClassVar[int]
     TOTALS_ONLY_FIELD_NUMBER: _ClassVar[int]
+    SAMPLE_TOKENS_FIELD_NUMBER: _ClassVar[int]
     spec: _spec_pb2.Spec
     world_size: int
     epoch: int
     compare_layouts: bool
     totals_only: bool
-    def __init__(self, spec: _Optional[_Union[_spec_pb2.Spec, _Mapping]] = ..., world_size: _Optional[int] = ..., epoch: _Optional[int] = ..., compare_layouts: bool = ..., totals_only: bool = ...) -> None: ...
+    sample_tokens: int
+    def __init__(self, spec: _Optional[_Union[_spec_pb2.Spec, _Mapping]] = ..., world_size: _Optional[int] = ..., epoch: _Optional[int] = ..., compare_layouts: bool = ..., totals_only: bool = ..., sample_tokens: _Optional[int] = ...) -> None: ...
 
 class SurveyResponse(_message.Message):
-    __slots__ = ("progress", "counters", "examples", "tokens", "loss_tokens", "lengths", "layouts", "cache_bytes", "cache_capacity", "steps", "cache_failed", "firsts")
+    __slots__ = ("progress", "counters", "examples", "tokens", "loss_tokens", "lengths", "layouts", "cache_bytes", "cache_capacity", "steps", "cache_failed", "firsts", "sources")
     class CountersEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -146,6 +186,13 @@ class SurveyResponse(_message.Message):
         key: str
         value: str
         def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    class SourcesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: SourceTotals
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[SourceTotals, _Mapping]] = ...) -> None: ...
     PROGRESS_FIELD_NUMBER: _ClassVar[int]
     COUNTERS_FIELD_NUMBER: _ClassVar[int]
     EXAMPLES_FIELD_NUMBER: _ClassVar[int]
@@ -158,6 +205,7 @@ class SurveyResponse(_message.Message):
     STEPS_FIELD_NUMBER: _ClassVar[int]
     CACHE_FAILED_FIELD_NUMBER: _ClassVar[int]
     FIRSTS_FIELD_NUMBER: _ClassVar[int]
+    SOURCES_FIELD_NUMBER: _ClassVar[int]
     progress: float
     counters: _containers.ScalarMap[str, int]
     examples: int
@@ -170,7 +218,22 @@ class SurveyResponse(_message.Message):
     steps: int
     cache_failed: bool
     firsts: _containers.ScalarMap[str, str]
-    def __init__(self, progress: _Optional[float] = ..., counters: _Optional[_Mapping[str, int]] = ..., examples: _Optional[int] = ..., tokens: _Optional[int] = ..., loss_tokens: _Optional[int] = ..., lengths: _Optional[_Mapping[int, int]] = ..., layouts: _Optional[_Mapping[str, LayoutTotals]] = ..., cache_bytes: _Optional[int] = ..., cache_capacity: _Optional[int] = ..., steps: _Optional[int] = ..., cache_failed: bool = ..., firsts: _Optional[_Mapping[str, str]] = ...) -> None: ...
+    sources: _containers.MessageMap[str, SourceTotals]
+    def __init__(self, progress: _Optional[float] = ..., counters: _Optional[_Mapping[str, int]] = ..., examples: _Optional[int] = ..., tokens: _Optional[int] = ..., loss_tokens: _Optional[int] = ..., lengths: _Optional[_Mapping[int, int]] = ..., layouts: _Optional[_Mapping[str, LayoutTotals]] = ..., cache_bytes: _Optional[int] = ..., cache_capacity: _Optional[int] = ..., steps: _Optional[int] = ..., cache_failed: bool = ..., firsts: _Optional[_Mapping[str, str]] = ..., sources: _Optional[_Mapping[str, SourceTotals]] = ...) -> None: ...
+
+class SourceTotals(_message.Message):
+    __slots__ = ("tokens", "examples", "rows", "passes", "is_sample")
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    EXAMPLES_FIELD_NUMBER: _ClassVar[int]
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    PASSES_FIELD_NUMBER: _ClassVar[int]
+    IS_SAMPLE_FIELD_NUMBER: _ClassVar[int]
+    tokens: int
+    examples: int
+    rows: int
+    passes: float
+    is_sample: bool
+    def __init__(self, tokens: _Optional[int] = ..., examples: _Optional[int] = ..., rows: _Optional[int] = ..., passes: _Optional[float] = ..., is_sample: bool = ...) -> None: ...
 
 class LayoutTotals(_message.Message):
     __slots__ = ("steps", "tokens", "slots")
@@ -183,18 +246,20 @@ class LayoutTotals(_message.Message):
     def __init__(self, steps: _Optional[int] = ..., tokens: _Optional[int] = ..., slots: _Optional[int] = ...) -> None: ...
 
 class DecodeRequest(_message.Message):
-    __slots__ = ("spec", "ids", "records", "epoch", "with_tokenizer")
+    __slots__ = ("spec", "ids", "records", "epoch", "position", "with_tokenizer")
     SPEC_FIELD_NUMBER: _ClassVar[int]
     IDS_FIELD_NUMBER: _ClassVar[int]
     RECORDS_FIELD_NUMBER: _ClassVar[int]
     EPOCH_FIELD_NUMBER: _ClassVar[int]
+    POSITION_FIELD_NUMBER: _ClassVar[int]
     WITH_TOKENIZER_FIELD_NUMBER: _ClassVar[int]
     spec: _spec_pb2.Spec
     ids: _containers.RepeatedScalarFieldContainer[int]
     records: _containers.RepeatedCompositeFieldContainer[Record]
     epoch: int
+    position: bytes
     with_tokenizer: bool
-    def __init__(self, spec: _Optional[_Union[_spec_pb2.Spec, _Mapping]] = ..., ids: _Optional[_Iterable[int]] = ..., records: _Optional[_Iterable[_Union[Record, _Mapping]]] = ..., epoch: _Optional[int] = ..., with_tokenizer: bool = ...) -> None: ...
+    def __init__(self, spec: _Optional[_Union[_spec_pb2.Spec, _Mapping]] = ..., ids: _Optional[_Iterable[int]] = ..., records: _Optional[_Iterable[_Union[Record, _Mapping]]] = ..., epoch: _Optional[int] = ..., position: _Optional[bytes] = ..., with_tokenizer: bool = ...) -> None: ...
 
 class Record(_message.Message):
     __slots__ = ("source", "file", "record")

@@ -56,6 +56,11 @@ class BatchServiceStub(object):
                 request_serializer=batchwell_dot_v1_dot_service__pb2.StreamBatchesRequest.SerializeToString,
                 response_deserializer=batchwell_dot_v1_dot_service__pb2.StreamBatchesResponse.FromString,
                 _registered_method=True)
+        self.Seek = channel.unary_unary(
+                '/batchwell.v1.BatchService/Seek',
+                request_serializer=batchwell_dot_v1_dot_service__pb2.SeekRequest.SerializeToString,
+                response_deserializer=batchwell_dot_v1_dot_service__pb2.SeekResponse.FromString,
+                _registered_method=True)
         self.Survey = channel.unary_stream(
                 '/batchwell.v1.BatchService/Survey',
                 request_serializer=batchwell_dot_v1_dot_service__pb2.SurveyRequest.SerializeToString,
@@ -86,7 +91,14 @@ class BatchServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def StreamBatches(self, request, context):
-        """One rank's batches, from a position to the end of the epoch, or without end under `repeat`.
+        """One rank's batches, from a position to the end of the epoch or of `max_tokens`. `repeat` has no epochs.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Seek(self, request, context):
+        """Finds where a later step begins. What is not cached of the steps before it is tokenized on the way.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -118,6 +130,11 @@ def add_BatchServiceServicer_to_server(servicer, server):
                     servicer.StreamBatches,
                     request_deserializer=batchwell_dot_v1_dot_service__pb2.StreamBatchesRequest.FromString,
                     response_serializer=batchwell_dot_v1_dot_service__pb2.StreamBatchesResponse.SerializeToString,
+            ),
+            'Seek': grpc.unary_unary_rpc_method_handler(
+                    servicer.Seek,
+                    request_deserializer=batchwell_dot_v1_dot_service__pb2.SeekRequest.FromString,
+                    response_serializer=batchwell_dot_v1_dot_service__pb2.SeekResponse.SerializeToString,
             ),
             'Survey': grpc.unary_stream_rpc_method_handler(
                     servicer.Survey,
@@ -191,6 +208,33 @@ class BatchService(object):
             '/batchwell.v1.BatchService/StreamBatches',
             batchwell_dot_v1_dot_service__pb2.StreamBatchesRequest.SerializeToString,
             batchwell_dot_v1_dot_service__pb2.StreamBatchesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Seek(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/batchwell.v1.BatchService/Seek',
+            batchwell_dot_v1_dot_service__pb2.SeekRequest.SerializeToString,
+            batchwell_dot_v1_dot_service__pb2.SeekResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -10,7 +10,7 @@ import typer
 from google.protobuf.descriptor import FieldDescriptor
 
 from batchwell.errors import SpecError
-from batchwell.v1.spec_pb2 import Spec, Task, Transform
+from batchwell.v1.spec_pb2 import Spec, Stage, Task, Transform
 
 DEFAULT_BATCH_SIZE = 8
 
@@ -49,7 +49,10 @@ _HELP = {
     "shuffle": "Shuffle (default), or keep the order of the files.",
     "seed": "Of the order, and of a task's noise.",
     "shuffle_window": "Bytes of source that are shuffled together.",
-    "repeat": "Go on without end, as a mixture must.",
+    "repeat": "Go on without end, as a mixture with weights must.",
+    "weight_by": "What weights are shares of: rows (default) or tokens.",
+    "stages": 'A stage as JSON: {"after_tokens": 1e9, "weights": {"web": 1}}. Repeatable.',
+    "max_tokens": "End with the step that reaches this many tokens.",
     "last_step": "fill (default) or drop a short last step.",
     "on_error": "raise (default) or skip a record that can't be read.",
     "order": "streaming (default), global or legacy.",
@@ -70,6 +73,8 @@ def spec_flags() -> Iterator[Parameter]:
             yield _flag("option", list[str], "KEY=VALUE")
         elif field.message_type is Transform.DESCRIPTOR:
             yield _flag(name, str, "NAME")
+        elif field.message_type is Stage.DESCRIPTOR:
+            yield _flag(name, list[str], "JSON")
         elif field.message_type:
             yield _flag(name, list[str], "KEY=VALUE")
         elif isinstance(getattr(Spec(), name), str | int | float):
@@ -89,6 +94,8 @@ def override(keywords: Mapping[str, Any], flags: Mapping[str, Any]) -> dict[str,
     result = dict(keywords)
     if "transform" in given:
         result["transform"] = _read_value(given.pop("transform"))
+    if stages := given.pop("stages", None):
+        result["stages"] = list(map(_read_value, stages))
     for name, value in given.items():
         result[name] = _assign(result.get(name), value, name) if _FIELDS[name].message_type else value
 

@@ -1,9 +1,8 @@
 """The spec with its defaults filled in, checked as far as that needs no file, tokenizer or task."""
 
 import json
-import math
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from google.protobuf import json_format, struct_pb2
@@ -12,6 +11,7 @@ from google.protobuf.unknown_fields import UnknownFieldSet
 from batchwell._words import hint_for
 from batchwell.errors import SpecError
 from batchwell.v1 import spec_pb2
+from batchwell_server.core.shares import Stage, check_shares, read_stages
 from batchwell_server.core.transform import Transform
 
 SOLE_SOURCE = "data"
@@ -57,6 +57,7 @@ class Source:
     # An expression, which may be just a number.
     loss_weight: str = ""
     weight: float = 1.0
+    epochs: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,11 +91,20 @@ class Spec:
     on_error: str = "raise"
     # What an unset field means. Clients have another default, which they send.
     order: str = "legacy"
+    weight_by: str = "rows"
+    stages: tuple[Stage, ...] = ()
+    # 0: no limit.
+    max_tokens: int = 0
 
     @property
     def is_legacy(self) -> bool:
         """Whether every byte must be the first release's."""
         return self.order == "legacy"
+
+    @property
+    def has_epochs(self) -> bool:
+        """Whether it is a mixture of so many `epochs` of each source, and not one by weights."""
+        return self.sources[0].epochs is not None
 
 
 def read_spec(message: spec_pb2.Spec) -> Spec:
@@ -103,7 +113,8 @@ def read_spec(message: spec_pb2.Spec) -> Spec:
             f"The spec takes {message.ByteSize():,} bytes and the limit is {MAX_SPEC_BYTES:,}. "
             "Name many files by their folder or a glob."
         )
-    if any(len(UnknownFieldSet(part)) for part in (message, message.task, *message.mixture.values())):
+    parts = (message, message.task, *message.mixture.values(), *message.stages)
+    if any(len(UnknownFieldSet(part)) for part in parts):
         raise SpecError(
             "The spec has a keyword that this server doesn't know, so the client is of a newer release. "
             "Upgrade the server, or leave the new keywords out."
@@ -117,9 +128,12 @@ def read_spec(message: spec_pb2.Spec) -> Spec:
     ):
         if keyword not in given:
             raise SpecError(f"The spec has no {keyword}. Pass one, such as {keyword}={example}.")
-    apart = (*SOURCE_KEYWORDS, "mixture", "task", "added_tokens")
+    apart = (*SOURCE_KEYWORDS, "mixture", "task", "added_tokens", "stages")
+    sources = _read_sources(message, given)
+    check_shares(message)
     spec = Spec(
-        sources=_read_sources(message, given),
+        sources=sources,
+        stages=read_stages(message),
         task=message.task.name,
         options=_read_struct(message.task.options),
         added_tokens=tuple(message.added_tokens),
@@ -148,6 +162,7 @@ def _check(spec: Spec) -> None:
         ("keys", ("transformers", "megatron")),
         ("padding_side", ("right", "left")),
         ("last_step", ("fill", "drop")),
+        ("weight_by", ("rows", "tokens")),
         ("on_error", ("raise", "skip")),
         ("order", ("streaming", "global", "legacy")),
     ):
@@ -167,21 +182,19 @@ def _check(spec: Spec) -> None:
 
 def _read_sources(message: spec_pb2.Spec, given: Collection[str]) -> tuple[Source, ...]:
     if not message.mixture:
-        return (_read_source(SOLE_SOURCE, message, weight=1.0),)
+        return (_read_source(SOLE_SOURCE, message),)
     if misplaced := [keyword for keyword in SOURCE_KEYWORDS if keyword in given]:
         raise SpecError(f"With a mixture, {misplaced[0]} belongs to each source. Move it into the mixture.")
-    if not message.repeat:
-        raise SpecError("A mixture has no epochs, as its sources end at different times. Pass repeat=True.")
     check_range("The number of sources", len(message.mixture), 1, MAX_SOURCES)
-    sources = []
-    for name, source in sorted(message.mixture.items()):
-        if not (source.weight > 0 and math.isfinite(source.weight)):
-            raise SpecError(f'The source "{name}" needs a weight above 0. Give it one, or leave it out.')
-        sources.append(_read_source(name, source, source.weight))
-    return tuple(sources)
+    return tuple(
+        replace(_read_source(name, source), epochs=source.epochs)
+        if source.HasField("epochs")
+        else replace(_read_source(name, source), weight=source.weight)
+        for name, source in sorted(message.mixture.items())
+    )
 
 
-def _read_source(name: str, message: spec_pb2.Spec | spec_pb2.Source, weight: float) -> Source:
+def _read_source(name: str, message: spec_pb2.Spec | spec_pb2.Source) -> Source:
     if not message.data or not all(message.data):
         owner = "The spec" if isinstance(message, spec_pb2.Spec) else f'The source "{name}"'
         raise SpecError(f'{owner} has no data. Pass a path, folder, glob or URL: data="chats/*.jsonl".')
@@ -214,7 +227,6 @@ def _read_source(name: str, message: spec_pb2.Spec | spec_pb2.Source, weight: fl
         where=message.where.strip(),
         loss_weight=_read_loss_weight(message.loss_weight),
         transform=_read_transform(message.transform) if message.HasField("transform") else None,
-        weight=weight,
     )
 
 

@@ -9,6 +9,7 @@ digest shows that. Nor has `keep`, which changes no tensor.
 
 import dataclasses
 import json
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -16,6 +17,7 @@ import msgspec
 
 from batchwell_server.core.digests import digest
 from batchwell_server.core.randomness import ORDER_VERSION
+from batchwell_server.core.shares import Stage
 from batchwell_server.core.spec import SOLE_SOURCE, Source, Spec
 from batchwell_server.sources.extents import Listing
 from batchwell_server.tasks.task import Task
@@ -25,15 +27,17 @@ _SHAPE_KEYWORDS = ("batch_size", "shift_labels", "flatten")
 _LONGEST_SHOWN = 48
 _NAMED_FILES = 4
 _OF_SOURCE = " of source "
+_STAGE = re.compile(r"stage after (\d[\d,]{0,30}) tokens")
 
 
 def take_fingerprint(task: Task[Any], listings: Sequence[Listing]) -> dict[str, str]:
     spec = dataclasses.replace(task.spec, overlong=task.overlong, padding_side=task.padding_side)
     values = {
         "order version": ORDER_VERSION,
-        **dict(_given(spec, but=("sources", "options", "on_error", *_SHAPE_KEYWORDS))),
+        **dict(_given(spec, but=("sources", "options", "on_error", "stages", *_SHAPE_KEYWORDS))),
         **{f"option {name}": value for name, value in msgspec.to_builtins(task.options).items()},
         **task.fingerprint(),
+        **{f"stage after {stage.after_tokens:,} tokens": _describe(stage, spec) for stage in spec.stages},
     }
     fingerprint = {name: _show(value) for name, value in values.items()}
     # By what it does and not by its name, so that a copy of it resumes.
@@ -54,25 +58,31 @@ def entry_of(keyword: str, source: str) -> str:
     return keyword if source == SOLE_SOURCE else f"{keyword}{_OF_SOURCE}{source}"
 
 
+def split_entry(entry: str) -> tuple[str, str]:
+    """The keyword and the source that `entry_of` took."""
+    keyword, parted, source = entry.partition(_OF_SOURCE)
+    return keyword, source if parted else SOLE_SOURCE
+
+
+def stage_start(entry: str) -> int | None:
+    """For the entry of a stage, its `after_tokens`."""
+    return int(found[1].replace(",", "")) if (found := _STAGE.fullmatch(entry)) else None
+
+
 def source_names(fingerprint: Mapping[str, str]) -> list[str]:
     """In the order of a position's cursors."""
-    entries = (entry.partition(_OF_SOURCE) for entry in fingerprint)
-    return sorted(
-        source if parted else SOLE_SOURCE for keyword, parted, source in entries if keyword == "data"
-    )
+    return sorted(source for keyword, source in map(split_entry, fingerprint) if keyword == "data")
 
 
 def changed_entries(old: Mapping[str, str], new: Mapping[str, str]) -> list[str]:
     return sorted(entry for entry in {*old, *new} if old.get(entry) != new.get(entry))
 
 
-def describe_changes(old: Mapping[str, str], new: Mapping[str, str]) -> str:
+def describe_changes(old: Mapping[str, str], new: Mapping[str, str], entries: Sequence[str]) -> str:
     def show(fingerprint: Mapping[str, str], entry: str) -> str:
         return fingerprint.get(entry, '"legacy"' if entry == "order" else "not set")
 
-    return "; ".join(
-        f"{entry} was {show(old, entry)} and is now {show(new, entry)}" for entry in changed_entries(old, new)
-    )
+    return "; ".join(f"{entry} was {show(old, entry)} and is now {show(new, entry)}" for entry in entries)
 
 
 def _given(settings: Spec | Source, but: Sequence[str]) -> Iterator[tuple[str, Any]]:
@@ -80,6 +90,12 @@ def _given(settings: Spec | Source, but: Sequence[str]) -> Iterator[tuple[str, A
         value = getattr(settings, field.name)
         if field.name not in but and value not in (field.default, {}):
             yield field.name, value
+
+
+def _describe(stage: Stage, spec: Spec) -> list[object]:
+    """A source of weight 0 is left out, so that adding one changes no stage that is past."""
+    weights = zip(spec.sources, stage.weights, strict=True)
+    return [{source.name: weight for source, weight in weights if weight}, stage.ramp_tokens]
 
 
 def _show(value: object) -> str:

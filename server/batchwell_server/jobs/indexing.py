@@ -15,6 +15,7 @@ from batchwell_server.jobs.concurrency import abandon, gather
 from batchwell_server.jobs.job import Job, JobSource, OrderedSource
 from batchwell_server.orders import needs_indexing, open_order
 from batchwell_server.orders.order import ExtentSize, Order, Pick
+from batchwell_server.orders.passes import Passes
 from batchwell_server.steps.position import Cursor, damaged_position
 
 _CHUNKS_AT_ONCE = 16
@@ -52,13 +53,14 @@ class Indexer:
             if needs_indexing(job.spec):
                 await self._finish(job, [source])
                 known = [size for _, size in sorted(self._index(source).sizes.items())]
-            return await asyncio.to_thread(open_order, job.spec, source.listing, *variant, known)
+            order = await asyncio.to_thread(open_order, job.spec, source.listing, salt, halvings, known)
+            return order if source.epochs is None else Passes(order, source.epochs)
 
-        variant = (cursor.salt, cursor.halvings)
-        order = await source.orders.get(variant, make)
+        salt, halvings = cursor.salt, cursor.halvings
+        order = await source.orders.get((salt, halvings), make)
         if not order.has(cursor.at):
             raise damaged_position()
-        return OrderedSource(job, source, order, f"{source.windows_key}-{cursor.salt}-{cursor.halvings}")
+        return OrderedSource(job, source, order, f"{source.windows_key}-{salt}-{halvings}")
 
     async def index(self, job: Job) -> AsyncGenerator[float]:
         """Do the pass for every source. While it has work, this gives its progress now and then, below 1."""

@@ -31,6 +31,7 @@ class JobSource:
     # By `File.single_chunk`. The sizes of chunks matter only in the other files, so all orders share these.
     reading_keys: dict[bool, str]
     windows_key: str
+    epochs: float | None
     # By a cursor's salt and halvings.
     orders: Memo[Order] = field(default_factory=lambda: Memo(_KEPT_ORDERS))
 
@@ -76,12 +77,13 @@ def make_job(spec: Spec, tokenizer: LoadedTokenizer, listings: Sequence[Listing]
     return Job(
         task=task,
         layout=layout,
-        recipe=Recipe(recipe_name, replace(spec, sources=()), tokenizer.candidates_path),
+        recipe=Recipe(recipe_name, replace(spec, sources=(), stages=()), tokenizer.candidates_path),
         tokenizer=tokenizer,
         sources=sources,
         resolution=Resolution(
             fingerprint=take_fingerprint(task, listings),
             vocab_size=vocabulary.size,
+            sources=[source.name for source in spec.sources],
             files=len(files),
             bytes=sum(file.size for file in files),
         ),
@@ -112,4 +114,5 @@ def _open_source(source: Source, listing: Listing, task: Task[Any]) -> JobSource
         reading=reading,
         reading_keys={False: keys.reading_key(task, reading), True: keys.reading_key(task, unsized)},
         windows_key=keys.windows_key(task, source, listing),
+        epochs=source.epochs,
     )

@@ -19,7 +19,7 @@ from batchwell_server.tasks.task import Task
 # Of tokenized chunks: how files are read, what tasks encode, and the stored form.
 TOKENS_VERSION = 6
 # Of all that is made from them: orders, windows, runs and surveys.
-BATCHES_VERSION = 6
+BATCHES_VERSION = 7
 
 
 def tokens_key(task: Task[Any]) -> str:
@@ -43,6 +43,7 @@ def windows_key(task: Task[Any], source: Source, listing: Listing) -> str:
     Unlike a fingerprint, it holds every value whole, and the versions of the files.
     """
     spec = replace(task.spec, sources=(replace(source, name="", weight=1),), batch_size=0)
+    spec = replace(spec, weight_by="rows", stages=(), max_tokens=0)
     files = [(file.name, *_identity(file)) for file in listing.files]
     return digest(BATCHES_VERSION, tokens_key(task), spec, task.position_offset, files)
 

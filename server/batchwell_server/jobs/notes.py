@@ -9,17 +9,16 @@ from batchwell_server.jobs.chunks import Chunks
 from batchwell_server.jobs.indexing import Indexer
 from batchwell_server.jobs.job import Job, OrderedSource
 from batchwell_server.orders.order import WindowId
-from batchwell_server.steps.position import start_of
+from batchwell_server.steps.position import Position
 from batchwell_server.windows.window import build_window
 
 
 async def find_notes(
-    job: Job, epoch: int, records: Sequence[Record], chunks: Chunks, indexer: Indexer
+    job: Job, start: Position, records: Sequence[Record], chunks: Chunks, indexer: Indexer
 ) -> list[Notes]:
-    """One for each record. A source's windows are built again, from the epoch's start to the last of them."""
+    """One for each record. A source's windows are built again, from `start` to the last of them."""
     found = [Notes() for _ in records]
-    cursors = start_of(epoch, job.spec).cursors
-    for named, source, cursor in zip(job.spec.sources, job.sources, cursors, strict=True):
+    for named, source, cursor in zip(job.spec.sources, job.sources, start.cursors, strict=True):
         own = [
             (record, notes)
             for record, notes in zip(records, found, strict=True)
@@ -40,14 +39,14 @@ async def find_notes(
 async def _search(
     source: OrderedSource, at: WindowId, wanted: set[int], chunks: Chunks
 ) -> dict[int, list[str]]:
-    job, order, epoch = source.job, source.order, at.epoch
+    job, order, passes = source.job, source.order, {at.epoch}
     notes: dict[int, list[str]] = {origin: [] for origin in wanted}
-    while wanted and at.epoch == epoch:
+    while wanted and len(passes) <= 2:  # The rest of this pass and the next hold every record.
         content = await chunks.load(job, source.source, await asyncio.to_thread(order.picks, at))
         window = await asyncio.to_thread(build_window, content, job.task, job.layout, order, at)
         for key, origins in sorted(window.counted.items()):
             for origin in wanted.intersection(origins.tolist()) if key.startswith("noted.") else ():
                 notes[origin].append(key.removeprefix("noted."))
         wanted = wanted.difference(origins_of(content.examples).tolist())
-        at = window.index.facts.following
+        passes.add((at := window.index.facts.following).epoch)
     return notes

@@ -7,14 +7,14 @@ from dataclasses import dataclass
 
 from batchwell_server.cache.convoys import Convoys
 from batchwell_server.cache.memo import Memo
-from batchwell_server.core.spec import Spec
 from batchwell_server.jobs.concurrency import Background, gather
 from batchwell_server.jobs.held import WindowKey
 from batchwell_server.jobs.job import OrderedSource
 from batchwell_server.jobs.prefetch import Goal, Prefetcher
 from batchwell_server.jobs.windows import IsSpread, Windows
+from batchwell_server.steps.mixture import expected_rows
 from batchwell_server.steps.plan import Plan, first_step_needs, plan_run, steps_per_run
-from batchwell_server.steps.position import load_position
+from batchwell_server.steps.position import Position, load_position
 from batchwell_server.steps.walk import Walk
 
 
@@ -51,7 +51,7 @@ class Planner:
 
     @property
     def shares_windows(self) -> bool:
-        return len(self.streams) < self._world_size and self._windows.can_share
+        return self._is_spread() and self._windows.can_share
 
     async def get(self, sources: Sequence[OrderedSource], start: bytes) -> SharedPlan:
         plans, key = self._planning.plans, (sources[0].job.key, self._world_size, start)
@@ -72,24 +72,17 @@ class Planner:
     async def _plan(self, sources: Sequence[OrderedSource], start: bytes) -> SharedPlan:
         spec, position = sources[0].job.spec, load_position(start, len(sources))
         step_rows = spec.batch_size * self._world_size
-        walks = [
-            Walk(
-                number,
-                source.order,
-                cursor,
-                step_rows=step_rows,
-                repeat=spec.repeat,
-                is_legacy=spec.is_legacy,
-            )
-            for number, (source, cursor) in enumerate(zip(sources, position.cursors, strict=True))
-        ]
+        walks = start_walks(sources, position, step_rows)
         memory_per_byte = self._windows.held.capacity / sum(source.order.window_bytes for source in sources)
-        needs = first_step_needs(position, spec, self._world_size)
-        lacking = self._add_at_hand(sources, walks, needs)
-        await gather(self._wait_for(sources[n], walks[n], needs[n], memory_per_byte) for n in lacking)
+        while True:
+            needs = first_step_needs(position, walks, spec, self._world_size)
+            if not any(map(Walk.missing, walks, needs)):
+                break
+            lacking = self._add_at_hand(sources, walks, needs)
+            await gather(self._wait_for(sources[n], walks[n], needs[n], memory_per_byte) for n in lacking)
 
         run_steps = steps_per_run(spec, walks)
-        needs = _rows_per_source(spec, run_steps * step_rows)
+        needs = expected_rows(spec, position, walks, run_steps * step_rows)
         if self._add_at_hand(sources, walks, needs):
             await self._let_windows_catch_up()
             self._add_at_hand(sources, walks, needs)
@@ -99,7 +92,8 @@ class Planner:
         for source, walk, rows in zip(sources, walks, needs, strict=True):
             passed = walk.passed if plan.end else [*walk.passed, walk.cursor.at]
             used_up += [WindowKey(source.key, at) for at in passed]
-            self._look_ahead(source, walk, rows, memory_per_byte)
+            if rows:
+                self._look_ahead(source, walk, rows, memory_per_byte)
         return SharedPlan(plan, used_up)
 
     def _add_at_hand(
@@ -146,11 +140,15 @@ class Planner:
     def _spread_test(self) -> IsSpread:
         """Ranks that have come since count, but not that some have left, as all do at an epoch's end."""
         streams, world_size = self.streams, self._world_size
-        was_spread = len(streams) < world_size
+        was_spread = self._is_spread()
         return lambda: was_spread and len(streams) < world_size
 
+    def _is_spread(self) -> bool:
+        return len(self.streams) < self._world_size
 
-def _rows_per_source(spec: Spec, rows: int) -> list[int]:
-    """At least as many as so many rows of the mixture take from each."""
-    total = sum(source.weight for source in spec.sources)
-    return [min(int(source.weight / total * rows) + 2, rows) for source in spec.sources]
+
+def start_walks(sources: Sequence[OrderedSource], position: Position, step_rows: int) -> list[Walk]:
+    return [
+        Walk(number, source.order, cursor, source.job.spec, step_rows)
+        for number, (source, cursor) in enumerate(zip(sources, position.cursors, strict=True))
+    ]

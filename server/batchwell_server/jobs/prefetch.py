@@ -44,7 +44,8 @@ class Prefetcher:
     def aim(self, source: OrderedSource, goal: Goal) -> None:
         self._goals[source.key] = goal
         if source.key not in self._tasks and any(self._lacking(source)):
-            self._tasks[source.key] = self._background.start(self._pursue(source))
+            task = self._tasks[source.key] = self._background.start(self._pursue(source))
+            task.add_done_callback(lambda _: self._tasks.pop(source.key))
 
     async def wait(self, seconds: float) -> None:
         """Until every goal is reached, or for `seconds`."""
@@ -58,15 +59,12 @@ class Prefetcher:
     async def _pursue(self, source: OrderedSource) -> None:
         # Where memory is short, a window could otherwise be built and evicted for ever.
         got: set[WindowId] = set()
-        try:
-            with suppress(Exception):  # The stream meets the error in its turn.
-                while lacking := [at for at in self._lacking(source) if at not in got]:
-                    if at := await self._get_one(source, lacking):
-                        got = {at, *(earlier for earlier in got if self._is_ahead(source, earlier))}
-                    else:
-                        await asyncio.sleep(_SECONDS_BETWEEN_LOOKS)
-        finally:
-            del self._tasks[source.key]
+        with suppress(Exception):  # The stream meets the error in its turn.
+            while lacking := [at for at in self._lacking(source) if at not in got]:
+                if at := await self._get_one(source, lacking):
+                    got = {at, *(earlier for earlier in got if self._is_ahead(source, earlier))}
+                else:
+                    await asyncio.sleep(_SECONDS_BETWEEN_LOOKS)
 
     async def _get_one(self, source: OrderedSource, windows: list[WindowId]) -> WindowId | None:
         """The first that no other replica is at."""
@@ -103,7 +101,8 @@ class Prefetcher:
             if index is None:
                 yield at
             rows += len(size)
-            is_beyond = at.epoch > goal.open_at.epoch and not source.job.spec.repeat
+            epoch_of = source.order.epoch_of
+            is_beyond = epoch_of(at) > epoch_of(goal.open_at) and not source.job.spec.repeat
             if (rows >= max(goal.rows, 1) and count >= goal.windows) or (is_beyond and len(size)):
                 return
             at = source.order.predict(at) if index is None else index.facts.following

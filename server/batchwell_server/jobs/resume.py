@@ -1,23 +1,41 @@
 """Go on from a saved position, under the fingerprint that a spec and its data have now."""
 
+import json
 from collections.abc import Mapping
 
+import msgspec
 from msgspec.structs import replace
 
-from batchwell.errors import DataError, SpecError
+from batchwell.errors import SpecError
 from batchwell.v1.service_pb2 import Resume
-from batchwell_server.core.spec import SOURCE_KEYWORDS, Spec
-from batchwell_server.jobs.fingerprint import changed_entries, describe_changes, entry_of, source_names
+from batchwell_server.core.digests import digest
+from batchwell_server.core.spec import MAX_SOURCES, SOURCE_KEYWORDS, Source, Spec
+from batchwell_server.jobs.changes import check_allowed
+from batchwell_server.jobs.fingerprint import entry_of, source_names, split_entry, stage_start
 from batchwell_server.orders.order import WindowId
-from batchwell_server.steps.position import Position, dump_position, load_position, start_of
+from batchwell_server.orders.passes import PASSES_PER_EPOCH, epoch_time, sample_of
+from batchwell_server.steps.position import (
+    Balance,
+    Cursor,
+    Parked,
+    Position,
+    damaged_position,
+    load_position,
+    start_of,
+)
+from batchwell_server.steps.schedule import period_at
+from batchwell_server.windows.leftover import MOST_CHANGES, Cutting, Given, dump_given, load_given
 
 # What changes which records a window holds, as a source's own keywords do.
 _ORDER_ENTRIES = {"order", "order version", "seed", "shuffle", "shuffle_window"}
+# What changes the shares of a mixture.
+_SHARE_KEYWORDS = {"weight", "epochs", "weight_by"}
 # What leaves every row of a window as it was. Any other entry may change them.
 _HARMLESS_ENTRIES = {
     "dense_mask",
     "isolate",
     "last_step",
+    "max_tokens",
     "pad_to_multiple_of",
     "pad_token_id",
     "padding_side",
@@ -26,65 +44,180 @@ _HARMLESS_ENTRIES = {
 }
 
 
-def check_unchanged(old: Mapping[str, str], new: Mapping[str, str]) -> None:
-    """For a stream that goes on from an earlier one."""
-    if changed := set(changed_entries(old, new)):
-        in_data = changed <= {entry_of("data", name) for name in source_names(new)}
-        raise (DataError if in_data else SpecError)(
-            f"Something changed during the run: {describe_changes(old, new)}.\nChange it back, or make a new "
-            "BatchDataset and go on with load_state_dict(state, strict=False)."
-        )
-
-
-def carry_over(resume: Resume, spec: Spec, new: Mapping[str, str]) -> tuple[bytes, list[str]]:
-    """The position to go on from, and a warning for each source that loses some of its own."""
+def carry_over(resume: Resume, spec: Spec, new: Mapping[str, str]) -> tuple[Position | None, list[str]]:
+    """The position to go on from, if the state has one, and a warning for each source that loses some."""
     old = resume.fingerprint
-    changed = set(changed_entries(old, new))
-    if changed and not resume.allow_changes:
-        raise SpecError(
-            f"The state is from another spec or other data: {describe_changes(old, new)}.\nChange it back, "
-            "or pass strict=False to load_state_dict to keep the position of every source that is unchanged."
-        )
     if not resume.position:
-        return b"", []
+        check_allowed(resume, new, tokens=0)
+        return None, []
     position = load_position(resume.position, len(source_names(old)))
-    if not resume.allow_changes:
-        return resume.position, []
-    position, warnings = _adapt(position, spec, old, new)
-    return dump_position(position, spec), warnings
+    changed = check_allowed(resume, new, position.tokens)
+    _check_numbers(resume, position)
+    if not (changed or resume.allow_changes or resume.allow):
+        return position, []
+    trusts_data = resume.allow_changes or bool({"files", "data", "ignore"}.intersection(resume.allow))
+    adapter = _Adapter(spec, old, new, changed, trusts_data)
+    return adapter.adapt(position), adapter.warnings
 
 
-def _adapt(
-    position: Position, spec: Spec, old: Mapping[str, str], new: Mapping[str, str]
-) -> tuple[Position, list[str]]:
-    changed, old_names, names = set(changed_entries(old, new)), source_names(old), source_names(new)
-    weights = {entry_of("weight", name) for name in (*old_names, *names)}
-    of_sources = {entry_of(keyword, name) for keyword in SOURCE_KEYWORDS for name in (*old_names, *names)}
-    new_rows = changed - _HARMLESS_ENTRIES - weights - of_sources
-    unclaimed = dict(zip(old_names, position.cursors, strict=True))
-    cursors, warnings = [], []
-    for name, fresh in zip(names, start_of(0, spec).cursors, strict=True):
-        # A source that is read as before under another name has only been renamed.
-        twins = (was for was in unclaimed if was not in names and not _differences(old, was, new, name))
-        if (was := name if name in unclaimed else next(twins, None)) is None:
-            cursors.append(fresh)
-            continue
-        cursor = unclaimed.pop(was)
-        if causes := (changed & _ORDER_ENTRIES) | _differences(old, was, new, name):
-            warnings.append(f'The source "{name}" starts its epoch again: {_list(causes)} changed.')
-            cursor = fresh.at_start_of(WindowId(cursor.epoch))
-        elif new_rows:
-            warnings.append(f'The source "{name}" starts its window again: {_list(new_rows)} changed.')
-            cursor = cursor.at_start_of(cursor.at)
-        cursors.append(replace(cursor, digest=0))
-    warnings += [f'The source "{name}" is gone, and its position with it.' for name in unclaimed]
-    # New shares count from here, so that no source has arrears to make up.
-    draws = position.draws if names == old_names and not changed & weights else (0,) * len(names)
-    return Position(position.step, tuple(cursors), draws), warnings
+def _check_numbers(resume: Resume, position: Position) -> None:
+    """A state's step and epoch only repeat what its position holds."""
+    if resume.HasField("step") and resume.step != position.step:
+        raise SpecError(
+            f'The state\'s "step" is {resume.step:,}, but its position is before step {position.step:,}. '
+            f"Load it as it was saved, and then call dataset.seek({resume.step})."
+        )
+    epoch = position.epoch(_has_epochs(resume.fingerprint))
+    if resume.HasField("epoch") and resume.epoch != epoch and "repeat" not in resume.fingerprint:
+        raise SpecError(
+            f'The state\'s "epoch" is {resume.epoch:,}, but its position is in epoch {epoch:,}. '
+            f"Load it as it was saved, and then call dataset.set_epoch({resume.epoch})."
+        )
+
+
+class _Adapter:
+    """Fits a position to a changed spec. Each source keeps as much of its place as still has a meaning."""
+
+    def __init__(
+        self, spec: Spec, old: Mapping[str, str], new: Mapping[str, str], changed: set[str], trusts_data: bool
+    ) -> None:
+        self.warnings: list[str] = []
+        self._spec, self._old, self._new, self._trusts_data = spec, old, new, trusts_data
+        of_shares = {
+            entry
+            for entry in changed
+            if split_entry(entry)[0] in _SHARE_KEYWORDS or stage_start(entry) is not None
+        }
+        of_sources = {entry for entry in changed if split_entry(entry)[0] in SOURCE_KEYWORDS}
+        self._has_new_shares = bool(of_shares) or source_names(old) != source_names(new)
+        self._new_order = changed & _ORDER_ENTRIES
+        self._new_rows = changed - _HARMLESS_ENTRIES - of_shares - of_sources
+
+    def adapt(self, position: Position) -> Position:
+        spec, old_names, names = self._spec, source_names(self._old), source_names(self._new)
+        known = {one.name: one for one in position.parked} | {
+            name: Parked(name, _digest(self._old, name), _epochs(self._old, name), cursor)
+            for name, cursor in zip(old_names, position.cursors, strict=True)
+        }
+        epoch = position.epoch(_has_epochs(self._old))
+        if "repeat" in self._old and not _has_epochs(self._old):
+            epoch = 0  # It counted the passes of the slowest source.
+        cursors = []
+        for source, fresh in zip(spec.sources, start_of(epoch * spec.has_epochs, spec).cursors, strict=True):
+            # A source that is read as before under another name has only been renamed.
+            own = _digest(self._new, source.name)
+            twins = (one.name for one in known.values() if one.name not in names and one.digest == own)
+            was = source.name if source.name in known else next(twins, None)
+            cursors.append(fresh if was is None else self._go_on(known.pop(was), source, fresh, epoch))
+        for name in (name for name in old_names if name in known):
+            kept = "and its position with it" if spec.is_legacy else "but the state keeps its position"
+            self.warnings.append(f'The source "{name}" is gone, {kept}.')
+        parked = [replace(one, cursor=self._keep_up(one, one.epochs)[0]) for one in known.values()]
+        position = replace(
+            position,
+            cursors=tuple(cursors),
+            parked=tuple(parked[-MAX_SOURCES:]),
+            other_tokens=position.tokens - sum(cursor.tokens for cursor in cursors),
+        )
+        return self._with_new_shares(position) if self._has_new_shares else position
+
+    def _with_new_shares(self, position: Position) -> Position:
+        """They count from here, so that no source has arrears to make up."""
+        credits = tuple(
+            epoch_time(cursor.epoch, cursor.reached, source.epochs)
+            for cursor, source in zip(position.cursors, self._spec.sources, strict=True)
+            if source.epochs
+        )
+        balance = Balance(period_at(self._spec, position.tokens).start, credits)
+        return replace(position, draws=(0,) * len(position.cursors), balance=balance)
+
+    def _go_on(self, was: Parked, source: Source, fresh: Cursor, epoch: int) -> Cursor:
+        causes, start = set(self._new_order), was.cursor.epoch
+        if was.digest != _digest(self._new, source.name):
+            causes |= _differences(self._old, was.name, self._new, source.name)
+        # With `epochs`, passes are numbered in another way.
+        numbering = PASSES_PER_EPOCH if source.epochs else 1
+        if (was.epochs is None) != (source.epochs is None) and start:
+            causes, start = causes | {"epochs"}, epoch * numbering
+        elif source.epochs and start // numbering < epoch:
+            return _restart(was, fresh, epoch * numbering)
+        if causes:
+            self.warnings.append(
+                f'The source "{source.name}" starts its epoch again: {_list(causes)} changed.'
+            )
+            return _restart(was, fresh, start)
+        cursor, causes = self._keep_up(was, source.epochs)
+        if causes:
+            self.warnings.append(
+                f'The source "{source.name}" starts its window again: {_list(causes)} changed.'
+            )
+        return cursor
+
+    def _keep_up(self, was: Parked, epochs: float | None) -> tuple[Cursor, set[str]]:
+        """The cursor under the spec's new keywords, and those that make its window start again."""
+        cursor = was.cursor
+        if self._new_order:
+            return _restart(was, cursor, cursor.epoch), set()
+        given = load_given(cursor.given)
+        if self._trusts_data:
+            given = [replace(one, digest=0) for one in given]
+            cursor = replace(cursor, digest=0, given=dump_given(given))
+        sample = sample_of(cursor.epoch, was.epochs)
+        causes = self._new_rows | ({"epochs"} if sample != sample_of(cursor.epoch, epochs) else set())
+        if not causes:
+            return cursor, set()
+        start = cursor.at_start_of(cursor.at)
+        if (
+            self._spec.is_legacy
+            or causes - {"epochs", *Cutting.__struct_fields__}
+            or len(given) == MOST_CHANGES
+        ):
+            return replace(start, given=b"", reached=cursor.entered), causes
+        if cursor.row:
+            cutting = _read_cutting(self._old)
+            given.append(Given(cutting, sample, cursor.row, cursor.digest, cursor.lead, cursor.step_rows))
+        return replace(start, given=dump_given(given), entered=cursor.reached), set()
+
+
+def _restart(was: Parked, fresh: Cursor, epoch: int) -> Cursor:
+    """The start of a pass, with the source's accounts."""
+    old = was.cursor
+    passes = old.passes + old.reached * sample_of(old.epoch, was.epochs)
+    start = fresh.at_start_of(WindowId(epoch))
+    return replace(start, tokens=old.tokens, examples=old.examples, passes=passes, entered=0, reached=0)
+
+
+def _read_cutting(fingerprint: Mapping[str, str]) -> Cutting:
+    try:
+        entries = {
+            key: json.loads(fingerprint[key]) for key in Cutting.__struct_fields__ if key in fingerprint
+        }
+        return msgspec.convert(entries, Cutting)
+    except ValueError as error:
+        raise damaged_position() from error
+
+
+def _epochs(fingerprint: Mapping[str, str], source: str) -> float | None:
+    entry = fingerprint.get(entry_of("epochs", source))
+    try:
+        return None if entry is None else float(entry)
+    except ValueError as error:
+        raise damaged_position() from error
+
+
+def _has_epochs(fingerprint: Mapping[str, str]) -> bool:
+    return any(split_entry(entry)[0] == "epochs" for entry in fingerprint)
+
+
+def _digest(fingerprint: Mapping[str, str], source: str) -> str:
+    entries = ((key, fingerprint.get(entry_of(key, source))) for key in sorted(SOURCE_KEYWORDS))
+    return digest([(key, value) for key, value in entries if value is not None])[:12]
 
 
 def _differences(old: Mapping[str, str], was: str, new: Mapping[str, str], name: str) -> set[str]:
     """The keywords in which the old source `was` differs from the new source `name`."""
+    if entry_of("data", was) not in old:
+        return {"its data or how that is read"}
     return {key for key in SOURCE_KEYWORDS if old.get(entry_of(key, was)) != new.get(entry_of(key, name))}
 
 

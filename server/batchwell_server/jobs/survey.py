@@ -9,12 +9,13 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from batchwell.v1.service_pb2 import DecodeRequest, Notes, SurveyRequest, SurveyResponse
+from batchwell.v1.service_pb2 import DecodeRequest, Notes, SourceTotals, SurveyRequest, SurveyResponse
 from batchwell_server.batches.totals import EpochTotals
 from batchwell_server.cache.cache import Cache
 from batchwell_server.cache.memo import Memo
 from batchwell_server.core.counts import origins_of
 from batchwell_server.core.digests import digest
+from batchwell_server.core.spec import Source
 from batchwell_server.jobs.chunks import Chunks
 from batchwell_server.jobs.concurrency import abandon
 from batchwell_server.jobs.indexing import Indexer
@@ -22,8 +23,7 @@ from batchwell_server.jobs.job import Job
 from batchwell_server.jobs.notes import find_notes
 from batchwell_server.layouts import layouts_for
 from batchwell_server.orders.order import Order, WindowId
-from batchwell_server.sources.extents import Listing
-from batchwell_server.steps.position import start_of
+from batchwell_server.steps.position import load_position, start_of
 from batchwell_server.windows.content import Content
 from batchwell_server.windows.window import build_window
 
@@ -32,6 +32,8 @@ _AT_ONCE = 4
 _THREADS = 2
 # Where the order "global" has to index first, that is about this much of the work.
 _INDEXING_SHARE = 0.8
+# A source is read to its end sooner than be estimated from more than this share of it.
+_LARGEST_SAMPLE = 0.5
 
 
 class Surveys:
@@ -48,7 +50,8 @@ class Surveys:
 
     async def reports(self, job: Job, request: SurveyRequest) -> AsyncGenerator[SurveyResponse]:
         """The totals as they grow, and then the exact ones. Other callers get the same objects."""
-        key = f"survey:{digest(job.key, request.world_size, request.epoch, request.compare_layouts)}"
+        asked = (request.world_size, request.epoch, request.compare_layouts, request.sample_tokens)
+        key = f"survey:{digest(job.key, *asked)}"
         if request.totals_only and (known := (await self._cache.get_each([key]))[0]) is not None:
             yield SurveyResponse.FromString(bytes(known))
             return
@@ -64,8 +67,11 @@ class Surveys:
             abandon(result)
 
     async def notes(self, job: Job, request: DecodeRequest) -> list[Notes]:
+        start = start_of(request.epoch, job.spec)
+        if request.position:
+            start = load_position(request.position, len(job.sources))
         async with self._turns:
-            return await find_notes(job, request.epoch, request.records, self._chunks, self._indexer)
+            return await find_notes(job, start, request.records, self._chunks, self._indexer)
 
     def close(self) -> None:
         self._threads.shutdown(cancel_futures=True)
@@ -84,14 +90,15 @@ class Surveys:
         cursors = start_of(request.epoch, job.spec).cursors
         for number, (source, cursor) in enumerate(zip(job.sources, cursors, strict=True)):
             order, at = (await self._indexer.open(job, source, cursor)).order, cursor.at
-            while at.epoch == request.epoch:
+            while order.epoch_of(at) == request.epoch and not tally.has_sample(order, at):
                 async with self._turns:
                     picks = await loop.run_in_executor(self._threads, order.picks, at)
                     content = await self._chunks.load(job, source, picks)
                     at = await loop.run_in_executor(self._threads, tally.add, content, order, at)
-                if at.epoch == request.epoch:
-                    report(indexed + (1 - indexed) * (number + order.progress(at)) / len(job.sources))
-            tally.end_source(job.spec.sources[number].name, source.listing)
+                if order.epoch_of(at) == request.epoch:
+                    done = order.time(at, order.progress(at)) - request.epoch
+                    report(indexed + (1 - indexed) * (number + done) / len(job.sources))
+            tally.end_source(job.spec.sources[number], order, at)
         await self._cache.put(key, (totals := tally.report(1)).SerializeToString())
         return totals
 
@@ -111,6 +118,9 @@ class _Tally:
         self._firsts: dict[str, str] = {}
         self._origins: dict[str, int] = {}
         self._in_last_row = 0
+        self._epoch, self._sample_tokens = request.epoch, request.sample_tokens
+        self._sources: dict[str, SourceTotals] = {}
+        self._source = SourceTotals()
 
     def add(self, content: Content, order: Order, at: WindowId) -> WindowId:
         """Gives the next window."""
@@ -120,6 +130,9 @@ class _Tally:
             totals.add(window)
             if totals is self._own:
                 self._counts.update(window.index.facts.counts)
+                self._source.tokens += int(window.index.totals["tokens"].sum())
+                self._source.examples += len(window.rows.examples)
+                self._source.rows += len(window.index)
                 for key, origin in window.index.facts.firsts.items():
                     self._origins[key] = min(self._origins.get(key, origin), origin)
                 if len(window.index):
@@ -130,8 +143,22 @@ class _Tally:
                 self._lengths.update(dict(zip(lengths.tolist(), examples.tolist(), strict=True)))
         return window.index.facts.following
 
-    def end_source(self, name: str, listing: Listing) -> None:
-        for totals in self._totals.values():
+    def has_sample(self, order: Order, at: WindowId) -> bool:
+        """Whether enough of the source has been read, before this window."""
+        is_little_left = order.time(at, order.progress(at)) - self._epoch > _LARGEST_SAMPLE
+        # The start of a source is no sample of it, unless it is shuffled.
+        is_enough = self._task.spec.shuffle and 0 < self._sample_tokens <= self._source.tokens
+        return is_enough and not is_little_left
+
+    def end_source(self, source: Source, order: Order, at: WindowId) -> None:
+        """`at` is the first window that was not read."""
+        name, listing, spec = source.name, order.listing, self._task.spec
+        self._source.is_sample = order.epoch_of(at) == self._epoch
+        share = order.time(at, order.progress(at)) - self._epoch if self._source.is_sample else 1
+        self._source.passes = share * (source.epochs or 1)
+        self._sources[name], self._source = self._source, SourceTotals()
+        # The sources of a finite mixture share their steps.
+        for totals in self._totals.values() if source is spec.sources[-1] or not spec.has_epochs else ():
             totals.end_source()
         self._origins |= {key: self._in_last_row for key in self._own.counts if "last_step" in key}
         self._firsts = {
@@ -152,4 +179,5 @@ class _Tally:
             layouts={name: totals.message for name, totals in self._totals.items()},
             cache_bytes=self._cache_bytes,
             steps=own.message.steps,
+            sources=self._sources,
         )

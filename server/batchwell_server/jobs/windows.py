@@ -17,9 +17,10 @@ from batchwell_server.cache.cache import Cache, pauses
 from batchwell_server.cache.lru import Lru
 from batchwell_server.cache.memo import Memo
 from batchwell_server.core.arrays import Ints
+from batchwell_server.core.digests import digest
 from batchwell_server.jobs import metrics
 from batchwell_server.jobs.chunks import Chunks
-from batchwell_server.jobs.concurrency import gather
+from batchwell_server.jobs.concurrency import Background, gather
 from batchwell_server.jobs.exchange import TIME_TO_LIVE, Exchange, index_name
 from batchwell_server.jobs.held import HeldWindow, HeldWindows, WindowKey
 from batchwell_server.jobs.job import OrderedSource
@@ -34,6 +35,8 @@ _BUILDING = 8
 _BUILDING_PER_JOB = 3
 _THREADS = 2
 _KEPT_HELPED = 1024
+# A source of one window with fewer bytes may be passed thousands of times, and is quick to lay out again.
+_WORTH_AN_INDEX = 1 << 20
 
 Result = TypeVar("Result")
 # Whether other replicas serve ranks of the job, as far as this one can tell just now.
@@ -51,6 +54,7 @@ class Windows:
         self._contents: WeakValueDictionary[Hashable, Content] = WeakValueDictionary()
         self._turns = asyncio.Semaphore(_BUILDING)
         self._job_turns: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
+        self._background = Background()
         self._threads = ThreadPoolExecutor(_THREADS, "window")
         self._exchange = Exchange(cache.shared) if cache.shared else None
 
@@ -67,6 +71,17 @@ class Windows:
         waits = pauses()
         while (index := await self.try_index(source, at, is_spread)) is None:
             await asyncio.sleep(next(waits))
+        return index
+
+    async def index_alone(self, source: OrderedSource, at: WindowId) -> WindowIndex:
+        """For a seek, which wants none of its rows."""
+        if (index := self.find(source, at)) is not None:
+            return index
+        key = WindowKey(source.key, at)
+        if (stored := (await self._cache.get_each([_lasting_name(key)]))[0]) is not None:
+            return load_index(stored, source.job.layout)
+        index = (await self._build(source, at)).index
+        self.held.release(key)
         return index
 
     async def try_index(self, source: OrderedSource, at: WindowId, is_spread: IsSpread) -> WindowIndex | None:
@@ -101,6 +116,7 @@ class Windows:
         return [rows.compact for rows in found if rows]
 
     def close(self) -> None:
+        self._background.cancel()
         if self._exchange:
             self._exchange.close()
         self._threads.shutdown(cancel_futures=True)
@@ -177,6 +193,8 @@ class Windows:
             key=key, index=window.index, rows=window.rows, content=content if is_whole_source else None
         )
         self.held.add(held)
+        if not is_whole_source or window.index.facts.payload_bytes >= _WORTH_AN_INDEX:
+            self._background.start(self._cache.put(_lasting_name(key), dump_index(window.index)))
         return held
 
     async def _in_thread(self, function: Callable[..., Result], *args: object) -> Result:
@@ -186,3 +204,8 @@ class Windows:
     def _withdraw(self, window: HeldWindow) -> None:
         if window.published and self._exchange:
             self._exchange.withdraw(window.key)
+
+
+def _lasting_name(key: WindowKey) -> str:
+    """Of an index that is kept for seeks. Unlike `index_name`, it doesn't say that the rows are there too."""
+    return f"seek:{digest(key)}"

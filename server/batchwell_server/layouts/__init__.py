@@ -30,7 +30,7 @@ def takes_whole_steps(spec: Spec) -> bool:
 
 def layouts_for(task: Task[Any]) -> dict[str, Layout]:
     return {
-        name: _adapted(layout, task.spec) for name, layout in LAYOUTS.items() if not _why_not(task, layout)
+        name: adapted(layout, task.spec) for name, layout in LAYOUTS.items() if not _why_not(task, layout)
     }
 
 
@@ -52,10 +52,10 @@ def choose_layout(task: Task[Any]) -> Layout:
             'in each row. Leave out isolate, or pass layout="concat".'
         )
     check_tensor_keywords(task, layout)
-    return _adapted(layout, spec)
+    return adapted(layout, spec)
 
 
-def _adapted(layout: Layout, spec: Spec) -> Layout:
+def adapted(layout: Layout, spec: Spec) -> Layout:
     """The layout with the keywords that change its rows."""
     rows, shifted = layout.rows, spec.keys == "megatron"
     if layout.packed and spec.align_examples > 1:

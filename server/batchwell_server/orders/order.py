@@ -10,6 +10,8 @@ import msgspec
 from batchwell_server.core.randomness import derive
 from batchwell_server.sources.extents import CHUNK_BYTES, Extent, Listing
 
+_LARGEST_SHARE = 0.9
+
 
 def chunk_bytes_for(shuffle_window: int) -> int:
     """A very small window gets smaller chunks, so that it still draws on several places."""
@@ -30,6 +32,8 @@ class WindowId(msgspec.Struct, frozen=True, array_like=True):
     window: int = 0
     # What the earlier windows of the group have read, in a form that only the order knows.
     offsets: bytes = b""
+    # The rows of it that were given under earlier keywords. See `windows/leftover.py`.
+    given: bytes = b""
 
 
 @dataclass(frozen=True)
@@ -89,3 +93,34 @@ class Order(ABC):
     @abstractmethod
     def progress(self, at: WindowId) -> float:
         """Roughly how much of the epoch lies before this window, below 1."""
+
+    def share_of_rest(self, at: WindowId, following: WindowId) -> float:
+        """Roughly how much of what is left of the pass this window holds: 1 for the last, and else less.
+
+        Unlike `progress`, a product of these never goes back when an estimate is corrected.
+        """
+        if following.epoch != at.epoch:
+            return 1
+        return min(self._guess_share(at, following), _LARGEST_SHARE)
+
+    def epoch_of(self, at: WindowId) -> int:
+        """The epoch of the stream that this window is in."""
+        return at.epoch
+
+    def sample(self, at: WindowId) -> float:
+        """The share of this window's records that are given."""
+        return 1
+
+    def time(self, at: WindowId, reached: float) -> float:
+        """The epoch, plus the share of it that is over when so much of this window's pass is."""
+        return at.epoch + reached
+
+    def name_files(self, at: WindowId | None = None) -> str:
+        """Of one window or of the source, for an error."""
+        files = self.listing.files if at is None else [pick.extent.file for pick in self.picks(at)]
+        names = sorted({file.name for file in files})
+        return ", ".join(names[:3]) + (f" and {len(names) - 3:,} more files" if len(names) > 3 else "")
+
+    def _guess_share(self, at: WindowId, following: WindowId) -> float:
+        start = self.progress(at)
+        return (self.progress(following) - start) / (1 - start)

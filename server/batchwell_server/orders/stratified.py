@@ -116,9 +116,22 @@ class StratifiedOrder(Order):
 
     def progress(self, at: WindowId) -> float:
         start = self._start(at)
-        read = int(parts_before(start.read, self._first_parts).sum()) * self._part_bytes * start.stretch
-        read += start.drawn * self._drawable.chunk_bytes
+        read = self._bytes_read(start)
         return (at.group + min(read / max(read + self._bytes_left(at, start), 1), 0.99)) / self._groups
+
+    def _guess_share(self, at: WindowId, following: WindowId) -> float:
+        if self._only_measures(at):
+            return 0
+        start, stop = self._start_and_stop(at)
+        left = self._bytes_left(at, start)
+        # The later groups are taken to be as large as this one.
+        later = (self._groups - at.group - 1) * (self._bytes_read(start) + left)
+        own = left if following.group > at.group else left - self._bytes_left(at, stop)
+        return own / max(left + later, 1)
+
+    def _bytes_read(self, start: Offsets) -> int:
+        read = int(parts_before(start.read, self._first_parts).sum()) * self._part_bytes * start.stretch
+        return read + start.drawn * self._drawable.chunk_bytes
 
     def _stretch(self, reached: Sequence[Reached], parts: int) -> int:
         return max(sum(one.size for one in reached) // (parts * self._part_bytes), 1)

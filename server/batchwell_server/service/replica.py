@@ -18,6 +18,7 @@ from batchwell_server.jobs.chunks import Chunks
 from batchwell_server.jobs.indexing import Indexer
 from batchwell_server.jobs.resolver import Resolver
 from batchwell_server.jobs.runs import Runs
+from batchwell_server.jobs.seeking import Seeker
 from batchwell_server.jobs.survey import Surveys
 from batchwell_server.jobs.tokenizers import Tokenizers
 from batchwell_server.jobs.windows import Windows
@@ -111,4 +112,12 @@ async def _assemble(
         stack.callback(part.close)
     tokenizers = Tokenizers(loader, workers, settings.roots, scratch, settings.trust_remote_code)
     resolver = Resolver(settings.roots, tokenizers, workers, settings.transforms)
-    return Servicer(calls=calls, resolver=resolver, indexer=indexer, surveys=surveys, runs=runs, cache=cache)
+    return Servicer(
+        calls=calls,
+        resolver=resolver,
+        indexer=indexer,
+        surveys=surveys,
+        runs=runs,
+        seeker=Seeker(windows),
+        cache=cache,
+    )

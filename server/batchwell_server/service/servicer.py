@@ -16,6 +16,8 @@ from batchwell.v1.service_pb2 import (
     Indexing,
     ResolveRequest,
     ResolveResponse,
+    SeekRequest,
+    SeekResponse,
     StreamBatchesRequest,
     StreamBatchesResponse,
     SurveyRequest,
@@ -23,15 +25,18 @@ from batchwell.v1.service_pb2 import (
 )
 from batchwell_server.cache.cache import Cache
 from batchwell_server.core.spec import check_range
+from batchwell_server.jobs.changes import check_unchanged
 from batchwell_server.jobs.decoding import decode, describe_tokenizer
 from batchwell_server.jobs.indexing import Indexer
-from batchwell_server.jobs.job import Job
+from batchwell_server.jobs.job import Job, OrderedSource
 from batchwell_server.jobs.resolver import Resolver
-from batchwell_server.jobs.resume import carry_over, check_unchanged
+from batchwell_server.jobs.resume import carry_over
 from batchwell_server.jobs.runs import Runs
+from batchwell_server.jobs.seeking import Seeker
 from batchwell_server.jobs.survey import Surveys
 from batchwell_server.service.calls import Calls, Context
-from batchwell_server.steps.position import MAX_COUNT, dump_position, load_position, start_of
+from batchwell_server.steps.accounts import place_of
+from batchwell_server.steps.position import MAX_COUNT, Position, dump_position, load_position, start_of
 
 log = logging.getLogger(__name__)
 
@@ -46,6 +51,7 @@ class Servicer:
     indexer: Indexer
     surveys: Surveys
     runs: Runs
+    seeker: Seeker
     cache: Cache
 
     def handler(self) -> grpc.GenericRpcHandler:
@@ -54,6 +60,7 @@ class Servicer:
         methods: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
             "Resolve": unary(self._resolve, ResolveRequest.FromString, ResolveResponse.SerializeToString),
             "StreamBatches": stream(self._stream_batches, StreamBatchesRequest.FromString),
+            "Seek": unary(self._seek, SeekRequest.FromString, SeekResponse.SerializeToString),
             "Survey": stream(self._survey, SurveyRequest.FromString, SurveyResponse.SerializeToString),
             "Decode": unary(self._decode, DecodeRequest.FromString, DecodeResponse.SerializeToString),
         }
@@ -65,22 +72,18 @@ class Servicer:
             job = await self.resolver.resolve(request.spec)
             response.resolution.CopyFrom(job.resolution)
             if request.HasField("resume"):
-                response.position, warnings = carry_over(request.resume, job.spec, job.resolution.fingerprint)
+                position, warnings = carry_over(request.resume, job.spec, job.resolution.fingerprint)
+                if position:
+                    response.place.CopyFrom(place_of(position, job.spec))
+                    response.position = response.place.position
                 response.warnings.extend(warnings)
         return response
 
     async def _stream_batches(self, request: StreamBatchesRequest, context: Context) -> None:
         async with self.calls.admit(context, stream=True):
             job = await self.resolver.resolve(request.spec)
-            _check_epoch_and_world(job, request)
-            check_range("rank", request.rank, 0, request.world_size - 1)
-            if request.fingerprint:
-                check_unchanged(request.fingerprint, job.resolution.fingerprint)
-            elif request.position:
-                raise SpecError("A position means nothing without its fingerprint. Send both.")
-            epoch = 0 if job.spec.repeat else request.epoch
-            start = request.position or dump_position(start_of(epoch, job.spec), job.spec)
-            cursors = load_position(start, len(job.sources)).cursors
+            position = _start_of_stream(job, request)
+            epoch = position.epoch(job.spec.has_epochs)
             log.info(
                 "Job %s (%s, %d files): rank %d of %d at %s %s",
                 *(job.key[:8], job.spec.task, job.resolution.files, request.rank, request.world_size),
@@ -88,12 +91,27 @@ class Servicer:
             )
             await context.write(StreamBatchesResponse(resolution=job.resolution).SerializeToString())
             await self._index(job, context)
-            sources = [await self.indexer.open(job, *one) for one in zip(job.sources, cursors, strict=True)]
+            sources, start = await self._open(job, position), dump_position(position, job.spec)
             async with aclosing(
                 self.runs.stream(sources, start, request.world_size, request.rank)
             ) as messages:
                 async for message in messages:
                     await context.write(message)
+
+    async def _seek(self, request: SeekRequest, context: Context) -> SeekResponse:
+        async with self.calls.admit(context, stream=True):
+            job = await self.resolver.resolve(request.start.spec)
+            start = _start_of_stream(job, request.start)
+            if job.spec.repeat and not (job.spec.max_tokens or request.HasField("step")):
+                raise SpecError("An endless stream has no end to seek. Name a step.")
+            step = min(request.step, MAX_COUNT) if request.HasField("step") else MAX_COUNT
+            reached = await self.seeker.seek(
+                await self._open(job, start), start, request.start.world_size, step
+            )
+            return SeekResponse(resolution=job.resolution, place=place_of(reached, job.spec))
+
+    async def _open(self, job: Job, position: Position) -> list[OrderedSource]:
+        return [await self.indexer.open(job, *one) for one in zip(job.sources, position.cursors, strict=True)]
 
     async def _index(self, job: Job, context: Context) -> None:
         """The first pass of the order "global", with its progress."""
@@ -117,6 +135,8 @@ class Servicer:
 
     async def _survey(self, request: SurveyRequest, context: Context) -> None:
         async with self.calls.admit(context, stream=True):
+            if request.sample_tokens and request.spec.order == "global":
+                request.spec.order = "streaming"  # Its tokens are the same, and it needs no first pass.
             job = await self.resolver.resolve(request.spec)
             _check_epoch_and_world(job, request)
             capacity = await self.cache.capacity()
@@ -138,6 +158,18 @@ class Servicer:
                 check_range("epoch", request.epoch, 0, MAX_COUNT - 1)
                 response.notes.extend(await self.surveys.notes(job, request))
             return response
+
+
+def _start_of_stream(job: Job, request: StreamBatchesRequest) -> Position:
+    _check_epoch_and_world(job, request)
+    check_range("rank", request.rank, 0, request.world_size - 1)
+    if request.fingerprint:
+        check_unchanged(request.fingerprint, job.resolution.fingerprint)
+    elif request.position:
+        raise SpecError("A position means nothing without its fingerprint. Send both.")
+    if request.position:
+        return load_position(request.position, len(job.sources))
+    return start_of(0 if job.spec.repeat else request.epoch, job.spec)
 
 
 def _check_epoch_and_world(job: Job, request: StreamBatchesRequest | SurveyRequest) -> None:

@@ -1,63 +1,170 @@
-"""Which source a mixture draws on next, and how large each source's windows are."""
+"""Which source each row of a stream comes from.
+
+Rows are drawn one at a time, so their order doesn't depend on the batch shape. Only a job that needs whole
+steps from one source draws a step at a time. Saved positions depend on every choice here.
+"""
 
 import math
-from collections.abc import Sequence
-from fractions import Fraction
-from functools import lru_cache
+from collections.abc import Iterator, Sequence
 from heapq import heappop, heappush
+from typing import NamedTuple
 
-_MOST_HALVINGS = 6
-
-
-def window_halvings(weights: Sequence[float]) -> list[int]:
-    """How often each source's `shuffle_window` is halved: to between two and four times its share.
-
-    The windows of all sources then last about equally many steps, and take at most eight windows' memory.
-
-    >>> window_halvings([0.7, 0.26, 0.039, 0.001])
-    [0, 0, 3, 6]
-    """
-    total = sum(exact := list(map(Fraction, weights)))
-    return [min(max((total // (2 * weight)).bit_length() - 1, 0), _MOST_HALVINGS) for weight in exact]
+from batchwell_server.core.spec import Spec
+from batchwell_server.layouts import takes_whole_steps
+from batchwell_server.steps.position import Balance, Position
+from batchwell_server.steps.quota import quota_for
+from batchwell_server.steps.schedule import period_at
+from batchwell_server.steps.walk import Draw, Walk
 
 
-@lru_cache(maxsize=64)
-def quota_for(weights: tuple[float, ...]) -> "Quota":
-    return Quota(weights)
+class Drawn(NamedTuple):
+    # The source of each row. Empty for a single source.
+    turns: list[int]
+    # For each source: the rows to take from it.
+    rows: list[int]
+    # For each source: the rows that it must have at hand, or be known to lack, for all this to be final.
+    needs: list[int]
 
 
-class Quota:
-    """After any number of draws, each source has its exact share of them, rounded up or down.
+class Mixer:
+    """It looks at the walks as they stand when it is made. Take from them what it draws, and nothing else."""
 
-    Of the sources that are not ahead of their share, the one that would fall behind first is drawn
-    (the quota method of Balinski and Young). Integers alone decide, so every machine agrees.
-
-    >>> Quota([0.75, 0.25]).draw((0, 0), 8)
-    ([0, 0, 0, 1, 0, 0, 0, 1], (6, 2))
-    """
-
-    def __init__(self, weights: Sequence[float]) -> None:
-        exact = [Fraction(repr(weight)) for weight in weights]
-        scale = math.lcm(*(weight.denominator for weight in exact))
-        self._weights = [int(weight * scale) for weight in exact]
-        self._total = sum(self._weights)
-        cycle = math.lcm(*self._weights)
-        self._periods = [cycle // weight for weight in self._weights]
-
-    def draw(self, draws: Sequence[int], count: int) -> tuple[list[int], tuple[int, ...]]:
-        """The next `count` sources, and how often each has been drawn after them."""
-        drawn, chosen, first = list(draws), [], sum(draws) + 1
-        # Two heaps of sources: by the last turn at which they are ahead, and then by when they fall behind.
-        ahead = sorted(
-            (drawn[source] * self._total // weight, source) for source, weight in enumerate(self._weights)
+    def __init__(self, spec: Spec, start: Position, walks: Sequence[Walk], step_rows: int) -> None:
+        self._spec = spec
+        self._rows_per_draw = step_rows if takes_whole_steps(spec) else 1
+        self._quota = quota_for(tuple(source.weight for source in spec.sources))
+        self._draws = list(start.draws)
+        self._balance = start.balance
+        self._tokens = start.tokens
+        self._count = len(walks)
+        self._looks_ahead = self._count > 1 and bool(
+            spec.stages or spec.weight_by == "tokens" or spec.has_epochs
         )
-        due: list[tuple[int, int]] = []
-        for turn in range(first, first + count):
-            while ahead and ahead[0][0] < turn:
-                _, source = heappop(ahead)
-                heappush(due, ((drawn[source] + 1) * self._periods[source], source))
-            _, source = heappop(due)
-            drawn[source] += 1
-            chosen.append(source)
-            heappush(ahead, (drawn[source] * self._total // self._weights[source], source))
-        return chosen, tuple(drawn)
+        if self._looks_ahead:
+            self._upcoming = [walk.upcoming(self._rows_per_draw) for walk in walks]
+            self._ends = [walk.reaches_end for walk in walks]
+            # For each source: its next draw, once that was looked at, and the rows that this took to see.
+            self._next: list[Draw | None] = [None] * self._count
+            self._seen = [0] * self._count
+            self._choices = self._by_progress() if spec.has_epochs else self._by_weight()
+
+    @property
+    def counts(self) -> tuple[tuple[int, ...], Balance]:
+        """`Position.draws` and `Position.balance`, after all that was drawn."""
+        return tuple(self._draws), self._balance
+
+    def draw(self, count: int) -> Drawn:
+        """The next rows: a multiple of a step's. There are fewer at the end, or if a need is not met."""
+        if self._count == 1:
+            return Drawn([], [count], [count])
+        if not self._looks_ahead:
+            turns, draws = self._quota.draw(self._draws, count // self._rows_per_draw)
+            rows = [(new - old) * self._rows_per_draw for old, new in zip(self._draws, draws, strict=True)]
+            self._draws = list(draws)
+            return Drawn([turn for turn in turns for _ in range(self._rows_per_draw)], rows, rows)
+        turns, rows = [], [0] * self._count
+        for source, (size, _, _) in self._choices:
+            rows[source] += size
+            turns += [source] * size
+            if len(turns) >= count:
+                break
+        needs = self._seen
+        self._seen = [max(seen - taken, 0) for seen, taken in zip(needs, rows, strict=True)]
+        return Drawn(turns, rows, needs)
+
+    def _peek(self, source: int) -> Draw | None:
+        if (draw := self._next[source]) is None:
+            draw = self._next[source] = next(self._upcoming[source], None)
+            self._seen[source] += self._rows_per_draw if draw is None else draw[0]
+        return draw
+
+    def _by_weight(self) -> Iterator[tuple[int, Draw]]:
+        by_tokens = self._spec.weight_by == "tokens"
+        while True:
+            period = period_at(self._spec, self._tokens)
+            if period.start != self._balance.since:
+                self._carry_over(period.start)
+            if period.is_before_stages and not by_tokens:
+                sources = self._quota.turns(self._draws)
+            else:
+                sources = self._fair_turns(period.shares, by_tokens)
+            while self._tokens < period.end:
+                if (source := next(sources, None)) is None or (draw := self._peek(source)) is None:
+                    return
+                self._next[source] = None
+                self._tokens += draw[1]
+                self._draws[source] += draw[1] if by_tokens else 1
+                yield source, draw
+
+    def _fair_turns(self, shares: Sequence[float], by_tokens: bool) -> Iterator[int]:
+        """Fair queuing: the next draw is the one whose middle comes soonest, at its source's rate."""
+        credits = self._balance.credits or [0.0] * self._count
+        waiting: list[tuple[float, int]] = []
+
+        def enqueue(source: int) -> bool:
+            if draw := self._peek(source):
+                due = self._draws[source] + (draw[1] if by_tokens else 1) / 2 - credits[source]
+                heappush(waiting, (due / shares[source], source))
+            return draw is not None
+
+        # A list, so that all sources are looked at, and their missing windows are loaded together.
+        are_known = all([enqueue(source) for source, share in enumerate(shares) if share])  # noqa: C419
+        while are_known:
+            yield (source := heappop(waiting)[1])
+            are_known = enqueue(source)
+
+    def _carry_over(self, since: int) -> None:
+        """Count anew. What a source is behind stays owed to it, or a ramp would starve a small one."""
+        shares, total = period_at(self._spec, self._balance.since).shares, sum(self._draws)
+        old = zip(self._balance.credits or [0.0] * self._count, shares, self._draws, strict=True)
+        self._balance = Balance(since, tuple(credit + share * total - drawn for credit, share, drawn in old))
+        self._draws = [0] * self._count
+
+    def _by_progress(self) -> Iterator[tuple[int, Draw]]:
+        """Under `epochs`, the source that is least far through its part goes next."""
+        origins = self._balance.credits or [0.0] * self._count
+        waiting: list[tuple[tuple[float, float], int, Draw]] = []
+        unseen = list(range(self._count))
+        while True:
+            draws = list(map(self._peek, unseen))
+            for source, draw in zip(unseen, draws, strict=True):
+                if draw is not None:
+                    heappush(waiting, (_rescale(draw[2], origins[source]), source, draw))
+                elif not self._ends[source]:
+                    return
+            if not waiting:
+                return
+            _, source, draw = heappop(waiting)
+            self._next[source], unseen = None, [source]
+            yield source, draw
+
+
+def _rescale(time: float, origin: float) -> tuple[float, float]:
+    """The epoch, and how far a source is through what it had left of that epoch at `origin`.
+
+    >>> _rescale(3.75, origin=3.5), _rescale(4.25, origin=3.5)
+    ((3, 0.5), (4, 0.25))
+    """
+    if time == math.inf:
+        return time, 0
+    epoch = math.floor(time)
+    start = origin if math.floor(origin) == epoch else epoch
+    return epoch, (time - start) / (epoch + 1 - start)
+
+
+def expected_rows(spec: Spec, start: Position, walks: Sequence[Walk], rows: int) -> list[int]:
+    """About what the next `rows` take from each source, or will soon. It only decides what is built ahead."""
+    if spec.has_epochs:
+        shares = [_normalized([walk.rows_per_epoch for walk in walks])]
+    else:
+        soon = start.tokens + 8 * rows * spec.max_length
+        shares = [list(period_at(spec, tokens).shares) for tokens in (start.tokens, soon)]
+    if spec.weight_by == "tokens":
+        sizes = [walk.windows[0].mean_cost if walk.windows else spec.max_length for walk in walks]
+        shares = [_normalized([a / b for a, b in zip(some, sizes, strict=True)]) for some in shares]
+    return [min(int(share * rows) + 2, rows) if share else 0 for share in map(max, shares[0], shares[-1])]
+
+
+def _normalized(weights: list[float]) -> list[float]:
+    total = sum(weights) or 1
+    return [weight / total for weight in weights]

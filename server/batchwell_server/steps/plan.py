@@ -6,15 +6,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from msgspec.structs import replace
 
 from batchwell.v1.run_pb2 import Step
 from batchwell_server.core.arrays import Array, Ints
 from batchwell_server.core.spec import Spec
-from batchwell_server.layouts import LAYOUTS
+from batchwell_server.steps.accounts import accounts_of
 from batchwell_server.steps.deal import FILLER, deal_steps
-from batchwell_server.steps.mixture import quota_for
 from batchwell_server.steps.position import Position, dump_position
+from batchwell_server.steps.stepper import Stepper
 from batchwell_server.steps.walk import Slice, Walk
 from batchwell_server.windows.index import ROW_TOTALS, WindowIndex, count_dropped_step
 
@@ -63,9 +62,9 @@ def steps_per_run(spec: Spec, walks: Sequence[Walk]) -> int:
     return steps * (4 if room >= 4 else 2 if room >= 2 else 1)
 
 
-def first_step_needs(start: Position, spec: Spec, world_size: int) -> list[int]:
-    """The rows that the step at `start` takes from each source."""
-    return _Draw(spec, spec.batch_size * world_size)(start.draws)[1]
+def first_step_needs(start: Position, walks: Sequence[Walk], spec: Spec, world_size: int) -> list[int]:
+    """The rows that the step at `start` needs of each source. They may grow once the walks have them."""
+    return Stepper(start, walks, spec, spec.batch_size * world_size).first_needs()
 
 
 def plan_run(start: Position, walks: Sequence[Walk], spec: Spec, world_size: int, run_steps: int) -> Plan:
@@ -76,39 +75,29 @@ def plan_run(start: Position, walks: Sequence[Walk], spec: Spec, world_size: int
     that a resumed stream falls back in line with the cached ones.
     """
     step_rows = spec.batch_size * world_size
-    if start.step == 0 and all(max(map(len, walk.windows)) > run_steps * step_rows for walk in walks):
+    in_use = [walk for walk in walks if walk.windows]
+    if start.step == 0 and all(max(map(len, walk.windows)) > run_steps * step_rows for walk in in_use):
         run_steps = min(run_steps, _FIRST_RUN_STEPS)
-    draw = _Draw(spec, step_rows)
+    stepper = Stepper(start, walks, spec, step_rows)
     slices: list[Slice] = []
     turns: list[int] = []
     steps: list[Step] = []
-    dropped: Counter[str] = Counter()
-    position, ended = start, False
-    while not ended and (not steps or position.step % run_steps):
-        step_turns, needs, draws = draw(position.draws)
-        drawn = [(walk, need) for walk, need in zip(walks, needs, strict=True) if need]
-        if steps and any(walk.missing(need) for walk, need in drawn):
+    while not stepper.ended and (not steps or stepper.position.step % run_steps):
+        taken = stepper.next_steps(run_steps - stepper.position.step % run_steps)
+        if taken is None or not taken.positions:
             break
-        # A single source gives at once all the steps that its open window has for this run.
-        count = 1
-        if len(walks) == 1:
-            count = max(min(walks[0].left // step_rows, run_steps - position.step % run_steps), 1)
-        taken = [part for walk, need in drawn for part in walk.take(need * count)]
-        if not taken and position.step == 0:
-            raise walks[0].no_examples()
-        ended = sum(len(part.rows) for part in taken) < step_rows
-        if ended and (not taken or spec.last_step == "drop"):
-            for part in taken:
-                dropped += count_dropped_step(part.window.totals[part.rows])
-            break
-        position = Position(position.step + count, tuple(walk.cursor for walk in walks), draws)
-        slices += taken
-        turns += step_turns
-        steps += _describe(position, count, spec, step_rows, opened=_take_counts(walks))
+        slices += taken.slices
+        turns += taken.turns
+        described = [_describe(position, spec) for position in taken.positions]
+        # Only the first of these can have opened a window.
+        described[0].counters.update(_take_counts(walks))
         for walk in reversed(walks):
             if walk.firsts:
-                steps[-count].firsts.update(walk.name_firsts(spec.sources[walk.source].name))
+                described[0].firsts.update(walk.name_firsts(spec.sources[walk.source].name))
                 walk.firsts = {}
+        steps += described
+    assert steps or stepper.ended
+    dropped = (count_dropped_step(part.window.totals[part.rows]) for part in stepper.dropped)
 
     windows, row_windows, rows, totals = _line_up(slices, turns)
     _add_totals(steps, totals, step_rows)
@@ -120,26 +109,9 @@ def plan_run(start: Position, walks: Sequence[Walk], spec: Spec, world_size: int
         batch_rows=batch_rows,
         row_windows=np.where(dealt == FILLER, FILLER, row_windows[dealt]),
         rows=rows[dealt],
-        counts=_take_counts(walks) + dropped,
-        end=b"" if ended else steps[-1].position,
+        counts=sum(dropped, _take_counts(walks)),
+        end=b"" if stepper.ended else steps[-1].position,
     )
-
-
-class _Draw:
-    """The source of each row of a step (none for a single source), the rows from each, and the new draws."""
-
-    def __init__(self, spec: Spec, step_rows: int) -> None:
-        self._quota = quota_for(tuple(source.weight for source in spec.sources))
-        self._step_rows = step_rows
-        # A layout that chooses which rows share a step needs the whole step to itself.
-        self._rows_per_draw = step_rows if LAYOUTS[spec.layout].arrange else 1
-
-    def __call__(self, draws: tuple[int, ...]) -> tuple[list[int], list[int], tuple[int, ...]]:
-        if len(draws) == 1:
-            return [], [self._step_rows], draws
-        turns, drawn = self._quota.draw(draws, self._step_rows // self._rows_per_draw)
-        needs = [(after - before) * self._rows_per_draw for before, after in zip(draws, drawn, strict=True)]
-        return turns * self._rows_per_draw, needs, drawn
 
 
 def _line_up(
@@ -177,19 +149,14 @@ def _take_counts(walks: Sequence[Walk]) -> Counter[str]:
     return counts
 
 
-def _describe(end: Position, count: int, spec: Spec, step_rows: int, opened: Counter[str]) -> list[Step]:
-    """The `count` steps that lead to `end`. Only the first can have opened a window."""
-    epoch, last = min(cursor.epoch for cursor in end.cursors), end.cursors[0]
-    earlier = [
-        Position(end.step - back, (replace(last, row=last.row - back * step_rows),), end.draws)
-        for back in range(count - 1, 0, -1)
-    ]
-    steps = [
-        Step(epoch=epoch, number=at.step - 1, position=dump_position(at, spec)) for at in (*earlier, end)
-    ]
-    if opened:
-        steps[0].counters.update(opened)
-    return steps
+def _describe(end: Position, spec: Spec) -> Step:
+    """The step that leads to `end`."""
+    return Step(
+        epoch=end.epoch(spec.has_epochs),
+        number=end.step - 1,
+        position=dump_position(end, spec),
+        accounts=accounts_of(end, spec),
+    )
 
 
 def _add_totals(steps: Sequence[Step], totals: Array, step_rows: int) -> None:

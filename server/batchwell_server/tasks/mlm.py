@@ -89,11 +89,10 @@ class Mlm(Task[MlmOptions]):
         return examples.with_parts(tokenizer.mark_words(examples.tokens)) if self.needs_words else examples
 
     def fit(self, examples: Examples, counts: Counts) -> Examples:
-        pieces = overlong.fit(examples, self.room, self.overlong, counts)
-        return pieces.with_parts(enclose(self.vocabulary.prefix, pieces.tokens, self.vocabulary.suffix))
+        return overlong.fit(examples, self.room, self.overlong, counts)
 
     def add_noise(self, examples: Examples, key: int) -> Examples:
-        tokens = examples.tokens.compact()
+        tokens = enclose(self.vocabulary.prefix, examples.tokens, self.vocabulary.suffix).compact()
         targets = tokens.flat("ids")
         trained = self._choose(tokens, key)
         places = np.flatnonzero(trained)

@@ -104,7 +104,10 @@ class Task(ABC, Generic[OptionsT]):
         """
 
     def fit(self, examples: Examples, counts: Counts) -> Examples:
-        """Cut to length, keeping the order. The window counts the records that vanish here as overlong."""
+        """Cut to length, keeping the order. The window counts the records that vanish here as overlong.
+
+        The pieces of an example that is split must be views of its tokens.
+        """
         return overlong.fit(examples, self.spec.max_length, self.overlong, counts)
 
     def add_noise(self, examples: Examples, key: int) -> Examples:

@@ -21,6 +21,8 @@ class Content:
     counts: Counter[str]
     # As `Counts.origins`.
     counted: Mapping[str, Ints] = field(default_factory=dict)
+    # How many of the examples each chunk gave.
+    chunk_examples: Sequence[int] = ()
     # One for each pick.
     reached: Sequence[Reached]
     # What the chunks take in the cache.
@@ -48,7 +50,8 @@ def join_chunks(picked: Sequence[tuple[Pick, Sequence[TokenizedChunk]]], stored_
         counts.update(chunk.counts)
     counted = _join_counted(chunks)
     groups = [chunk.examples for _, chunk in chunks]
-    files = np.repeat(np.array([file for file, _ in chunks], np.int64), list(map(len, groups)))
+    sizes = list(map(len, groups))
+    files = np.repeat(np.array([file for file, _ in chunks], np.int64), sizes)
     examples = replace(concatenate(groups or [NO_EXAMPLES]), files=files)
     for part in examples.parts:
         for column in part.columns.values():
@@ -57,5 +60,10 @@ def join_chunks(picked: Sequence[tuple[Pick, Sequence[TokenizedChunk]]], stored_
         Reached(some[-1].progress, some[-1].last, sum(chunk.size for chunk in some)) for _, some in picked
     ]
     return Content(
-        examples=examples, counts=counts, counted=counted, reached=reached, stored_bytes=stored_bytes
+        examples=examples,
+        counts=counts,
+        counted=counted,
+        chunk_examples=sizes,
+        reached=reached,
+        stored_bytes=stored_bytes,
     )

@@ -17,8 +17,8 @@ from batchwell_server.windows.payload import Schema
 # lengths of its segments. `records` counts those that it is the first to hold. `weighted` is 1 if a label
 # has a loss weight other than 1, and only then is `loss_weight` the sum of its labels' weights.
 ROW_TOTALS = np.dtype(
-    [(name, np.int64) for name in ("cost", "attention", "tokens", "loss_tokens", "records", "weighted")]
-    + [("loss_weight", np.float64)]
+    [(name, np.int64) for name in ("cost", "attention", "tokens", "loss_tokens", "records", "examples")]
+    + [("weighted", np.int64), ("loss_weight", np.float64)]
 )
 
 _KEPT_ARRANGEMENTS = 4
@@ -29,6 +29,8 @@ class WindowFacts(msgspec.Struct, frozen=True, kw_only=True, array_like=True):
 
     at: WindowId
     following: WindowId
+    # As `Order.share_of_rest`.
+    share_of_rest: float
     # None: no shuffle.
     key: int | None
     # Of the ids as they were read and of which were kept, never 0. It shows an edit of equal size.
@@ -55,6 +57,11 @@ class WindowIndex:
     @cached_property
     def mean_cost(self) -> float:
         return float(self.totals["cost"].mean()) if len(self) else 1
+
+    @cached_property
+    def most_tokens(self) -> int:
+        """Of a row, and at least 1."""
+        return int(self.totals["tokens"].max(initial=1))
 
     @property
     def nbytes(self) -> int:

@@ -1,24 +1,38 @@
 """Inside a window: cut to length, add noise, shuffle, lay out in rows, shuffle the rows."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import xxhash
+from msgspec.structs import asdict
 
 from batchwell_server.core.arrays import Array, Ints, sum_each
-from batchwell_server.core.counts import Counts, identities_of
+from batchwell_server.core.counts import Counts, identities_of, origins_of
 from batchwell_server.core.examples import Examples
 from batchwell_server.core.randomness import derive, permutation
+from batchwell_server.core.spec import MAX_LENGTH, check_choice, check_range
 from batchwell_server.core.tokens import id_type
+from batchwell_server.layouts import LAYOUTS, adapted
 from batchwell_server.layouts.layout import Layout, Rows
 from batchwell_server.orders.order import Order, WindowId
 from batchwell_server.orders.strata import interleave
 from batchwell_server.tasks.task import Task
 from batchwell_server.windows.content import Content
 from batchwell_server.windows.index import ROW_TOTALS, WindowFacts, WindowIndex
+from batchwell_server.windows.leftover import (
+    OFFSET,
+    PIECE,
+    WHOLE,
+    Given,
+    data_changed,
+    leftover,
+    load_given,
+    with_offsets,
+)
 from batchwell_server.windows.payload import schema_of
+from batchwell_server.windows.sample import sampled_origins
 from batchwell_server.windows.tokenized import NO_EXAMPLES
 from batchwell_server.windows.weights import add_row_weights, spread_weights
 
@@ -35,26 +49,82 @@ class Window:
 
 
 def build_window(content: Content, task: Task[Any], layout: Layout, order: Order, at: WindowId) -> Window:
-    read, counts, key = content.examples, Counts(content.counts, content.counted), order.key(at)
-    examples = _prepare(read, task, layout, key, counts) if len(read) else read
-    rows = _lay_out(examples, task, layout, key)
-    totals = _row_totals(rows, task, layout)
-    if layout.cuts and not totals["loss_tokens"].all():
-        rows = _without_unlabelled(rows, totals, counts)
+    following, left = order.after(at, content.reached), content.examples
+    for given in load_given(at.given):
+        left = _without_given(left, given, _Builder(content, order, at, following), task)
+    return _Builder(content, order, at, following).build(left, task, layout, order.sample(at))[0]
+
+
+@dataclass(frozen=True)
+class _Builder:
+    content: Content
+    order: Order
+    at: WindowId
+    following: WindowId
+
+    def build(
+        self, examples: Examples, task: Task[Any], layout: Layout, sample: float, tags_pieces: bool = False
+    ) -> tuple[Window, Examples]:
+        """Also gives the examples as they were cut to length, before any noise."""
+        content, at, key = self.content, self.at, self.order.key(self.at)
+        counts = Counts(content.counts, content.counted)
+        if sample < 1 and len(examples):
+            examples = self._sample(examples, sample, task.spec.seed, counts)
+        examples = pieces = _fit(examples, task, layout, counts) if len(examples) else examples
+        if tags_pieces:
+            examples = examples.with_values(**{PIECE: np.arange(len(examples))})
+        examples = _add_noise(examples, task, key, counts) if len(examples) else examples
+        rows = _lay_out(examples, task, layout, key)
+        if tags_pieces and len(examples):
+            rows = Rows(with_offsets(rows.examples), rows.sizes)
         totals = _row_totals(rows, task, layout)
-    counts["tokens"] = int(totals["tokens"].sum())
-    facts = WindowFacts(
-        at=at,
-        following=order.after(at, content.reached),
-        key=key if task.spec.shuffle else None,
-        digest=_digest(read, examples, task),
-        counts=dict(+counts),
-        firsts=counts.firsts(),
-        schema=schema_of(rows.examples),
-        payload_bytes=rows.examples.nbytes,
+        if layout.cuts and not totals["loss_tokens"].all():
+            rows = _without_unlabelled(rows, totals, counts)
+            totals = _row_totals(rows, task, layout)
+        counts["tokens"] = int(totals["tokens"].sum())
+        facts = WindowFacts(
+            at=at,
+            following=self.following,
+            share_of_rest=self.order.share_of_rest(at, self.following),
+            key=key if task.spec.shuffle else None,
+            digest=_digest(content.examples, examples, task),
+            counts=dict(+counts),
+            firsts=counts.firsts(),
+            schema=schema_of(rows.examples),
+            payload_bytes=rows.examples.nbytes,
+        )
+        index = WindowIndex(facts, totals, layout)
+        window = Window(index=index, rows=rows, example_lengths=_lengths(examples), counted=counts.origins)
+        return window, pieces
+
+    def _sample(self, examples: Examples, share: float, seed: int, counts: Counts) -> Examples:
+        is_whole_source = self.at.group == self.at.window == 0 and self.following.epoch > self.at.epoch
+        chosen = np.isin(origins_of(examples), sampled_origins(self.content, share, seed, is_whole_source))
+        counts["skipped.not_sampled"] += len(_first_of_each_record(examples.take(~chosen)))
+        return examples.take(chosen)
+
+
+def _without_given(examples: Examples, given: Given, builder: _Builder, task: Task[Any]) -> Examples:
+    """Lay the window out as it was, to see what its first rows held."""
+    spec = replace(task.spec, **asdict(given.cutting))
+    check_range("max_length", spec.max_length, 2, MAX_LENGTH)
+    check_range("align_examples", spec.align_examples, 1, spec.max_length)
+    check_choice("layout", spec.layout, LAYOUTS)
+    layout, tagged = (
+        adapted(LAYOUTS[spec.layout], spec),
+        examples.with_values(**{WHOLE: np.arange(len(examples))}),
     )
-    index = WindowIndex(facts, totals, layout)
-    return Window(index=index, rows=rows, example_lengths=_lengths(examples), counted=counts.origins)
+    window, pieces = builder.build(tagged, type(task)(spec, task.vocabulary), layout, given.sample, True)
+    if given.digest not in (0, window.index.facts.digest):
+        raise data_changed(builder.order, builder.at)
+    if not len(window.index):
+        return examples
+    order = window.index.row_order(given.lead, given.step_rows)
+    first, waiting = (window.rows.take(rows).examples for rows in np.split(order, [given.rows]))
+    pieces = pieces.take(waiting.values[PIECE])
+    if layout.cuts:  # No task that adds noise lets a layout cut.
+        pieces = pieces.with_parts(pieces.tokens.narrow(waiting.values[OFFSET], waiting.tokens.lengths))
+    return leftover(examples, first, pieces)
 
 
 def _digest(read: Examples, kept: Examples, task: Task[Any]) -> int:
@@ -66,7 +136,7 @@ def _digest(read: Examples, kept: Examples, task: Task[Any]) -> int:
     return hasher.intdigest() or 1
 
 
-def _prepare(examples: Examples, task: Task[Any], layout: Layout, key: int, counts: Counts) -> Examples:
+def _fit(examples: Examples, task: Task[Any], layout: Layout, counts: Counts) -> Examples:
     encoded = examples
     # A layout that cuts does the splitting itself, at the ends of its rows.
     if not (layout.cuts and task.overlong == "split"):
@@ -74,9 +144,10 @@ def _prepare(examples: Examples, task: Task[Any], layout: Layout, key: int, coun
     fitting = len(_first_of_each_record(examples))
     if fitting < len(encoded):
         counts.add("dropped.overlong", encoded, ~np.isin(identities_of(encoded), identities_of(examples)))
-    if not fitting:
-        return examples
+    return examples
 
+
+def _add_noise(examples: Examples, task: Task[Any], key: int, counts: Counts) -> Examples:
     examples = spread_weights(task.add_noise(examples, derive(key, "noise")), task)
     usable = examples.tokens.lengths > 0
     if not task.generate:
@@ -133,6 +204,7 @@ def _row_totals(rows: Rows, task: Task[Any], layout: Layout) -> Array:
     squares = sum_each(np.sum([part.lengths**2 for part in examples.parts], axis=0), rows.sizes)
     totals["attention"] = squares if task.spec.isolate else totals["cost"] ** 2
     totals["tokens"] = sum_each(_lengths(examples), rows.sizes)
+    totals["examples"] = rows.sizes
     totals["records"] = sum_each(first, rows.sizes)
     if not task.generate:
         totals["loss_tokens"] = sum_each(task.count_labels(examples, leading), rows.sizes)

@@ -1,7 +1,7 @@
-"""Fetch the first batches of a spec, as a job of one rank would get them, and decode them."""
+"""Fetch some batches of a spec, as a job would get them, and decode them."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
@@ -12,9 +12,9 @@ from batchwell._connection import Connection
 from batchwell._expand import Intervals, expand_run, read_integers
 from batchwell._origins import Contents
 from batchwell._stats import Tally, group_counters
-from batchwell.errors import DataError
+from batchwell.errors import DataError, SpecError
 from batchwell.v1.run_pb2 import Step
-from batchwell.v1.service_pb2 import DecodeRequest, Record, StreamBatchesRequest
+from batchwell.v1.service_pb2 import DecodeRequest, Record, SeekRequest, StreamBatchesRequest
 from batchwell.v1.spec_pb2 import Spec
 from batchwell_server.cli.preview.rows import Row, name_origin, read_rows
 from batchwell_server.cli.stats.advice import explain, meaning_of
@@ -27,9 +27,15 @@ _ENOUGH_EXAMPLES, _ENOUGH_TOKENS = 2000, 4_000_000
 @dataclass(frozen=True)
 class Batch:
     step: Step
+    # None where the job has only one.
+    rank: int | None
     # Each key, with its type and shape or its plain value.
     tensors: dict[str, str]
     rows: list[Row]
+
+    @property
+    def title(self) -> str:
+        return f"step {self.step.number}" + ("" if self.rank is None else f", rank {self.rank}")
 
     @property
     def padding_share(self) -> float:
@@ -48,18 +54,37 @@ class Sample:
     advice: list[str]
 
 
-def take_sample(connection: Connection, spec: Spec, epoch: int, wanted: int, *, with_lengths: bool) -> Sample:
+@dataclass(frozen=True, kw_only=True)
+class Choice:
+    """Which batches to show."""
+
+    epoch: int
+    step: int
+    steps: int
+    world_size: int
+    ranks: Sequence[int]
+
+
+def take_sample(connection: Connection, spec: Spec, choice: Choice, *, with_lengths: bool) -> Sample:
+    request = StreamBatchesRequest(spec=spec, world_size=choice.world_size, epoch=choice.epoch)
+    if choice.step:
+        _seek(connection, request, choice.step)
     fetched: list[tuple[dict[str, Any], Contents, int]] = []
+    ranks: list[int] = []
     lengths: Counter[int] = Counter()
-    request = StreamBatchesRequest(spec=spec, world_size=1, epoch=epoch)
-    with closing(connection.stream_batches(request)) as responses:
-        for run in (response.run for response in responses if response.run.steps):
-            values, contents = expand_run(run), Contents(run)
-            for index in range(min(len(run.steps), wanted - len(fetched))):
-                fetched.append(({key: next(each) for key, each in values.items()}, contents, index))
-            lengths.update(read_integers(run.origins.lengths).tolist())
-            if len(fetched) == wanted and (not with_lengths or _is_enough(lengths)):
-                break
+    for request.rank in choice.ranks:
+        wanted = len(fetched) + choice.steps
+        with closing(connection.stream_batches(request)) as responses:
+            for run in (response.run for response in responses if response.run.steps):
+                values, contents = expand_run(run), Contents(run)
+                for index in range(min(len(run.steps), wanted - len(fetched))):
+                    fetched.append(({key: next(each) for key, each in values.items()}, contents, index))
+                    ranks.append(request.rank)
+                lengths.update(read_integers(run.origins.lengths).tolist())
+                if len(fetched) == wanted and (not with_lengths or _is_enough(lengths)):
+                    break
+    if not fetched and choice.step:
+        raise _too_few_steps(choice.step, choice.step)
     if not fetched:
         raise DataError(
             "This spec gives no batch. Run batchwell stats on it to see what becomes of the data."
@@ -71,7 +96,13 @@ def take_sample(connection: Connection, spec: Spec, epoch: int, wanted: int, *, 
     origins = list({one.origin for _, contents, index in fetched for one in contents.examples(index)})
     records = [Record(**origin._asdict()) for origin in origins]
     decoding = connection.decode(
-        DecodeRequest(spec=spec, ids=ids[ids >= 0].tolist(), records=records, epoch=epoch)
+        DecodeRequest(
+            spec=spec,
+            ids=ids[ids >= 0].tolist(),
+            records=records,
+            epoch=choice.epoch,
+            position=request.position,
+        )
     )
     # A server of the first release sends none.
     notes = {
@@ -79,14 +110,36 @@ def take_sample(connection: Connection, spec: Spec, epoch: int, wanted: int, *, 
         for origin, given in zip(origins, decoding.notes, strict=False)
     }
     batches = [
-        Batch(contents.step(index), _describe(tensors), read_rows(tensors, contents, index, decoding, notes))
-        for tensors, contents, index in fetched
+        Batch(
+            contents.step(index),
+            rank if choice.world_size > 1 else None,
+            _describe(tensors),
+            read_rows(tensors, contents, index, decoding, notes),
+        )
+        for (tensors, contents, index), rank in zip(fetched, ranks, strict=True)
     ]
+    batches.sort(key=lambda batch: batch.step.number)
     tally = Tally()
-    for batch in batches:
-        tally.add_counters(batch.step.counters, batch.step.firsts)
+    for step in {batch.step.number: batch.step for batch in batches}.values():
+        tally.add_counters(step.counters, step.firsts)
     advice = list(map(printable, explain(tally.counters, tally.firsts)))
     return Sample(spec, batches, lengths, list(_describe_unused(tally)), advice)
+
+
+def _seek(connection: Connection, request: StreamBatchesRequest, step: int) -> None:
+    """Make the request start at that step."""
+    response = connection.seek(SeekRequest(start=request, step=step))
+    if response.place.step < step:
+        raise _too_few_steps(response.place.step, step)
+    request.fingerprint.update(response.resolution.fingerprint)
+    request.position = response.place.position
+
+
+def _too_few_steps(steps: int, step: int) -> SpecError:
+    return SpecError(
+        f"This spec gives {count(steps, 'step')}, counted from 0, so it has no step {step:,}. "
+        "Pass the job's --batch-size and --world-size, and a step within the epoch."
+    )
 
 
 def _describe_unused(tally: Tally) -> Iterator[str]:

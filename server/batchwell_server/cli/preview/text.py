@@ -44,9 +44,11 @@ def print_sample(sample: Sample) -> None:
 
 def _print_batch(out: Console, batch: Batch) -> None:
     step = batch.step
-    totals = f"{count(step.tokens, 'token')}, {step.loss_tokens:,} trained, {batch.padding_share:.1%} padding"
+    where = "" if batch.rank is None else " on all ranks"
+    trained = f"{step.loss_tokens:,} trained{where}"
+    totals = f"{count(step.tokens, 'token')}, {trained}, {batch.padding_share:.1%} padding"
     out.print()
-    out.rule(Text.assemble((f"step {step.number}", "bold"), f"  {totals}"), align="left", style="dim")
+    out.rule(Text.assemble((batch.title, "bold"), f"  {totals}"), align="left", style="dim")
     out.print("  ".join(f"{key}={value}" for key, value in batch.tensors.items()), style="dim")
     for number, row in enumerate(batch.rows):
         for line in row.lines:

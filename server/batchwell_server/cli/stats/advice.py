@@ -27,6 +27,7 @@ REASONS = {
     "empty": Reason("no tokens", "Check that columns names the right ones."),
     "last_step": Reason("in the short last step", 'Pass last_step="fill", or a smaller batch_size.'),
     "other_split": Reason("in the other split"),
+    "not_sampled": Reason("left out by a fraction of epochs"),
     "unreadable": Reason("can't be parsed"),
     "wrong_shape": Reason("columns missing or of another type"),
     "not_text": Reason("an image or the like, where text is read"),

@@ -9,13 +9,25 @@ from batchwell.v1.spec_pb2 import Spec
 from batchwell_server.cli.lengths import histogram, percentiles
 from batchwell_server.cli.progress import run_survey
 from batchwell_server.cli.stats.advice import advise
+from batchwell_server.cli.stats.sources import advise_on_sources, describe_sources, planned_steps
+from batchwell_server.core.spec import read_spec
 
 _MOST_BINS = 12
+# Of each source of a recipe, which is about 100 MB of text.
+_SAMPLE_TOKENS = 20_000_000
 
 
-def take_report(connection: Connection, spec: Spec, world_size: int, epoch: int) -> dict[str, Any]:
+def take_report(
+    connection: Connection, spec: Spec, world_size: int, epoch: int, exact: bool
+) -> dict[str, Any]:
     request = SurveyRequest(spec=spec, world_size=world_size, epoch=epoch, compare_layouts=True)
+    checked = read_spec(spec)
+    is_recipe = checked.max_tokens or checked.stages or checked.has_epochs or spec.weight_by
+    if is_recipe and not (exact or checked.is_legacy):
+        request.sample_tokens = _SAMPLE_TOKENS
     totals = run_survey(connection, request, "Counting")
+    # A server of the first release sends none.
+    sources = describe_sources(checked, totals.sources) if totals.sources else {}
     layouts = {
         name: {
             "steps": layout.steps,
@@ -45,8 +57,12 @@ def take_report(connection: Connection, spec: Spec, world_size: int, epoch: int)
         "layout": spec.layout or "pad",
         "layouts": layouts,
         "cache_bytes": totals.cache_bytes,
+        "is_sample": any(source.is_sample for source in totals.sources.values()),
+        "sources": sources,
+        "planned_steps": planned_steps(sources, spec.batch_size * world_size),
     }
-    return report | {"advice": list(advise(report, totals.counters, totals.firsts))}
+    advice = (*advise(report, totals.counters, totals.firsts), *advise_on_sources(checked, sources))
+    return report | {"advice": list(advice)}
 
 
 def _share(part: int, whole: int) -> float:

@@ -23,8 +23,12 @@ Lines = Iterator[Sequence[str | Text]]
 def print_report(report: Report, spec: Spec) -> None:
     out = console()
     out.print(heading(spec))
+    title = "One pass over each source" if spec.mixture and spec.repeat else "One epoch"
     sections = {
-        "One pass over each source" if spec.mixture else "One epoch": _table("<><", _totals(report)),
+        _title_of_sources(report): _table(
+            "<>>>>>", _sources(report) if spec.mixture or spec.max_tokens else ()
+        ),
+        "The sample" if report["is_sample"] else title: _table("<><", _totals(report)),
         "Records": _table("<>><", _records(report)),
         "Lengths of examples, after cutting": _table(">><", _lengths(report)),
         "Layouts": _table("<>><", _layouts(report)),
@@ -42,6 +46,29 @@ def _table(alignments: str, lines: Iterable[Sequence[str | Text]]) -> Table:
     for line in lines:
         table.add_row(*line)
     return table
+
+
+def _title_of_sources(report: Report) -> str:
+    steps = report["planned_steps"]
+    title = "Sources" + ("" if steps is None else f", for a run of about {count(steps, 'step')}")
+    if any(source["estimated"] for source in report["sources"].values()):
+        title += " (~ is estimated from a sample" + ("; --exact reads all)" if report["is_sample"] else ")")
+    return title
+
+
+def _sources(report: Report) -> Lines:
+    has_end = report["planned_steps"] is not None
+    yield "", *map(_dim, ("tokens", "examples", "share", *(("planned", "passes") if has_end else ())))
+    for name, source in report["sources"].items():
+        mark = "~" * source["estimated"]
+        cells = [
+            f"{mark}{source['tokens']:,}",
+            f"{mark}{source['examples']:,}",
+            f"{source['token_share']:.1%}",
+        ]
+        if has_end:
+            cells += [f"{source['planned_tokens']:,}", f"{mark}{source['passes'] or 0:,.3g}"]
+        yield printable(name), *cells
 
 
 def _totals(report: Report) -> Lines:

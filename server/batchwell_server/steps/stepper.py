@@ -1,0 +1,94 @@
+"""Go from step to step through the sources' walks."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from batchwell_server.core.spec import Spec
+from batchwell_server.steps.mixture import Mixer
+from batchwell_server.steps.position import Position
+from batchwell_server.steps.walk import Slice, Walk
+
+
+class Taken(NamedTuple):
+    """The rows of some steps."""
+
+    slices: list[Slice]
+    # As `Drawn.turns`.
+    turns: list[int]
+    # After each of the steps.
+    positions: list[Position]
+
+
+class Stepper:
+    """It starts where the walks stand. When they have been given more windows, make a new one."""
+
+    def __init__(self, start: Position, walks: Sequence[Walk], spec: Spec, step_rows: int) -> None:
+        self.position = start
+        self.ended = bool(spec.max_tokens) and start.tokens >= spec.max_tokens
+        # The rows of a short last step that is left out.
+        self.dropped: list[Slice] = []
+        # For each source: the rows that the latest attempt needed. See `Walk.missing`.
+        self.needs = [0] * len(walks)
+        self._walks = walks
+        self._spec = spec
+        self._step_rows = step_rows
+        self._mixer = Mixer(spec, start, walks, step_rows)
+
+    def first_needs(self) -> list[int]:
+        """As far as the windows at hand tell. Nothing can be taken after this."""
+        return self.needs if self.ended else self._mixer.draw(self._step_rows).needs
+
+    def next_steps(self, most: int) -> Taken | None:
+        """One step, or several of a single source's open window. None if a window is missing."""
+        walk = self._walks[0]
+        count = self._within_budget(min(walk.left // self._step_rows, most)) if len(self._walks) == 1 else 0
+        if count <= 1:
+            return self.leap(1)
+        part, cursors = walk.take_here(self._step_rows, times=count)
+        start = self.position
+        positions = [replace(start, step=start.step + n, cursors=(one,)) for n, one in enumerate(cursors, 1)]
+        self._move_to(positions[-1])
+        return Taken([part], [], positions)
+
+    def leap(self, most: int) -> Taken | None:
+        """Up to so many steps, with the position after the last alone. None if a window is missing."""
+        wanted = self._within_budget(most) * self._step_rows
+        turns, counts, self.needs = self._mixer.draw(wanted)
+        if any(walk.missing(need) for walk, need in zip(self._walks, self.needs, strict=True) if need):
+            return None
+        if self._spec.has_epochs and (empty := [walk for walk in self._walks if walk.is_empty]):
+            raise empty[0].no_examples()
+        if len(self._walks) - 1 > 0 and len(turns) < wanted:
+            counts = [count + 1 for count in counts]  # This enters their last windows, which may be empty.
+        slices = [part for walk, n in zip(self._walks, counts, strict=True) if n for part in walk.take(n)]
+        rows = sum(len(part.rows) for part in slices)
+        if not rows and self.position.step == 0:
+            raise self._walks[0].no_examples()
+        steps, rest = divmod(rows, self._step_rows)
+        self.ended = rows < wanted
+        if rest and self._spec.last_step == "drop":
+            self.dropped = slices
+        elif rest:
+            steps += 1
+        if not steps:
+            return Taken([], [], [])
+        draws, balance = self._mixer.counts
+        cursors = tuple(walk.cursor for walk in self._walks)
+        step = self.position.step + steps
+        self._move_to(replace(self.position, step=step, cursors=cursors, draws=draws, balance=balance))
+        return Taken(slices, turns, [self.position])
+
+    def _within_budget(self, steps: int) -> int:
+        """So many of the steps that only the last can reach `max_tokens`, if their windows are at hand."""
+        if steps <= 1 or not self._spec.max_tokens:
+            return steps
+        longest = max((window.most_tokens for walk in self._walks for window in walk.windows), default=1)
+        room = self._spec.max_tokens - self.position.tokens
+        return min(max(room // (longest * self._step_rows), 1), steps)
+
+    def _move_to(self, position: Position) -> None:
+        self.position = position
+        if self._spec.max_tokens and position.tokens >= self._spec.max_tokens:
+            self.ended = True

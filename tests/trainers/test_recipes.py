@@ -1,0 +1,164 @@
+"""The recipes in `examples/`, beside the preparation scripts that they replace, and the pretraining guide."""
+
+import re
+import shlex
+import shutil
+from collections import Counter, defaultdict
+from itertools import accumulate
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+from transformers import AutoModelForCausalLM, LlamaConfig
+
+from batchwell import BatchDataset
+from tests.support.cli import output
+from tests.support.data import ROOT, SMOL, reference
+from tests.support.training import EXAMPLES, run_plainly
+
+DATA = EXAMPLES / "data"
+
+
+@pytest.fixture(scope="module", autouse=True)
+def as_in_the_repository(examples_server):
+    shutil.copytree(DATA, examples_server.data_root / "examples/data", dirs_exist_ok=True)
+
+
+def recipe(name):
+    return yaml.safe_load((EXAMPLES / f"recipes/{name}.yaml").read_text()) | {"tokenizer": SMOL}
+
+
+@pytest.fixture
+def load(tmp_path):
+    import datasets
+
+    def load(pattern):
+        files, kind = sorted(DATA.glob(pattern)), "csv" if pattern.endswith(".csv") else "json"
+        if files[0].suffix == ".zst":  # `datasets` needs another package for these.
+            plain = [tmp_path / f"{file.stem}" for file in files]
+            for file, copy in zip(files, plain, strict=True):
+                copy.write_bytes(pytest.importorskip("pyarrow").input_stream(file).read())
+            files = plain
+        reader = datasets.Dataset.from_csv if kind == "csv" else datasets.Dataset.from_json
+        return reader(list(map(str, files)), cache_dir=str(tmp_path))
+
+    return load
+
+
+def examples(batches, key="input_ids"):
+    for batch in batches:
+        for origin, (row, start, end) in zip(batch.info.origins, batch.info.spans, strict=True):
+            yield origin, batch[key][row, start:end].tolist()
+
+
+def test_the_pretraining_recipe_gives_what_a_datasets_pipeline_prepares(examples_server, load):
+    tokenizer = reference(SMOL)
+    prepared = {
+        "web": load("web/*").filter(lambda page: page["score"] >= 3 and page["language"] == "en"),
+        "code": load("code/*").map(lambda file: {"text": f"# {file['path']}\n{file['content']}"}),
+        "math": load("math/*"),
+    }
+    documents = {
+        name: [[*ids, tokenizer.eos_token_id] for ids in tokenizer(list(texts["text"]))["input_ids"]]
+        for name, texts in prepared.items()
+    }
+    # The budget ends in the middle of a pass, so go on until each source has had a whole one.
+    spec = recipe("pretrain")
+    longer = list(BatchDataset(examples_server.address, **spec | {"max_tokens": 40_000}))
+    for name, wanted in documents.items():
+        pieces, left = defaultdict(Counter), sum(map(len, wanted))
+        for origin, ids in examples(longer):
+            if origin.source == name and left > 0:
+                pieces[origin].update(ids)
+                left -= len(ids)
+        assert sorted(sorted(one.elements()) for one in pieces.values()) == sorted(map(sorted, wanted))
+
+    batches = list(BatchDataset(examples_server.address, **spec))
+    assert len(batches) == sum(tokens < 20_000 for tokens in accumulate(b.info.tokens for b in longer)) + 1
+    sources = [origin.source for origin, ids in examples(batches) for _ in ids]
+    for part, shares in ((sources[:16_000], [0.7, 0.3, 0]), (sources[17_000:], [0.3, 0.1, 0.6])):
+        for name, share in zip(documents, shares, strict=True):
+            assert abs(part.count(name) - share * len(part)) <= 128
+    kept = {page for batch in batches for page in batch.info.columns["id"]}
+    assert kept == {None, *prepared["web"]["id"]}
+
+
+def test_the_fine_tuning_recipe_gives_what_a_datasets_pipeline_prepares(examples_server, load):
+    tokenizer, roles = reference(SMOL), {"human": "user", "gpt": "assistant"}
+
+    def chat(prompt, reply):
+        return {"messages": [{"role": "user", "content": prompt}, {"role": "assistant", "content": reply}]}
+
+    def tokenize(record):
+        messages = record["messages"]
+        ids = tokenizer.apply_chat_template(messages)["input_ids"]
+        labels = [-100] * len(ids)
+        for turn in range(1, len(messages), 2):
+            start = len(
+                tokenizer.apply_chat_template(messages[:turn], add_generation_prompt=True)["input_ids"]
+            )
+            end = len(tokenizer.apply_chat_template(messages[: turn + 1])["input_ids"]) - 1  # A line break.
+            labels[start:end] = ids[start:end]
+        return tuple(ids), tuple(labels)
+
+    prepared = {
+        "chats": load("chats.jsonl"),
+        "days": load("days.jsonl")
+        .map(
+            lambda one: {
+                "messages": [{"role": roles[m["from"]], "content": m["value"]} for m in one["conversations"]]
+            }
+        )
+        .repeat(2),
+        "spelling": load("spelling.json").map(
+            lambda one: chat(f"{one['instruction']}\n\n{one['input']}", one["output"])
+        ),
+        "units": load("units.csv").map(
+            lambda one: chat(f"How many {one['target']} are {one['amount']} {one['unit']}?", one["answer"])
+        ),
+    }
+    batches = list(BatchDataset(examples_server.address, **recipe("finetune")))
+    given = defaultdict(Counter)
+    for (origin, ids), (_, labels) in zip(examples(batches), examples(batches, "labels"), strict=True):
+        given[origin.source][tuple(ids), tuple(labels)] += 1
+    wanted = {name: Counter(map(tokenize, records)) for name, records in prepared.items()}
+    half = given.pop("units")
+    assert half < wanted.pop("units") and half.total() == 20
+    assert given == wanted
+
+
+@pytest.mark.parametrize("name", ["pretrain", "finetune"])
+def test_a_recipe_trains_a_model_from_its_file(name, launch, tiny, tmp_path):
+    [printed] = launch(
+        1, run_plainly, "train_recipe", EXAMPLES / f"recipes/{name}.yaml", tiny.folder, tmp_path
+    )
+    losses = list(map(float, re.findall(r"'loss': '?([\d.]+)", printed)))
+    assert losses[-1] < losses[0]
+    accounts = re.findall(r"^(\w+): ([\d,]+) tokens, (\S+) passes", printed, re.MULTILINE)
+    if name == "pretrain":
+        assert 20_000 <= sum(int(tokens.replace(",", "")) for _, tokens, _ in accounts) < 20_512
+    else:
+        assert [passes for *_, passes in accounts] == ["1.00", "2.00", "1.00", "0.50"]
+
+
+def test_the_pretraining_guide_runs(examples_server, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("BATCHWELL_ADDRESS", examples_server.address)
+    sizes = {"hidden_size": 4, "intermediate_size": 4, "num_hidden_layers": 1, "num_attention_heads": 1}
+    model = AutoModelForCausalLM.from_config(LlamaConfig(vocab_size=49152, **sizes))
+    steps, shown = [], ""
+    model.register_forward_pre_hook(lambda *_: steps.append(names["dataset"].state_dict()["step"] - 1))
+    names = {"model": model, "optimizer": torch.optim.SGD(model.parameters())}
+    page = (ROOT / "docs/pretraining.md").read_text(encoding="utf-8")
+    for language, block in re.findall(r"```(\w+)\n(.*?)```", page, re.DOTALL):
+        if language == "yaml":
+            Path("recipe.yaml").write_text(block)
+        elif language == "sh":
+            shown = output(*shlex.split(block)[1:], server=examples_server.address)
+        elif language == "text":
+            assert " ".join(block.split()) in " ".join(shown.split())
+        else:
+            exec(block, names)
+    assert steps == [*range(40), *range(26, 40)] and "step 23" in shown
+    assert names["recipe"] | {"tokenizer": SMOL} == recipe("pretrain")
