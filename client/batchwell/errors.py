@@ -19,3 +19,10 @@ class AccessError(BatchwellError):
 
 class UnavailableError(BatchwellError):
     """No server answered in time. The only error that a retry can mend."""
+
+
+class _SourceUnavailableError(UnavailableError):
+    """The server is well, but the host of the data does not answer it."""
+
+    # How long the server has tried.
+    seconds = 0.0

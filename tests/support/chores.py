@@ -5,6 +5,7 @@ import time
 from pathlib import Path
 
 from batchwell.errors import DataError
+from batchwell_server.core.reads import reading
 
 
 class PickyError(Exception):
@@ -43,3 +44,23 @@ def hold(marker):
 
 def mark():
     os.environ["PRELOADED"] = "yes"
+
+
+def read_while(marker, remote=True):
+    """One read, which lasts until the marker is removed."""
+    with reading("slow.jsonl", remote=remote):
+        hold(marker)
+    return time.monotonic()
+
+
+def read_for_ever(marker):
+    Path(marker).touch()
+    while True:
+        with reading("long.jsonl", remote=False):
+            time.sleep(0.01)
+
+
+def spin(marker):
+    Path(marker).touch()
+    while True:
+        pass

@@ -33,6 +33,7 @@ class _Handler(SimpleHTTPRequestHandler):
     def do_GET(self):
         host, path = self.server, Path(self.translate_path(self.path))
         host.requests.append((self.path, dict(self.headers)))
+        host.answers.wait()
         fault = host.faults.pop(0) if host.faults else None
         if target := host.redirects.get(self.path.partition("?")[0]):
             return self._answer(302, b"", {"Location": target})
@@ -66,7 +67,10 @@ class _Handler(SimpleHTTPRequestHandler):
 
 
 class WebHost(ThreadingHTTPServer):
-    """Each request uses up one of `faults`: None, an HTTP status, or "drop" for half of the body."""
+    """Each request uses up one of `faults`: None, an HTTP status, or "drop" for half of the body.
+
+    Requests hang while the event `answers` is cleared.
+    """
 
     request_queue_size = 64
 
@@ -74,12 +78,15 @@ class WebHost(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), partial(_Handler, directory=folder))
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.mode, self.faults, self.redirects, self.requests, self.sent = mode, [], {}, [], 0
+        self.answers = threading.Event()
+        self.answers.set()
 
     def __enter__(self):
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
         return self
 
     def __exit__(self, *_):
+        self.answers.set()
         self.shutdown()
         self.server_close()
 

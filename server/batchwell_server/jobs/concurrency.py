@@ -1,7 +1,9 @@
 """Run awaitables side by side, and leave none behind."""
 
 import asyncio
-from collections.abc import Awaitable, Coroutine, Iterable
+from collections import Counter
+from collections.abc import AsyncIterator, Awaitable, Coroutine, Iterable
+from contextlib import asynccontextmanager
 from typing import Any, TypeVar
 
 _Result = TypeVar("_Result")
@@ -31,6 +33,31 @@ class Background:
     def cancel(self) -> None:
         for task in self._tasks:
             task.cancel()
+
+
+class Turns:
+    """Limits what runs at once. A job always has one turn of its own, so slow jobs can't hold up another."""
+
+    def __init__(self, *, shared: int, per_job: int) -> None:
+        self._shared, self._per_job = shared, per_job
+        self._taken: Counter[str] = Counter()
+        self._freed = asyncio.Event()
+
+    @asynccontextmanager
+    async def take(self, job: str) -> AsyncIterator[None]:
+        while not self._has_room(job):
+            await self._freed.wait()
+        self._taken[job] += 1
+        try:
+            yield
+        finally:
+            self._taken -= Counter([job])
+            self._freed.set()
+            self._freed = asyncio.Event()
+
+    def _has_room(self, job: str) -> bool:
+        shared_in_use = self._taken.total() - len(self._taken)
+        return job not in self._taken or (self._taken[job] < self._per_job and shared_in_use < self._shared)
 
 
 def abandon(future: asyncio.Future[Any]) -> None:

@@ -20,7 +20,7 @@ from batchwell_server.core.arrays import Ints
 from batchwell_server.core.digests import digest
 from batchwell_server.jobs import metrics
 from batchwell_server.jobs.chunks import Chunks
-from batchwell_server.jobs.concurrency import Background, gather
+from batchwell_server.jobs.concurrency import Background, Turns, gather
 from batchwell_server.jobs.exchange import TIME_TO_LIVE, Exchange, index_name
 from batchwell_server.jobs.held import HeldWindow, HeldWindows, WindowKey
 from batchwell_server.jobs.job import OrderedSource
@@ -30,8 +30,8 @@ from batchwell_server.windows.content import Content
 from batchwell_server.windows.index import WindowIndex, dump_index, load_index
 from batchwell_server.windows.window import build_window
 
-# Windows on their way take memory too. One job gets only some of the turns, so it can't hold up the rest.
-_BUILDING = 8
+# Windows on their way take memory too.
+_BUILDING = 6
 _BUILDING_PER_JOB = 3
 _THREADS = 2
 _KEPT_HELPED = 1024
@@ -52,8 +52,7 @@ class Windows:
         self._builds: Memo[HeldWindow] = Memo(0)
         self._helped: Lru[None] = Lru(_KEPT_HELPED)
         self._contents: WeakValueDictionary[Hashable, Content] = WeakValueDictionary()
-        self._turns = asyncio.Semaphore(_BUILDING)
-        self._job_turns: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
+        self._turns = Turns(shared=_BUILDING, per_job=_BUILDING_PER_JOB)
         self._background = Background()
         self._threads = ThreadPoolExecutor(_THREADS, "window")
         self._exchange = Exchange(cache.shared) if cache.shared else None
@@ -179,8 +178,7 @@ class Windows:
 
     async def _build_now(self, source: OrderedSource, key: WindowKey) -> HeldWindow:
         job, order, at = source.job, source.order, key.at
-        job_turns = self._job_turns.setdefault(job.key, asyncio.Semaphore(_BUILDING_PER_JOB))
-        async with job_turns, self._turns:
+        async with self._turns.take(job.key):
             picks = await self._in_thread(order.picks, at)
             is_first, content_key = at == WindowId(at.epoch), (source.key, *picks)
             content = self._contents.get(content_key) if is_first else None

@@ -1,37 +1,156 @@
-"""What runs inside a worker: read a call from the socket, answer it, and again until the socket closes.
+"""What runs inside a worker: take calls from the socket and answer them, until the socket closes.
 
-Messages are pickles, each after its length. They pass only between a server and its own children.
+Calls run in order, one at a time. But one that waits for a slow file lets the calls of other jobs pass. Each
+then has a thread, and only the holder of one lock computes, so the code that they run needs no locks.
 """
 
 import ctypes
+import os
 import pickle
 import pkgutil
+import select
 import signal
 import socket
-import struct
 import sys
+import threading
+import time
 import traceback
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import dataclass
 
 from batchwell.errors import BatchwellError
+from batchwell_server.core import reads
+from batchwell_server.workers.messages import FROM_WORKER, PRELOAD, REPORT, TO_WORKER, Read, Report
 from batchwell_server.workers.tuning import tune_process
 
-LENGTH = struct.Struct("<Q")
-
+# A call is a slow reader from its first remote read on, or once its local reads have taken this long.
+_SLOW_READ_SECONDS = 0.1
+# Jobs whose slow files one worker can wait for at once.
+_THREADS = 64
 _PR_SET_PDEATHSIG = 1
+
+
+@dataclass(eq=False)
+class _Request:
+    runner: "_Runner"
+    ticket: int
+    job: int
+    message: bytes
+    started: bool = False
+    abandoned: bool = False
+    is_slow_reader: bool = False
+    read_seconds: float = 0
+    # The file that it is reading now, and since when.
+    open_read: tuple[str, float] | None = None
+
+    def begin_read(self, name: str, remote: bool) -> None:
+        self.open_read = name, time.monotonic()
+        self.runner.computing.release()
+        if remote and not self.is_slow_reader:
+            self.is_slow_reader = True
+            self.runner.review()
+
+    def end_read(self) -> None:
+        assert self.open_read
+        self.read_seconds += time.monotonic() - self.open_read[1]
+        self.open_read = None
+        self.runner.computing.acquire()
+
+    def current_read(self) -> Read | None:
+        read = self.open_read
+        return Read(read[0], time.monotonic() - read[1]) if read else None
+
+
+class _Runner:
+    def __init__(self, channel: socket.socket) -> None:
+        self.computing = threading.Lock()
+        self._channel = channel
+        # Not yet answered, in the order in which they came. The lock guards them and sending.
+        self._requests: dict[int, _Request] = {}
+        self._lock = threading.Lock()
+        self._threads = ThreadPoolExecutor(_THREADS, "call")
+
+    def listen(self) -> None:
+        socket_events = select.poll()
+        socket_events.register(self._channel, select.POLLIN)
+        while True:
+            if socket_events.poll(1000 * _SLOW_READ_SECONDS if self._requests else None):
+                ticket, job, size = TO_WORKER.unpack(self._receive(TO_WORKER.size))
+                message = self._receive(size)
+                with self._lock:
+                    if size:
+                        self._requests[ticket] = _Request(self, ticket, job, message)
+                    elif ticket in self._requests:
+                        self._requests[ticket].abandoned = True
+            self.review()
+
+    def review(self) -> None:
+        """Tell the server of slow readers, and start a call that may pass them."""
+        with self._lock:
+            slow = {}
+            for request in self._requests.values():
+                read = request.current_read()
+                if request.read_seconds + (read.seconds if read else 0) >= _SLOW_READ_SECONDS:
+                    request.is_slow_reader = True
+                if request.is_slow_reader:
+                    slow[request.ticket] = read
+            if slow:
+                self.send(REPORT, pickle.dumps(Report(slow, self.computing.locked())))
+            if following := self._take_next():
+                self._threads.submit(self._work, following)
+
+    def send(self, ticket: int, message: bytes) -> None:
+        self._channel.sendall(FROM_WORKER.pack(ticket, len(message)) + message)
+
+    def _receive(self, size: int) -> bytes:
+        data = b""
+        while len(data) < size:
+            if not (piece := self._channel.recv(size - len(data), socket.MSG_WAITALL)):
+                raise ConnectionError
+            data += piece
+        return data
+
+    def _take_next(self) -> _Request | None:
+        """A job's own calls stay in order, since each may need the open file that the one before leaves."""
+        started = [request for request in self._requests.values() if request.started]
+        if all(request.is_slow_reader for request in started):
+            busy_jobs = {request.job for request in started}
+            for request in self._requests.values():
+                if request.job not in busy_jobs:
+                    request.started = True
+                    return request
+        return None
+
+    def _work(self, request: _Request | None) -> None:
+        try:
+            while request:
+                reads.watcher.set(request)
+                with self.computing:
+                    answer = _answer(_run, request.message)
+                with self._lock:
+                    self.send(request.ticket, answer)
+                    del self._requests[request.ticket], answer
+                    request = self._take_next()
+        except ConnectionError:
+            os._exit(0)
+        except BaseException:  # Such as a panic in Rust. The server replaces this process.
+            traceback.print_exc()
+            os._exit(1)
 
 
 def serve(channel: socket.socket, preload: str) -> None:
     tune_process()
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     if sys.platform == "linux":
-        # Even in the middle of a call. Elsewhere a worker ends when it next finds the socket closed.
+        # Even in a call that never lets go of the interpreter.
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    with suppress(ConnectionError), channel.makefile("rb") as calls:
-        _answer(channel, _preload, preload)
-        while header := calls.read(LENGTH.size):
-            _answer(channel, _run, calls.read(*LENGTH.unpack(header)))
+    runner = _Runner(channel)
+    with suppress(ConnectionError):
+        runner.send(PRELOAD, _answer(_preload, preload))
+        runner.listen()
+    os._exit(0)  # Without waiting for the threads.
 
 
 def _preload(name: str) -> None:
@@ -40,17 +159,19 @@ def _preload(name: str) -> None:
 
 
 def _run(call: bytes) -> object:
+    reads.stop_if_abandoned()
     function, args = pickle.loads(call)
     return function(*args)
 
 
-def _answer(channel: socket.socket, function: Callable[..., object], *args: object) -> None:
-    """Send a result and an error, one of which is None."""
+def _answer(function: Callable[..., object], *args: object) -> bytes:
+    """A result and an error, at least one of which is None."""
     try:
-        answer = pickle.dumps((function(*args), None), pickle.HIGHEST_PROTOCOL)
+        return pickle.dumps((function(*args), None), pickle.HIGHEST_PROTOCOL)
+    except reads.Abandoned:
+        return pickle.dumps((None, None))
     except Exception as error:
-        answer = pickle.dumps((None, _portable(error)))
-    channel.sendall(LENGTH.pack(len(answer)) + answer)
+        return pickle.dumps((None, _portable(error)))
 
 
 def _portable(error: Exception) -> Exception:

@@ -2,7 +2,8 @@
 
 import asyncio
 import itertools
-from collections import OrderedDict, deque
+from collections import Counter, OrderedDict, deque
+from collections.abc import Container
 from dataclasses import dataclass, field
 
 
@@ -13,7 +14,8 @@ class Call:
     # The only worker that may run it. None: any.
     slot: int | None
     answer: asyncio.Future[bytes] = field(default_factory=asyncio.Future)
-    crashes: int = 0
+    # How often a worker has ended while it ran, by the reason.
+    endings: Counter[str] = field(default_factory=Counter)
     offered_again: bool = False
     number: int = field(default_factory=itertools.count().__next__)
 
@@ -22,16 +24,22 @@ class FairQueue:
     def __init__(self) -> None:
         self._jobs: OrderedDict[str, dict[int | None, deque[Call]]] = OrderedDict()
 
+    def counts(self) -> Counter[str]:
+        """The calls of each job that somebody waits for."""
+        lines = (line for lines in self._jobs.values() for line in lines.values())
+        return Counter(call.job for line in lines for call in line if not call.answer.done())
+
     def add(self, call: Call) -> None:
         self._line(call).append(call)
 
     def put_back(self, call: Call) -> None:
         self._line(call).appendleft(call)
 
-    def take(self, slot: int) -> Call | None:
+    def take(self, slot: int, except_jobs: Container[str] = ()) -> Call | None:
         """The oldest call that this worker may run, of the job whose turn it is. Cancelled ones vanish."""
         while True:
-            name = next((name for name, lines in self._jobs.items() if slot in lines or None in lines), None)
+            fitting = (name for name, lines in self._jobs.items() if slot in lines or None in lines)
+            name = next((name for name in fitting if name not in except_jobs), None)
             if name is None:
                 return None
             lines = self._jobs[name]

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from functools import cache
 from typing import Protocol, cast
 
+from batchwell_server.core.reads import reading
 from batchwell_server.sources import urls
 from batchwell_server.sources.extents import File
 from batchwell_server.sources.roots import DataRoots
@@ -33,4 +34,8 @@ def _import(module: str) -> Place:
 
 def fetch(file: File, start: int, stop: int) -> bytes:
     stop = min(stop, file.size)
-    return place_of(file.url).fetch(file, start, stop) if start < stop else b""
+    if start >= stop:
+        return b""
+    place = place_of(file.url)
+    with reading(file.name, remote=bool(urls.scheme_of(file.url))):
+        return place.fetch(file, start, stop)

@@ -4,7 +4,8 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from batchwell.errors import AccessError, UnavailableError
+from batchwell.errors import AccessError, _SourceUnavailableError
+from batchwell_server.core.reads import stop_if_abandoned
 
 Result = TypeVar("Result")
 
@@ -16,17 +17,20 @@ class Transient(Exception):
 
 
 def with_retries(name: str, attempt: Callable[[], Result]) -> Result:
-    pauses = iter(PAUSES)
+    pauses, started = iter(PAUSES), time.monotonic()
     while True:
         try:
             return attempt()
         except Transient as failure:
             if (pause := next(pauses, None)) is None:
-                raise UnavailableError(
+                error = _SourceUnavailableError(
                     f"{name} could not be read in {len(PAUSES) + 1} tries ({failure}). Check that its host "
                     "is up, and that the server can reach it."
-                ) from None
+                )
+                error.seconds = time.monotonic() - started
+                raise error from None
         time.sleep(pause)
+        stop_if_abandoned()
 
 
 def refusal(name: str, cause: str) -> AccessError:

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 from typing import IO
 from urllib.parse import unquote, urljoin
+from weakref import WeakValueDictionary
 
 import xxhash
 from requests import Response
@@ -33,6 +34,7 @@ _RANGE = re.compile(r"bytes (?:(\d+)-\d+|\*)/(\d+)")
 
 # Whole files from servers that ignore ranges. The one used longest ago comes first.
 _copies: dict[File, IO[bytes]] = {}
+_file_locks: WeakValueDictionary[File, threading.Lock] = WeakValueDictionary()
 _copies_lock = threading.Lock()
 
 
@@ -142,14 +144,20 @@ def _read_copy(file: File, start: int, stop: int) -> bytes:
         size, hashed = _download(response, file.name, copy.write)
         return copy if size == file.size and file.version in (hashed, _identify(response)[1]) else None
 
+    # Only those who need the same file wait for its download.
     with _copies_lock:
-        copy = _copies.pop(file, None) or get(file.url, file.name, file.redirects, download)
-        if not copy:
+        file_lock = _file_locks.setdefault(file, threading.Lock())
+    with file_lock:
+        with _copies_lock:
+            copy = _copies.pop(file, None)
+        if not (copy := copy or get(file.url, file.name, file.redirects, download)):
             raise changed(file.name)
-        while _copies and (
-            len(_copies) >= _MAX_COPIES or sum(one.size for one in (file, *_copies)) > MAX_COPY_BYTES
-        ):
-            _copies.pop(next(iter(_copies))).close()
-        _copies[file] = copy
         copy.seek(start)
-        return copy.read(stop - start)
+        data = copy.read(stop - start)
+        with _copies_lock:
+            while _copies and (
+                len(_copies) >= _MAX_COPIES or sum(one.size for one in (file, *_copies)) > MAX_COPY_BYTES
+            ):
+                _copies.pop(next(iter(_copies))).close()
+            _copies[file] = copy
+        return data
