@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 from batchwell_server.cache.lru import Lru
 from batchwell_server.cache.memo import Memo
 from batchwell_server.cache.memory import MemoryCache
+from batchwell_server.store.health import Health
 from batchwell_server.store.store import Store
 
 if TYPE_CHECKING:
@@ -40,6 +41,8 @@ class Cache:
         self._store = store
         # What other replicas can read too, if there is such a thing.
         self.shared = None if isinstance(fast, MemoryCache) else fast
+        # While this is true, leases run out, so that other replicas take over the work.
+        self.is_stalled: Callable[[], bool] = lambda: False
         self._attempts: Memo[Values | None] = Memo(0)
         self._stored: Lru[None] = Lru(_KEYS_KNOWN_TO_BE_STORED)
 
@@ -97,6 +100,10 @@ class Cache:
                 return values
             await asyncio.sleep(next(waits))
 
+    def health(self) -> dict[str, Health]:
+        tiers: dict[str, RedisCache | Store | None] = {"redis": self.shared, "store": self._store}
+        return {name: tier.health() for name, tier in tiers.items() if tier}
+
     async def capacity(self) -> int:
         """The bytes of lasting values that can be kept. 0: unlimited or unknown."""
         sizes = [await self._fast.capacity(), *([self._store.capacity] if self._store else [])]
@@ -129,7 +136,7 @@ class Cache:
         leased, found = await asyncio.gather(self.shared.lease(keys[0]), self._find(keys))
         if not leased:
             return found
-        renewal = asyncio.create_task(self.shared.keep_renewing(keys[0]))
+        renewal = asyncio.create_task(self.shared.keep_renewing(keys[0], self.is_stalled))
         values = []
         try:
             return found or (values := await compute())

@@ -16,7 +16,7 @@ from urllib.parse import urlsplit
 
 from redis import ConnectionPool, Redis, RedisCluster
 from redis.backoff import NoBackoff
-from redis.exceptions import ClusterDownError, ResponseError
+from redis.exceptions import ClusterDownError, ReadOnlyError, ResponseError
 from redis.retry import Retry
 
 from batchwell.errors import SpecError
@@ -137,12 +137,21 @@ class Connection:
 
     def _probe(self, client: Client, name: str) -> None:
         client.pttl(name)
+        try:
+            if not isinstance(client, RedisCluster):  # A cluster sends writes on to the new primary.
+                client.delete("batchwell:probe")
+        except ResponseError as error:
+            if not _is_refusal(error):
+                raise
         self.read_limits(client)
 
 
 def _is_refusal(error: Exception) -> bool:
-    """Whether Redis is well and only says no, as to a key of the wrong type or a write when it is full."""
-    return isinstance(error, ResponseError) and not isinstance(error, ClusterDownError)
+    """Whether Redis is well and only says no, as to a key of the wrong type or a write when it is full.
+
+    READONLY comes from a former primary. A new connection looks the name up again, and finds the new one.
+    """
+    return isinstance(error, ResponseError) and not isinstance(error, ClusterDownError | ReadOnlyError)
 
 
 def _is_cluster(client: Client) -> bool:

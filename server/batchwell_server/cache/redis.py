@@ -9,15 +9,16 @@ import asyncio
 import logging
 import math
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from redis import RedisCluster
-from redis.exceptions import ResponseError
+from redis.exceptions import ReadOnlyError, ResponseError
 
 from batchwell_server.cache.connection import Client, Connection
 from batchwell_server.cache.room import Room
 from batchwell_server.store.framing import header, unwrap, wrap
+from batchwell_server.store.health import Health
 
 log = logging.getLogger(__name__)
 
@@ -36,14 +37,19 @@ class RedisCache:
         self._connection = Connection(url)
         self._room = Room(self._connection)
         self._refusing = False
+        self._damaged_values = 0
         self._no_tables_until = 0.0
 
     def __str__(self) -> str:
         return str(self._connection)
 
+    def health(self) -> Health:
+        is_up = self._connection.is_up
+        return Health(is_up, is_up and not self._refusing, self._damaged_values)
+
     async def get(self, key: str) -> memoryview | None:
         return await self._connection.call(
-            lambda client, name: unwrap(name, client.get(name)), _value_name(key)
+            lambda client, name: self._unwrap(name, client.get(name)), _value_name(key)
         )
 
     async def has(self, key: str) -> bool:
@@ -59,7 +65,7 @@ class RedisCache:
                 some, pipeline = names[len(found) : len(found) + _PIPELINED], client.pipeline(False)
                 for name in some:
                     pipeline.get(name)
-                found += map(unwrap, some, pipeline.execute(raise_on_error=False))
+                found += map(self._unwrap, some, pipeline.execute(raise_on_error=False))
             return found
 
         pipelined = await self._connection.call(read, names[0]) if names else None
@@ -83,6 +89,8 @@ class RedisCache:
             try:
                 # The client sends a view as it is, and would copy bytes into its command.
                 return bool(client.set(name, memoryview(wrap(name, value)), px=milliseconds))
+            except ReadOnlyError:
+                raise
             except ResponseError as refusal:
                 return refusal
 
@@ -112,6 +120,8 @@ class RedisCache:
                     _set_fields(client, name, first, values)
                     client.pexpire(name, math.ceil(ttl * 1000))
                     first += len(values)
+            except ReadOnlyError:
+                raise
             except ResponseError as refusal:
                 return refusal
             return True
@@ -131,7 +141,7 @@ class RedisCache:
 
         def get(client: Client, name: str) -> list[memoryview] | None:
             stored: Any = client.hmget(name, numbers)
-            values = (unwrap(f"{name}:{at}", one) for at, one in zip(numbers, stored, strict=True))
+            values = (self._unwrap(f"{name}:{at}", one) for at, one in zip(numbers, stored, strict=True))
             found = [value for value in values if value is not None]
             return found if len(found) == len(numbers) else None
 
@@ -157,10 +167,12 @@ class RedisCache:
 
         return not await self._connection.call(is_held, _lease_name(key))
 
-    async def keep_renewing(self, key: str) -> None:
-        """Until it is cancelled."""
+    async def keep_renewing(self, key: str, is_stalled: Callable[[], bool]) -> None:
+        """Until it is cancelled or the work stalls, after which the lease may be another replica's."""
         while True:
             await asyncio.sleep(LEASE_SECONDS / 4)
+            if is_stalled():
+                return
             await self._connection.call(
                 lambda client, name: client.pexpire(name, _LEASE_MILLISECONDS), _lease_name(key)
             )
@@ -176,6 +188,11 @@ class RedisCache:
 
     async def close(self) -> None:
         await self._connection.close()
+
+    def _unwrap(self, name: str, stored: object) -> memoryview | None:
+        if (value := unwrap(name, stored)) is None and stored is not None:
+            self._damaged_values += 1
+        return value
 
 
 def _set_fields(client: Client, name: str, first: int, values: Sequence[bytes]) -> None:

@@ -16,6 +16,7 @@ from batchwell_server.store.backend import Backend, group_of
 from batchwell_server.store.folder import FolderBackend
 from batchwell_server.store.framing import unwrap
 from batchwell_server.store.guard import Guard
+from batchwell_server.store.health import Health
 from batchwell_server.store.objects import LIBRARIES, ObjectBackend
 from batchwell_server.store.writes import WriteQueue
 
@@ -38,10 +39,13 @@ class Store:
         self._backend = backend
         self._guard = Guard(backend)
         self._queue = WriteQueue(backend, self._guard)
-        self._reported_damage = False
+        self._damaged_values = 0
 
     def __str__(self) -> str:
         return str(self._backend)
+
+    def health(self) -> Health:
+        return Health(self._guard.readable, self._guard.writable, self._damaged_values)
 
     async def get_each(self, keys: Sequence[str]) -> list[memoryview | None]:
         found = {key: self._queue.get(key) for key in keys}
@@ -93,8 +97,9 @@ class Store:
     def _read(self, key: str) -> memoryview | None:
         stored = self._backend.read(key)
         value = unwrap(key, stored)
-        if stored is not None and value is None and not self._reported_damage:
-            self._reported_damage = True
+        is_damaged = stored is not None and value is None
+        self._damaged_values += is_damaged
+        if is_damaged and self._damaged_values == 1:
             log.warning(
                 "The store at %s has entries that are damaged or of another format. "
                 "They are computed again and replaced. If this recurs, check its disk.",
