@@ -2,27 +2,30 @@
 
 import logging
 import os
-import random
 import threading
-import time
 from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import partial
 from typing import Any, cast
 
 import grpc
 
 from batchwell._credentials import Credentials, Tls
+from batchwell._failover import Failover, Moving, Operation
 from batchwell._forks import note_closed_channel
+from batchwell._moves import Move
 from batchwell._prefetch import has_threads_of
-from batchwell._releases import OldServerError, checked_responses, checked_result
+from batchwell._releases import checked_responses, checked_result
 from batchwell._replicas import Replica, Replicas
 from batchwell._status import to_error
-from batchwell.errors import AccessError, SpecError, UnavailableError
+from batchwell.errors import BatchwellError, SpecError, UnavailableError
 from batchwell.v1 import service_pb2
 from batchwell.v1.service_pb2_grpc import BatchServiceStub
 
 DEFAULT_TIMEOUT = 120.0
 
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 2.0
+_STATUS_SECONDS = 10
 _CHANNEL_OPTIONS: list[tuple[str, str | int]] = [
     ("grpc.max_receive_message_length", -1),
     # A run is about 1 MiB, which is quicker to read in few pieces.
@@ -41,8 +44,6 @@ _CHANNEL_OPTIONS: list[tuple[str, str | int]] = [
     # A cluster's http_proxy leads out of it, and the service is inside.
     ("grpc.enable_http_proxy", 0),
 ]
-# A server that is stopping may cancel its calls.
-_RETRIED = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
 
 _log = logging.getLogger("batchwell")
 
@@ -81,15 +82,14 @@ class Connection:
             raise SpecError(
                 f"timeout is {timeout!r}. Pass the seconds to go on trying while no server answers."
             )
-        self._timeout = float(timeout)
-        self._has_worked = False
         self._credentials = Credentials(auth_token, tls)
         self._replicas = Replicas(address)
         if self._replicas.private:
             self._credentials = Credentials("", None)
+        self._failover = Failover(self._replicas, self._credentials, float(timeout))
 
     def __str__(self) -> str:
-        return ", ".join(self._replicas.addresses) or "a private server"
+        return str(self._replicas)
 
     def resolve(self, request: service_pb2.ResolveRequest, rank: int = 0) -> service_pb2.ResolveResponse:
         return cast(service_pb2.ResolveResponse, self._ask("Resolve", request, rank))
@@ -102,26 +102,50 @@ class Connection:
         return cast(service_pb2.DecodeResponse, self._ask("Decode", request, 0))
 
     def stream_batches(
-        self, request: service_pb2.StreamBatchesRequest, cancellation: Cancellation | None = None
+        self,
+        request: service_pb2.StreamBatchesRequest,
+        cancellation: Cancellation | None = None,
+        on_wait: Callable[[str], None] = lambda _: None,
     ) -> Generator[service_pb2.StreamBatchesResponse, None, None]:
-        """Every run once, through to the last. A resolution comes first, and again after each failover."""
+        """Every run once, through to the last. A resolution comes first, and again after each failover.
+
+        While no run comes, `on_wait` is told now and then what the stream is waiting for.
+        """
         cancellation = cancellation or Cancellation()
         rest = service_pb2.StreamBatchesRequest()
         rest.CopyFrom(request)
+        rest.report_waits = True
 
-        def attempt(stub: Any) -> Iterator[service_pb2.StreamBatchesResponse]:
-            call = cancellation.watch(stub.StreamBatches(rest, metadata=self._credentials.metadata))
-            for response in checked_responses(call, rest.spec):
-                if response.HasField("resolution"):
-                    rest.fingerprint.update(response.resolution.fingerprint)
-                elif response.run.steps:
-                    rest.position = response.run.steps[-1].position
-                yield response
-                if response.run.last:
-                    return
+        def attempt(replica: Replica) -> Iterator[service_pb2.StreamBatchesResponse]:
+            prepare = partial(self._ask_replica, "Resolve", service_pb2.ResolveRequest(spec=rest.spec))
+            move = Move(self._replicas, rest.rank, replica, prepare)
+            with self._stub(replica) as stub:
+                call = cancellation.watch(stub.StreamBatches(rest, metadata=self._credentials.metadata))
+                for response in checked_responses(call, rest.spec):
+                    if response.waiting_for:
+                        on_wait(f"{response.waiting_for}, on {replica}")
+                        continue
+                    if response.HasField("resolution"):
+                        rest.fingerprint.update(response.resolution.fingerprint)
+                    elif response.run.steps:
+                        rest.position = response.run.steps[-1].position
+                    yield response
+                    if response.run.last:
+                        return
+                    if response.run.steps and (target := move.target()):
+                        _log.info("Rank %d moves from %s to %s.", rest.rank, replica, target)
+                        raise Moving
             raise UnavailableError("the stream ended before the epoch did")
 
-        return self._with_failover(attempt, request.rank, cancellation, lambda one: one.HasField("run"))
+        return self._failover.run(
+            Operation(
+                attempt=attempt,
+                rank=request.rank,
+                cancelled=cancellation.event,
+                advances=lambda response: response.HasField("run"),
+                on_wait=on_wait,
+            )
+        )
 
     def survey(
         self, request: service_pb2.SurveyRequest, rank: int = 0
@@ -129,12 +153,13 @@ class Connection:
         """Growing totals, through to the exact ones. They start again after a failover."""
         furthest = 0.0
 
-        def attempt(stub: Any) -> Iterator[service_pb2.SurveyResponse]:
-            call = stub.Survey(request, metadata=self._credentials.metadata)
-            for response in checked_responses(call, request.spec):
-                yield response
-                if response.progress >= 1:
-                    return
+        def attempt(replica: Replica) -> Iterator[service_pb2.SurveyResponse]:
+            with self._stub(replica) as stub:
+                call = stub.Survey(request, metadata=self._credentials.metadata)
+                for response in checked_responses(call, request.spec):
+                    yield response
+                    if response.progress >= 1:
+                        return
             raise UnavailableError("the survey ended early")
 
         def advances(response: service_pb2.SurveyResponse) -> bool:
@@ -142,84 +167,46 @@ class Connection:
             before, furthest = furthest, max(furthest, response.progress)
             return furthest > before
 
-        return self._with_failover(attempt, rank, Cancellation(), advances)
+        return self._failover.run(Operation(attempt=attempt, rank=rank, advances=advances))
+
+    def statuses(self) -> dict[str, service_pb2.StatusResponse | BatchwellError]:
+        """Of every replica, each asked once."""
+
+        def ask(replica: Replica) -> service_pb2.StatusResponse | BatchwellError:
+            try:
+                with self._stub(replica) as stub:
+                    request, metadata = service_pb2.StatusRequest(), self._credentials.metadata
+                    status: service_pb2.StatusResponse = stub.Status(request, _STATUS_SECONDS, metadata)
+                    return status
+            except BatchwellError as error:
+                return error
+
+        replicas = sorted(self._replicas.in_order(0))
+        with ThreadPoolExecutor(len(replicas)) as threads:
+            return dict(zip(map(str, replicas), threads.map(ask, replicas), strict=True))
 
     def _ask(self, method: str, request: Any, rank: int) -> Any:
-        def attempt(stub: Any) -> Iterator[Any]:
-            yield checked_result(getattr(stub, method), request, self._credentials.metadata)
+        def attempt(replica: Replica) -> Iterator[Any]:
+            yield self._ask_replica(method, request, replica)
 
-        [response] = self._with_failover(attempt, rank, Cancellation())
+        [response] = self._failover.run(Operation(attempt=attempt, rank=rank))
         return response
 
-    def _with_failover(
-        self,
-        attempt: Callable[[Any], Iterator[Any]],
-        rank: int,
-        cancellation: Cancellation,
-        advances: Callable[[Any], bool] = lambda _: True,
-    ) -> Generator[Any, None, None]:
-        """Try every replica, then pause and go round again, until `timeout` passes with no progress."""
-        deadline, pause = time.monotonic() + self._timeout, _FIRST_PAUSE
-        while True:
-            failures: dict[Replica, UnavailableError] = {}
-            for replica in self._replicas.in_order(rank):
-                began, answered, advanced = time.monotonic(), False, False
-                try:
-                    for response in self._call(replica, attempt):
-                        self._has_worked = answered = True
-                        advanced = advances(response) or advanced
-                        yield response
-                    return
-                except UnavailableError as error:
-                    failures[replica] = error.with_traceback(None)
-                if cancellation.event.is_set():
-                    return
-                self._replicas.shun(replica)
-                if advanced:
-                    _log.warning("Lost %s: %s. Going on from the same position.", replica, failures[replica])
-                    deadline, pause = time.monotonic() + self._timeout, _FIRST_PAUSE
-                    break
-                if answered:  # A server that is at work is not a timeout.
-                    deadline += time.monotonic() - began
-            else:
-                self._give_up_if_hopeless(failures, deadline)
-                if pause < _LONGEST_PAUSE <= 2 * pause:
-                    _log.warning("No server answers at %s. Trying for up to %g s.", self, self._timeout)
-                jittered = pause * random.SystemRandom().uniform(0.5, 1)
-                if cancellation.event.wait(min(jittered, deadline - time.monotonic())):
-                    return
-                pause = min(2 * pause, _LONGEST_PAUSE)
+    def _ask_replica(self, method: str, request: Any, replica: Replica) -> Any:
+        with self._stub(replica) as stub:
+            return checked_result(getattr(stub, method), request, self._credentials.metadata)
 
-    def _call(self, replica: Replica, attempt: Callable[[Any], Iterator[Any]]) -> Iterator[Any]:
+    @contextmanager
+    def _stub(self, replica: Replica) -> Iterator[Any]:
         options = list(_CHANNEL_OPTIONS)
         if replica.name != replica.target:
             options.append(("grpc.default_authority", replica.name))
         channel, process = self._credentials.open_channel(replica.target, options), os.getpid()
         try:
-            yield from attempt(BatchServiceStub(channel))
+            yield BatchServiceStub(channel)
         except grpc.RpcError as error:
-            status = grpc.StatusCode.UNAVAILABLE if error.code() in _RETRIED else error.code()
-            raise to_error(status, error.details() or "") from None
+            raise to_error(error.code(), error.details() or "", error.trailing_metadata() or ()) from None
         finally:
             if has_threads_of(process):
                 channel.close()
                 note_closed_channel()
-
-    def _give_up_if_hopeless(self, failures: dict[Replica, UnavailableError], deadline: float) -> None:
-        # Where a replica has worked before, it may only be restarting.
-        if (
-            not self._has_worked
-            and failures
-            and all(isinstance(one, OldServerError) for one in failures.values())
-        ):
-            raise SpecError(f"The server at {self} can't run this spec: {next(iter(failures.values()))}")
-        # Where TLS has worked before, the fault may be a passing one, such as a certificate being renewed.
-        for replica, details in () if self._has_worked else failures.items():
-            if remedy := self._credentials.explain(replica.target, str(details)):
-                raise AccessError(f"No secure connection to {replica}. {remedy}\n({details})")
-        if time.monotonic() >= deadline:
-            reasons = "".join(f"\n  {replica}: {details}" for replica, details in list(failures.items())[:8])
-            raise UnavailableError(
-                f"No server answered at {self} for {self._timeout:g} s. Start one with `batchwell serve`, "
-                f"check the address and tls, or pass a longer timeout.{reasons}"
-            )

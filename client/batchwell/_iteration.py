@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from batchwell._batch import Batch
@@ -19,6 +20,7 @@ from batchwell._prefetch import prefetch
 from batchwell._releases import with_order
 from batchwell._state import State
 from batchwell._stats import Tally
+from batchwell._waiting import Waiting
 from batchwell.v1.service_pb2 import StreamBatchesRequest
 
 _HURRIED_STEP_SECONDS = 0.001
@@ -36,9 +38,9 @@ class Stream:
     # Gets the start and the fingerprint, before the first batch is handed out.
     check_start: Callable[[State, Mapping[str, str]], None]
 
-    def portions(self, start: State, delivery: Delivery) -> Generator[Portion, None, None]:
+    def portions(self, start: State, delivery: Delivery, waiting: Waiting) -> Generator[Portion, None, None]:
         cancellation = Cancellation()
-        portions = self._receive(start, delivery, cancellation)
+        portions = self._receive(start, delivery, cancellation, waiting)
         if not self.arrival.prefetch:
             return portions
         return prefetch(
@@ -57,10 +59,11 @@ class Stream:
         return request
 
     def _receive(
-        self, start: State, delivery: Delivery, cancellation: Cancellation
+        self, start: State, delivery: Delivery, cancellation: Cancellation, waiting: Waiting
     ) -> Generator[Portion, None, None]:
         request, bar = self.request_from(start), IndexingBar()
-        with closing(self.connection.stream_batches(request, cancellation)) as responses:
+        on_wait = partial(waiting.note_cause, request.rank)
+        with closing(self.connection.stream_batches(request, cancellation, on_wait)) as responses:
             for response in responses:
                 if response.HasField("resolution"):
                     start = start.resolved(response.resolution)
@@ -106,12 +109,10 @@ def _close_all() -> None:
 
 
 def _batches(stream: Stream, start: State, cursor: Cursor, tally: Tally) -> Generator[Batch, None, None]:
-    asked = time.perf_counter()
     delivery, passes = Delivery(stream.arrival), PassLog(stream.request, start.ledger)
-    with closing(stream.portions(start, delivery)) as portions:
-        for portion in portions:
+    with closing(stream.portions(start, delivery, tally.waiting)) as portions:
+        for portion in tally.waiting.timed(portions):
             arrived = time.perf_counter()
-            tally.waited_seconds += arrived - asked
             if not tally.batches:
                 stream.check_start(start, portion.start.fingerprint)
                 cursor.leave(start, portion.start.fingerprint)

@@ -34,6 +34,9 @@ class Replicas:
         self.private = None if self.addresses else PrivateServer()
         self._failed_at: dict[Replica, float] = {}
 
+    def __str__(self) -> str:
+        return ", ".join(self.addresses) or "a private server"
+
     def in_order(self, rank: int) -> list[Replica]:
         """The rank's own replica, then the others at random so that they share a lost one's ranks.
 
@@ -42,16 +45,25 @@ class Replicas:
         if self.private:
             address = self.private.address()
             return [Replica(address, address)]
-        turn, first = divmod(rank, len(self.addresses))
-        groups = [_look_up(address) for address in self.addresses]
-        own = groups[first][turn % len(groups[first])]
-        others = [replica for group in groups for replica in group if replica != own]
+        own, others = self._own_and_others(rank)
         random.SystemRandom().shuffle(others)  # The trainer's own random state is left alone.
         long_ago = time.monotonic() - _SHUN_SECONDS
         return sorted([own, *others], key=lambda one: max(self._failed_at.get(one, -math.inf), long_ago))
 
     def shun(self, replica: Replica) -> None:
         self._failed_at[replica] = time.monotonic()
+
+    def is_shunned(self, replica: Replica) -> bool:
+        return time.monotonic() < self._failed_at.get(replica, -math.inf) + _SHUN_SECONDS
+
+    def own(self, rank: int) -> Replica:
+        return self._own_and_others(rank)[0]
+
+    def _own_and_others(self, rank: int) -> tuple[Replica, list[Replica]]:
+        turn, first = divmod(rank, len(self.addresses))
+        groups = [_look_up(address) for address in self.addresses]
+        own = groups[first][turn % len(groups[first])]
+        return own, [replica for group in groups for replica in group if replica != own]
 
 
 def _read_addresses(given: str | Sequence[str]) -> list[str]:

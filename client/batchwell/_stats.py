@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from batchwell._findings import MUCH, Finding, count, find_notes, find_restart, find_suspects
+from batchwell._waiting import Waiting
 
 _GROUPS = ("dropped", "skipped", "cut", "noted", "unused")
 # They decide a warning, and are in no report.
@@ -42,7 +43,7 @@ class Tally:
     firsts: dict[str, str] = field(default_factory=dict)
     delivered: int = 0
     batches: int = 0
-    waited_seconds: float = 0.0
+    waiting: Waiting = field(default_factory=Waiting)
 
     def add_counters(self, counters: Mapping[str, int], firsts: Mapping[str, str] | None = None) -> None:
         for key, number in counters.items():
@@ -64,7 +65,7 @@ class Tally:
             "delivered": self.delivered,
             **groups,
             "batches": self.batches,
-            "waited_seconds": self.waited_seconds,
+            "waited_seconds": self.waiting.seconds,
         }
 
     def _findings(self) -> Iterator[Finding]:

@@ -1,11 +1,23 @@
-"""What client and server say beside their messages: errors as gRPC statuses, and a header."""
+"""What client and server say beside their messages: errors as gRPC statuses, and their metadata."""
+
+from collections.abc import Iterable
+from typing import Any
 
 import grpc
 
-from batchwell.errors import AccessError, BatchwellError, DataError, SpecError, UnavailableError
+from batchwell.errors import (
+    AccessError,
+    BatchwellError,
+    DataError,
+    SpecError,
+    UnavailableError,
+    _SourceUnavailableError,
+)
 
 # The response header of a server that refuses the fields of a spec that it doesn't know.
 CHECKS_FIELDS = "batchwell-checks-fields"
+# The trailer of an UNAVAILABLE for which the data's host is to blame: the seconds that reading it was tried.
+_SOURCE_FAILED = "batchwell-source-failed"
 
 # An error is sent with the first status that it has here.
 _ERRORS: dict[grpc.StatusCode, type[BatchwellError]] = {
@@ -22,7 +34,21 @@ def to_status(error: BatchwellError) -> grpc.StatusCode:
     return next(matches, grpc.StatusCode.INTERNAL)
 
 
-def to_error(status: grpc.StatusCode, details: str) -> BatchwellError:
+def to_trailers(error: BatchwellError) -> tuple[tuple[str, str], ...]:
+    return ((_SOURCE_FAILED, f"{error.seconds:.3f}"),) if isinstance(error, _SourceUnavailableError) else ()
+
+
+def to_error(status: grpc.StatusCode, details: str, trailers: Iterable[Any] = ()) -> BatchwellError:
+    for key, seconds in trailers:
+        if key == _SOURCE_FAILED:
+            error = _SourceUnavailableError(details)
+            error.seconds = float(seconds)
+            return error
+    # A server that is stopping may cancel its calls. A proxy whose backend has died resets the stream.
+    if status == grpc.StatusCode.CANCELLED or (
+        status == grpc.StatusCode.INTERNAL and "RST_STREAM" in details
+    ):
+        return UnavailableError(details)
     if status in _ERRORS:
         return _ERRORS[status](details)
     if status == grpc.StatusCode.UNIMPLEMENTED:

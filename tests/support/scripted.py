@@ -75,6 +75,10 @@ class Scripted(service_pb2_grpc.BatchServiceServicer):
         context.send_initial_metadata([(CHECKS_FIELDS, "1")] * self.is_current)
         return self.script(request, context)
 
+    def Resolve(self, request, context):
+        context.send_initial_metadata([(CHECKS_FIELDS, "1")] * self.is_current)
+        return service_pb2.ResolveResponse(resolution=RESOLUTION.resolution)
+
     def __enter__(self):
         return self
 

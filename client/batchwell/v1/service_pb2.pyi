@@ -100,7 +100,7 @@ class Resolution(_message.Message):
     def __init__(self, fingerprint: _Optional[_Mapping[str, str]] = ..., vocab_size: _Optional[int] = ..., files: _Optional[int] = ..., bytes: _Optional[int] = ..., sources: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class StreamBatchesRequest(_message.Message):
-    __slots__ = ("spec", "fingerprint", "rank", "world_size", "epoch", "position")
+    __slots__ = ("spec", "fingerprint", "rank", "world_size", "epoch", "position", "report_waits")
     class FingerprintEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -114,25 +114,29 @@ class StreamBatchesRequest(_message.Message):
     WORLD_SIZE_FIELD_NUMBER: _ClassVar[int]
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     POSITION_FIELD_NUMBER: _ClassVar[int]
+    REPORT_WAITS_FIELD_NUMBER: _ClassVar[int]
     spec: _spec_pb2.Spec
     fingerprint: _containers.ScalarMap[str, str]
     rank: int
     world_size: int
     epoch: int
     position: bytes
-    def __init__(self, spec: _Optional[_Union[_spec_pb2.Spec, _Mapping]] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., epoch: _Optional[int] = ..., position: _Optional[bytes] = ...) -> None: ...
+    report_waits: bool
+    def __init__(self, spec: _Optional[_Union[_spec_pb2.Spec, _Mapping]] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., epoch: _Optional[int] = ..., position: _Optional[bytes] = ..., report_waits: bool = ...) -> None: ...
 
 class StreamBatchesResponse(_message.Message):
-    __slots__ = ("resolution", "run", "indexing", "warning")
+    __slots__ = ("resolution", "run", "indexing", "warning", "waiting_for")
     RESOLUTION_FIELD_NUMBER: _ClassVar[int]
     RUN_FIELD_NUMBER: _ClassVar[int]
     INDEXING_FIELD_NUMBER: _ClassVar[int]
     WARNING_FIELD_NUMBER: _ClassVar[int]
+    WAITING_FOR_FIELD_NUMBER: _ClassVar[int]
     resolution: Resolution
     run: _run_pb2.Run
     indexing: Indexing
     warning: str
-    def __init__(self, resolution: _Optional[_Union[Resolution, _Mapping]] = ..., run: _Optional[_Union[_run_pb2.Run, _Mapping]] = ..., indexing: _Optional[_Union[Indexing, _Mapping]] = ..., warning: _Optional[str] = ...) -> None: ...
+    waiting_for: str
+    def __init__(self, resolution: _Optional[_Union[Resolution, _Mapping]] = ..., run: _Optional[_Union[_run_pb2.Run, _Mapping]] = ..., indexing: _Optional[_Union[Indexing, _Mapping]] = ..., warning: _Optional[str] = ..., waiting_for: _Optional[str] = ...) -> None: ...
 
 class Indexing(_message.Message):
     __slots__ = ("progress",)
@@ -338,3 +342,49 @@ class Token(_message.Message):
     special: bool
     mask: bool
     def __init__(self, text: _Optional[bytes] = ..., special: bool = ..., mask: bool = ...) -> None: ...
+
+class StatusRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class StatusResponse(_message.Message):
+    __slots__ = ("ready", "workers", "queued_calls", "problems", "jobs")
+    READY_FIELD_NUMBER: _ClassVar[int]
+    WORKERS_FIELD_NUMBER: _ClassVar[int]
+    QUEUED_CALLS_FIELD_NUMBER: _ClassVar[int]
+    PROBLEMS_FIELD_NUMBER: _ClassVar[int]
+    JOBS_FIELD_NUMBER: _ClassVar[int]
+    ready: bool
+    workers: int
+    queued_calls: int
+    problems: _containers.RepeatedScalarFieldContainer[str]
+    jobs: _containers.RepeatedCompositeFieldContainer[JobStatus]
+    def __init__(self, ready: bool = ..., workers: _Optional[int] = ..., queued_calls: _Optional[int] = ..., problems: _Optional[_Iterable[str]] = ..., jobs: _Optional[_Iterable[_Union[JobStatus, _Mapping]]] = ...) -> None: ...
+
+class JobStatus(_message.Message):
+    __slots__ = ("id", "task", "sources", "files", "world_size", "ranks")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    TASK_FIELD_NUMBER: _ClassVar[int]
+    SOURCES_FIELD_NUMBER: _ClassVar[int]
+    FILES_FIELD_NUMBER: _ClassVar[int]
+    WORLD_SIZE_FIELD_NUMBER: _ClassVar[int]
+    RANKS_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    task: str
+    sources: _containers.RepeatedScalarFieldContainer[str]
+    files: int
+    world_size: int
+    ranks: _containers.RepeatedCompositeFieldContainer[RankStatus]
+    def __init__(self, id: _Optional[str] = ..., task: _Optional[str] = ..., sources: _Optional[_Iterable[str]] = ..., files: _Optional[int] = ..., world_size: _Optional[int] = ..., ranks: _Optional[_Iterable[_Union[RankStatus, _Mapping]]] = ...) -> None: ...
+
+class RankStatus(_message.Message):
+    __slots__ = ("rank", "step", "waiting_seconds", "waiting_for")
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    WAITING_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    WAITING_FOR_FIELD_NUMBER: _ClassVar[int]
+    rank: int
+    step: int
+    waiting_seconds: float
+    waiting_for: str
+    def __init__(self, rank: _Optional[int] = ..., step: _Optional[int] = ..., waiting_seconds: _Optional[float] = ..., waiting_for: _Optional[str] = ...) -> None: ...

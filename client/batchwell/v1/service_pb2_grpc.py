@@ -34,7 +34,8 @@ class BatchServiceStub(object):
     """Every request carries all that any replica needs to answer it.
 
     Only UNAVAILABLE is worth a retry. A wrong spec or state is INVALID_ARGUMENT, data that can't be read is
-    FAILED_PRECONDITION, and a refusal of access is UNAUTHENTICATED or PERMISSION_DENIED.
+    FAILED_PRECONDITION, and a refusal of access is UNAUTHENTICATED or PERMISSION_DENIED. Where it is the data's
+    host that is unavailable, the trailer "batchwell-source-failed" has the seconds that reading was tried.
 
     A server refuses a spec with a field that it doesn't know, and says that it does so with the response header
     "batchwell-checks-fields". The first release sends no such header, and ignores the fields after `on_error`.
@@ -71,13 +72,19 @@ class BatchServiceStub(object):
                 request_serializer=batchwell_dot_v1_dot_service__pb2.DecodeRequest.SerializeToString,
                 response_deserializer=batchwell_dot_v1_dot_service__pb2.DecodeResponse.FromString,
                 _registered_method=True)
+        self.Status = channel.unary_unary(
+                '/batchwell.v1.BatchService/Status',
+                request_serializer=batchwell_dot_v1_dot_service__pb2.StatusRequest.SerializeToString,
+                response_deserializer=batchwell_dot_v1_dot_service__pb2.StatusResponse.FromString,
+                _registered_method=True)
 
 
 class BatchServiceServicer(object):
     """Every request carries all that any replica needs to answer it.
 
     Only UNAVAILABLE is worth a retry. A wrong spec or state is INVALID_ARGUMENT, data that can't be read is
-    FAILED_PRECONDITION, and a refusal of access is UNAUTHENTICATED or PERMISSION_DENIED.
+    FAILED_PRECONDITION, and a refusal of access is UNAUTHENTICATED or PERMISSION_DENIED. Where it is the data's
+    host that is unavailable, the trailer "batchwell-source-failed" has the seconds that reading was tried.
 
     A server refuses a spec with a field that it doesn't know, and says that it does so with the response header
     "batchwell-checks-fields". The first release sends no such header, and ignores the fields after `on_error`.
@@ -118,6 +125,13 @@ class BatchServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Status(self, request, context):
+        """What this replica is serving, and what holds it up.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_BatchServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -146,6 +160,11 @@ def add_BatchServiceServicer_to_server(servicer, server):
                     request_deserializer=batchwell_dot_v1_dot_service__pb2.DecodeRequest.FromString,
                     response_serializer=batchwell_dot_v1_dot_service__pb2.DecodeResponse.SerializeToString,
             ),
+            'Status': grpc.unary_unary_rpc_method_handler(
+                    servicer.Status,
+                    request_deserializer=batchwell_dot_v1_dot_service__pb2.StatusRequest.FromString,
+                    response_serializer=batchwell_dot_v1_dot_service__pb2.StatusResponse.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'batchwell.v1.BatchService', rpc_method_handlers)
@@ -158,7 +177,8 @@ class BatchService(object):
     """Every request carries all that any replica needs to answer it.
 
     Only UNAVAILABLE is worth a retry. A wrong spec or state is INVALID_ARGUMENT, data that can't be read is
-    FAILED_PRECONDITION, and a refusal of access is UNAUTHENTICATED or PERMISSION_DENIED.
+    FAILED_PRECONDITION, and a refusal of access is UNAUTHENTICATED or PERMISSION_DENIED. Where it is the data's
+    host that is unavailable, the trailer "batchwell-source-failed" has the seconds that reading was tried.
 
     A server refuses a spec with a field that it doesn't know, and says that it does so with the response header
     "batchwell-checks-fields". The first release sends no such header, and ignores the fields after `on_error`.
@@ -289,6 +309,33 @@ class BatchService(object):
             '/batchwell.v1.BatchService/Decode',
             batchwell_dot_v1_dot_service__pb2.DecodeRequest.SerializeToString,
             batchwell_dot_v1_dot_service__pb2.DecodeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Status(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/batchwell.v1.BatchService/Status',
+            batchwell_dot_v1_dot_service__pb2.StatusRequest.SerializeToString,
+            batchwell_dot_v1_dot_service__pb2.StatusResponse.FromString,
             options,
             channel_credentials,
             insecure,
