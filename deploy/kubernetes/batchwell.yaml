@@ -64,7 +64,7 @@ spec:
             periodSeconds: 1
             failureThreshold: 60
           readinessProbe:
-            httpGet: {path: /healthz, port: metrics}
+            httpGet: {path: /readyz, port: metrics}
             periodSeconds: 5
             timeoutSeconds: 3
           livenessProbe:

@@ -8,6 +8,7 @@ from batchwell.errors import BatchwellError
 from batchwell_server.cli.health import health
 from batchwell_server.cli.inspecting import preview, stats, warm
 from batchwell_server.cli.serve import private, serve
+from batchwell_server.cli.status import status
 from batchwell_server.workers.child import Child
 
 app = typer.Typer(
@@ -22,6 +23,7 @@ app.command()(preview)
 app.command()(stats)
 app.command()(warm)
 app.command()(health)
+app.command()(status)
 app.command(hidden=True)(private)
 
 

@@ -50,7 +50,7 @@ def serve(
     ] = None,
     workers: Annotated[int | None, _flag("workers", "Default: one a core, up to 16.", min=1)] = None,
     metrics: Annotated[
-        str | None, _flag("metrics", "Serve /metrics and /healthz.", metavar="HOST:PORT")
+        str | None, _flag("metrics", "Serve /metrics, /healthz and /readyz.", metavar="HOST:PORT")
     ] = None,
     auth_token: Annotated[str | None, _flag("auth-token", "What clients must send.", metavar="TOKEN")] = None,
     tls_cert: Annotated[Path | None, _flag("tls-cert", "The server's certificate chain.")] = None,

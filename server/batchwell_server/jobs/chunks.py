@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import takewhile
 
 from batchwell_server.cache.cache import Cache
@@ -120,7 +121,19 @@ class Chunks:
             result = "miss"
             arguments = (job.recipe, source.reading, [(one.pick.extent, index) for one, index in wanted])
             affinity = first.affinity if first.is_long else None
-            encoded = await self._workers.run(encode_chunks, *arguments, job=job.key, affinity=affinity)
+            count = partial(
+                metrics.BY_JOB.add, job_key=job.key, source=job.spec.sources[job.sources.index(source)].name
+            )
+            try:
+                with metrics.WORKER_CALL_SECONDS.time():
+                    encoded = await self._workers.run(
+                        encode_chunks, *arguments, job=job.key, affinity=affinity
+                    )
+            except Exception:
+                count("source_errors", amount=1)
+                raise
+            count("source_tokenized_tokens", amount=encoded.tokens)
+            count("source_read_seconds", amount=encoded.read_seconds)
             metrics.TOKENIZED_TOKENS.inc(encoded.tokens)
             metrics.STAGE_SECONDS.labels("read").inc(encoded.read_seconds)
             metrics.STAGE_SECONDS.labels("tokenize").inc(encoded.encode_seconds)

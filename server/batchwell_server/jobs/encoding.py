@@ -42,8 +42,9 @@ class Encoded:
     encode_seconds: float
 
 
-def prepare_tokenizer(candidates_path: Path) -> None:
-    _tokenizer(candidates_path)
+def prepare_tokenizer(candidates_path: Path) -> str:
+    """Gives the name of the engine that passed the probe."""
+    return _tokenizer(candidates_path).engine_name
 
 
 def check_recipe(recipe: Recipe) -> None:

@@ -1,10 +1,12 @@
 """What a replica counts, for Prometheus."""
 
 import time
-from collections.abc import Callable
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
 from typing import ParamSpec, TypeVar
 
-from prometheus_client import Counter, Gauge
+from prometheus_client import Counter, Gauge, Histogram, Metric
+from prometheus_client.core import CounterMetricFamily
 
 TOKENIZED_TOKENS = Counter("batchwell_tokenized_tokens", "Tokens that this replica's workers made from text.")
 SERVED_TOKENS = Counter("batchwell_served_tokens", "Real tokens in the batches that were sent.")
@@ -14,6 +16,67 @@ CACHE_REQUESTS = Counter("batchwell_cache_requests", "Look-ups in the cache.", [
 OPEN_STREAMS = Gauge("batchwell_open_streams", "Streams of batches, and surveys, that are open.")
 STAGE_SECONDS = Counter("batchwell_stage_seconds", "Time spent in each stage.", ["stage"])
 ERRORS = Counter("batchwell_errors", "Calls that ended in an error.", ["status"])
+_SECONDS = (0.005, 0.02, 0.1, 0.5, 2, 10, 30, 120, 600)
+STREAM_WAIT_SECONDS = Histogram(
+    "batchwell_stream_wait_seconds",
+    "How long a stream waited for its next message of batches.",
+    buckets=_SECONDS,
+)
+WORKER_CALL_SECONDS = Histogram(
+    "batchwell_worker_call_seconds",
+    "How long it took to get chunks tokenized, the queue included.",
+    buckets=_SECONDS,
+)
+TOKENIZER_ENGINES = Counter("batchwell_tokenizer_loads", "Tokenizers that workers set up.", ["engine"])
+
+MAX_JOBS = 64
+MAX_SOURCES = 32
+# The label of what is beyond those.
+OTHER = "other"
+
+_BY_JOB = {
+    "job_served_tokens": "Real tokens in the batches that were sent.",
+}
+_BY_SOURCE = {
+    "source_tokenized_tokens": "Tokens that this replica's workers made from text.",
+    "source_read_seconds": "Time spent reading and parsing.",
+    "source_errors": "Calls to workers that ended in an error.",
+}
+
+
+def job_id(job_key: str) -> str:
+    """As the log and `batchwell status` name a job."""
+    return job_key[:8]
+
+
+class JobCounters:
+    """Of the latest `MAX_JOBS` jobs, since a replica that runs for months sees any number."""
+
+    def __init__(self) -> None:
+        # By job, the one used longest ago first. Then by source (None: the job as a whole), then by metric.
+        self._jobs: OrderedDict[str, dict[str | None, dict[str, float]]] = OrderedDict()
+
+    def add(self, name: str, job_key: str, amount: float, source: str | None = None) -> None:
+        sources = self._jobs.setdefault(job_id(job_key), {None: {}})
+        self._jobs.move_to_end(job_id(job_key))
+        if len(self._jobs) > MAX_JOBS:
+            self._jobs.popitem(last=False)
+        has_label = source in sources or len(sources) <= MAX_SOURCES
+        counts = sources.setdefault(source if has_label else OTHER, {})
+        counts[name] = counts.get(name, 0) + amount
+
+    def families(self) -> Iterator[Metric]:
+        for name, text in (_BY_JOB | _BY_SOURCE).items():
+            labels = ["job_id"] if name in _BY_JOB else ["job_id", "source"]
+            family = CounterMetricFamily(f"batchwell_{name}", text, labels=labels)
+            for job, sources in self._jobs.items():
+                for source, counts in sources.items():
+                    if (source is None) == (name in _BY_JOB):
+                        family.add_metric([job] if source is None else [job, source], counts.get(name, 0))
+            yield family
+
+
+BY_JOB = JobCounters()
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")

@@ -66,8 +66,8 @@ class Runs:
 
     async def stream(
         self, sources: Sequence[OrderedSource], start: bytes, world_size: int, rank: int
-    ) -> AsyncGenerator[bytes]:
-        """Serialized `StreamBatchesResponse`s. The next one is fetched while this one is sent."""
+    ) -> AsyncGenerator[FinishedRun]:
+        """The next one is fetched while this one is sent."""
         job = sources[0].job
         planner = self._planners.setdefault((job.key, world_size), Planner(self._planning, world_size))
         stream, coming = _Stream(job, sources, planner, world_size, rank), None
@@ -75,13 +75,14 @@ class Runs:
         planner.streams[rank] += 1
         try:
             while start:
-                message, start, tokens, pads = await (coming or self._get(stream, start))
+                run = await (coming or self._get(stream, start))
+                start = run.end
                 fetches_ahead = start and self._streams <= _STREAMS_THAT_FETCH_AHEAD
                 coming = asyncio.ensure_future(self._get(stream, start)) if fetches_ahead else None
-                metrics.SERVED_TOKENS.inc(tokens)
-                metrics.SERVED_PADDING.inc(pads)
-                metrics.SERVED_BYTES.inc(len(message))
-                yield message
+                metrics.SERVED_TOKENS.inc(run.tokens)
+                metrics.SERVED_PADDING.inc(run.pads)
+                metrics.SERVED_BYTES.inc(len(run.message))
+                yield run
         finally:
             self._streams -= 1
             planner.streams[rank] -= 1

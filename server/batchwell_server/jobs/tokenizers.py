@@ -1,20 +1,25 @@
 """The tokenizers that this replica has loaded."""
 
 import asyncio
+import logging
 import secrets
 import weakref
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from batchwell_server.cache.memo import Memo
 from batchwell_server.core.digests import digest
 from batchwell_server.core.spec import Spec
+from batchwell_server.jobs import metrics
 from batchwell_server.jobs.encoding import prepare_tokenizer
 from batchwell_server.sources.roots import DataRoots
 from batchwell_server.tokenizer.bundle import Locator
 from batchwell_server.tokenizer.loading import load_pickled
 from batchwell_server.tokenizer.vocabulary import Vocabulary
 from batchwell_server.workers.pool import WorkerPool
+
+log = logging.getLogger(__name__)
 
 _KEPT_TOKENIZERS = 16
 
@@ -63,8 +68,13 @@ class Tokenizers:
         loaded = LoadedTokenizer(vocabulary, path)
         weakref.finalize(loaded, path.unlink, missing_ok=True)
         await asyncio.to_thread(lambda: loaded.candidates_path.write_bytes(pickled))  # It holds `loaded`.
-        self._workers.broadcast(prepare_tokenizer, path, job=key)
+        self._workers.broadcast(prepare_tokenizer, path, job=key, then=partial(_note_engine, locator.name))
         return loaded
+
+
+def _note_engine(tokenizer: str, engine: str) -> None:
+    metrics.TOKENIZER_ENGINES.labels(engine).inc()
+    log.info("A worker runs the tokenizer %r with the engine %r", tokenizer, engine)
 
 
 def _versions(folder: Path) -> list[tuple[str, int, int, int]]:

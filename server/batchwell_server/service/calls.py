@@ -8,7 +8,7 @@ from typing import Any
 
 import grpc
 
-from batchwell._status import CHECKS_FIELDS, to_status
+from batchwell._status import CHECKS_FIELDS, to_status, to_trailers
 from batchwell.errors import BatchwellError, UnavailableError
 from batchwell_server.jobs import metrics
 from batchwell_server.service.access import has_token
@@ -48,7 +48,7 @@ class Calls:
             async with self._place(stream):
                 yield
         except BatchwellError as error:
-            await _refuse(context, to_status(error), str(error))
+            await _refuse(context, to_status(error), str(error), to_trailers(error))
         except grpc.aio.InternalError:
             pass  # A write failed, as the client has left.
         except Exception as error:
@@ -82,7 +82,9 @@ class Calls:
             metrics.OPEN_STREAMS.set(self._streams)
 
 
-async def _refuse(context: Context, status: grpc.StatusCode, details: str) -> None:
+async def _refuse(
+    context: Context, status: grpc.StatusCode, details: str, trailers: tuple[tuple[str, str], ...] = ()
+) -> None:
     encoded = details.encode(errors="replace")
     if len(encoded) > _LONGEST_DETAILS:
         # The cause comes first and the remedy last.
@@ -92,7 +94,7 @@ async def _refuse(context: Context, status: grpc.StatusCode, details: str) -> No
     metrics.ERRORS.labels(status.name).inc()
     log.info("Answered %s with %s: %r", context.peer(), status.name, details)
     try:
-        await context.abort(status, details)
+        await context.abort(status, details, trailers)
     except grpc.aio.InternalError:
         # The client has left, or didn't read until the server stopped.
         raise asyncio.CancelledError from None

@@ -1,8 +1,8 @@
-"""The HTTP port for `/metrics`, and for `/healthz`, which probes that can't speak gRPC over TLS ask."""
+"""The HTTP port for `/metrics`, and for the probes `/healthz` and `/readyz`, which need no gRPC or TLS."""
 
 import socket
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from http.server import ThreadingHTTPServer
 
@@ -13,7 +13,7 @@ from batchwell_server.service.access import split_address
 
 
 @contextmanager
-def monitoring(address: str, is_healthy: Callable[[], bool]) -> Iterator[str]:
+def monitoring(address: str, probes: Mapping[str, Callable[[], bool]]) -> Iterator[str]:
     """Serve from a thread, and give the address with the port that it got."""
     host, port = split_address("--metrics", address)
 
@@ -21,9 +21,9 @@ def monitoring(address: str, is_healthy: Callable[[], bool]) -> Iterator[str]:
         timeout = 10
 
         def do_GET(self) -> None:
-            if self.path != "/healthz":
+            if self.path not in probes:
                 return super().do_GET()
-            self.send_response(200 if is_healthy() else 503)
+            self.send_response(200 if probes[self.path]() else 503)
             return self.end_headers()
 
     class Server(ThreadingHTTPServer):

@@ -5,13 +5,15 @@ import logging
 import signal
 import tempfile
 from collections.abc import AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 from pathlib import Path
 
 import grpc
-from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_health.v1 import health, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
+from prometheus_client import REGISTRY
 
 from batchwell_server.cache.cache import open_cache
 from batchwell_server.jobs.chunks import Chunks
@@ -24,8 +26,11 @@ from batchwell_server.jobs.tokenizers import Tokenizers
 from batchwell_server.jobs.windows import Windows
 from batchwell_server.service.access import bind
 from batchwell_server.service.calls import Calls
+from batchwell_server.service.collector import ReplicaCollector
+from batchwell_server.service.condition import Condition
 from batchwell_server.service.monitoring import monitoring
 from batchwell_server.service.programs import CHUNK_WORKER, LOADER
+from batchwell_server.service.readiness import Readiness
 from batchwell_server.service.servicer import SERVICE_NAME, Servicer
 from batchwell_server.service.settings import Settings
 from batchwell_server.store.store import open_store
@@ -39,6 +44,8 @@ log = logging.getLogger(__name__)
 _CALL_SECONDS = 900
 _WORKER_BYTES = 4 << 30
 _GRACE_SECONDS = 2
+# They start only as needed. Listings that wait for a slow host must not take them all.
+_THREADS = 256
 
 _GRPC_OPTIONS = (
     # Otherwise a second server would bind a taken port in silence.
@@ -60,21 +67,25 @@ async def replica(settings: Settings, started_loader: Child | None) -> AsyncIter
     stop = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_THREADS))
     server = grpc.aio.server(options=_GRPC_OPTIONS)
     address = bind(server, settings)
     calls = Calls(settings.auth_token, settings.max_streams)
     async with AsyncExitStack() as stack:
+        readiness = Readiness()
         if settings.metrics:
-            where = stack.enter_context(monitoring(settings.metrics, lambda: not calls.draining))
+            probes = {"/healthz": lambda: not calls.draining, "/readyz": readiness.is_ready}
+            where = stack.enter_context(monitoring(settings.metrics, probes))
             log.info("Metrics at http://%s/metrics", where)
         servicer = await _assemble(settings, started_loader, calls, stack)
         server.add_generic_rpc_handlers([servicer.handler()])
-        checks = health.aio.HealthServicer()
-        await checks.set(SERVICE_NAME, health_pb2.HealthCheckResponse.SERVING)
-        health_pb2_grpc.add_HealthServicer_to_server(checks, server)
+        REGISTRY.register(collector := ReplicaCollector(servicer.condition))
+        stack.callback(REGISTRY.unregister, collector)
+        health_pb2_grpc.add_HealthServicer_to_server(readiness.checks, server)
         reflection.enable_server_reflection(
             [SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME], server
         )
+        following = asyncio.create_task(readiness.follow(lambda: servicer.condition.is_ready))
         await server.start()
         log.info("%d workers, data roots %s, cache in %s", settings.workers, settings.roots, servicer.cache)
         log.info("Listening on %s", address)
@@ -82,7 +93,8 @@ async def replica(settings: Settings, started_loader: Child | None) -> AsyncIter
             yield stop
         finally:
             log.info("Stopping")
-            await checks.enter_graceful_shutdown()
+            following.cancel()
+            await readiness.checks.enter_graceful_shutdown()
             calls.drain()
             await server.stop(_GRACE_SECONDS)
     log.info("Stopped")
@@ -102,6 +114,7 @@ async def _assemble(
     pool = partial(WorkerPool, timeout=_CALL_SECONDS, memory_bytes=_WORKER_BYTES)
     loader = await stack.enter_async_context(pool(1, LOADER, started=started_loader))
     workers = await stack.enter_async_context(pool(settings.workers, CHUNK_WORKER))
+    cache.is_stalled = lambda: workers.is_stalled
     chunks = Chunks(cache, workers)
     indexer = Indexer(cache, chunks, settings.workers)
     for_plans = (memory - cached) // 16
@@ -120,4 +133,5 @@ async def _assemble(
         runs=runs,
         seeker=Seeker(windows),
         cache=cache,
+        condition=Condition(calls, cache, loader, workers),
     )

@@ -18,6 +18,8 @@ from batchwell.v1.service_pb2 import (
     ResolveResponse,
     SeekRequest,
     SeekResponse,
+    StatusRequest,
+    StatusResponse,
     StreamBatchesRequest,
     StreamBatchesResponse,
     SurveyRequest,
@@ -35,6 +37,8 @@ from batchwell_server.jobs.runs import Runs
 from batchwell_server.jobs.seeking import Seeker
 from batchwell_server.jobs.survey import Surveys
 from batchwell_server.service.calls import Calls, Context
+from batchwell_server.service.condition import Condition
+from batchwell_server.service.streams import OpenStream
 from batchwell_server.steps.accounts import place_of
 from batchwell_server.steps.position import MAX_COUNT, Position, dump_position, load_position, start_of
 
@@ -53,6 +57,7 @@ class Servicer:
     runs: Runs
     seeker: Seeker
     cache: Cache
+    condition: Condition
 
     def handler(self) -> grpc.GenericRpcHandler:
         """Not the generated registration, because cached runs are sent as the bytes that they are."""
@@ -63,6 +68,7 @@ class Servicer:
             "Seek": unary(self._seek, SeekRequest.FromString, SeekResponse.SerializeToString),
             "Survey": stream(self._survey, SurveyRequest.FromString, SurveyResponse.SerializeToString),
             "Decode": unary(self._decode, DecodeRequest.FromString, DecodeResponse.SerializeToString),
+            "Status": unary(self._status, StatusRequest.FromString, StatusResponse.SerializeToString),
         }
         return grpc.method_handlers_generic_handler(SERVICE_NAME, methods)
 
@@ -80,7 +86,10 @@ class Servicer:
         return response
 
     async def _stream_batches(self, request: StreamBatchesRequest, context: Context) -> None:
-        async with self.calls.admit(context, stream=True):
+        async with (
+            self.calls.admit(context, stream=True),
+            self.condition.streams.track(request, context) as stream,
+        ):
             job = await self.resolver.resolve(request.spec)
             position = _start_of_stream(job, request)
             epoch = position.epoch(job.spec.has_epochs)
@@ -89,14 +98,13 @@ class Servicer:
                 *(job.key[:8], job.spec.task, job.resolution.files, request.rank, request.world_size),
                 *(context.peer(), "goes on from a position" if request.position else f"starts epoch {epoch}"),
             )
-            await context.write(StreamBatchesResponse(resolution=job.resolution).SerializeToString())
-            await self._index(job, context)
-            sources, start = await self._open(job, position), dump_position(position, job.spec)
-            async with aclosing(
-                self.runs.stream(sources, start, request.world_size, request.rank)
-            ) as messages:
-                async for message in messages:
-                    await context.write(message)
+            stream.start(job, start := dump_position(position, job.spec))
+            await stream.send(StreamBatchesResponse(resolution=job.resolution))
+            await self._index(job, stream)
+            sources = await self._open(job, position)
+            async with aclosing(self.runs.stream(sources, start, request.world_size, request.rank)) as runs:
+                async for run in runs:
+                    await stream.send_run(run)
 
     async def _seek(self, request: SeekRequest, context: Context) -> SeekResponse:
         async with self.calls.admit(context, stream=True):
@@ -113,11 +121,11 @@ class Servicer:
     async def _open(self, job: Job, position: Position) -> list[OrderedSource]:
         return [await self.indexer.open(job, *one) for one in zip(job.sources, position.cursors, strict=True)]
 
-    async def _index(self, job: Job, context: Context) -> None:
+    async def _index(self, job: Job, stream: OpenStream) -> None:
         """The first pass of the order "global", with its progress."""
 
         async def tell(**content: Any) -> None:
-            await context.write(StreamBatchesResponse(**content).SerializeToString())
+            await stream.send(StreamBatchesResponse(**content))
 
         shown = False
         async with aclosing(self.indexer.index(job)) as indexing:
@@ -158,6 +166,10 @@ class Servicer:
                 check_range("epoch", request.epoch, 0, MAX_COUNT - 1)
                 response.notes.extend(await self.surveys.notes(job, request))
             return response
+
+    async def _status(self, request: StatusRequest, context: Context) -> StatusResponse:
+        async with self.calls.admit(context):
+            return self.condition.status()
 
 
 def _start_of_stream(job: Job, request: StreamBatchesRequest) -> Position:

@@ -25,6 +25,7 @@ class Tokenizer:
 
     def __init__(self, bundle: TokenizerBundle) -> None:
         self.vocabulary = bundle.vocabulary
+        self.engine_name = bundle.engine
         self._bundle = bundle
 
     def encode(self, texts: Sequence[str]) -> Tokens:
