@@ -11,24 +11,14 @@ from batchwell_server.sources.places import retries, stores
 from batchwell_server.sources.reader import read_chunk
 from batchwell_server.sources.roots import DataRoots
 from tests.support.hosts import WebHost
-from tests.support.sources import as_jsonl, chunks_of, documents, plan, read, records_of, save
+from tests.support.sources import as_jsonl, chunks_of, documents, everything, plan, read, records_of, save
 
 MODES = ["ranges", "short ranges", "no ranges", "no version"]
 
 
 @pytest.fixture(autouse=True)
 def quick_retries(monkeypatch):
-    monkeypatch.setattr(retries, "PAUSES", (0, 0, 0))
-
-
-def everything(data, root):
-    """All that the order depends on."""
-    extents, reading = plan(data, roots=DataRoots([str(root)]), chunk_bytes=3000)
-    return [
-        (extent.file.name, extent.file.size, extent.start, chunk.records.tolist(), chunk.columns)
-        for extent in extents
-        for chunk in chunks_of(extent, reading)
-    ]
+    monkeypatch.setattr(retries, "FIRST_PAUSE_SECONDS", 0)
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -54,6 +44,26 @@ def test_a_listing_of_several_pages_is_whole(corpus, new_session):
     remote, local = (plan("data", roots=DataRoots([root]))[0] for root in ("s3://corpus", str(corpus)))
     assert [extent.file.name for extent in remote] == [extent.file.name for extent in local]
     assert any(pages)
+
+
+def test_a_range_of_an_object_is_one_request(new_session):
+    extents, reading = plan("a.jsonl", roots=DataRoots(["s3://corpus/data"]), chunk_bytes=500)
+    read_chunk(extents[0], 0, reading)
+    requests = []
+    events = stores._store("s3").s3.meta.events
+    events.register("before-call.s3", lambda model, **_: requests.append(model.name))
+    assert len(read_chunk(extents[1], 0, reading))
+    assert requests == ["GetObject"]
+
+
+def test_a_folders_page_is_read_as_html(tmp_path):
+    for number, name in enumerate(["a&b.jsonl", "bare.jsonl", "it's.jsonl", "old.jsonl"]):
+        save(tmp_path / name, documents(1, number))
+    page = """<![if x]><![ ]><A class=file HREF='a&amp;b.jsonl'>a</A> <a href=bare.jsonl>b</a> <a name="top">
+        <a href="it's.jsonl">c</a> <!-- <a href="old.jsonl">d</a> --> <link href="old.jsonl">"""
+    save(tmp_path / "index.html", page)
+    with WebHost(tmp_path) as host:
+        assert read(".", roots=DataRoots([host.url])) == documents(3)
 
 
 def test_an_extent_costs_a_range_and_not_the_file(tmp_path):

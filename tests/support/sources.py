@@ -62,6 +62,16 @@ def read_chunks(*arguments, **keywords):
     return [chunk for extent in extents for chunk in chunks_of(extent, reading)]
 
 
+def everything(data, root):
+    """All that the order depends on."""
+    extents, reading = plan(data, roots=DataRoots([str(root)]), chunk_bytes=3000)
+    return [
+        (extent.file.name, extent.file.size, extent.start, chunk.records.tolist(), chunk.columns)
+        for extent in extents
+        for chunk in chunks_of(extent, reading)
+    ]
+
+
 def records_of(chunks):
     """A dict a record, by role, with no None."""
     return [

@@ -33,6 +33,7 @@ from batchwell_server.service.programs import CHUNK_WORKER, LOADER
 from batchwell_server.service.readiness import Readiness
 from batchwell_server.service.servicer import SERVICE_NAME, Servicer
 from batchwell_server.service.settings import Settings
+from batchwell_server.sources.places.shared_ranges import share_ranges_in
 from batchwell_server.store.store import open_store
 from batchwell_server.workers.child import Child
 from batchwell_server.workers.pool import WorkerPool
@@ -111,6 +112,7 @@ async def _assemble(
     cache = open_cache(settings.redis, cached, store or None)
     stack.push_async_callback(cache.close)
     scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="batchwell-")))
+    share_ranges_in(scratch / "ranges")
     pool = partial(WorkerPool, timeout=_CALL_SECONDS, memory_bytes=_WORKER_BYTES)
     loader = await stack.enter_async_context(pool(1, LOADER, started=started_loader))
     workers = await stack.enter_async_context(pool(settings.workers, CHUNK_WORKER))

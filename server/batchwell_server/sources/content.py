@@ -77,10 +77,10 @@ codecs.register_error("batchwell.mark", lambda error: ("\udcff", getattr(error, 
 
 
 class Stored(io.RawIOBase):
-    """The stored bytes of a file, in any order."""
+    """The stored bytes of a file, in any order. `shared` is for those that every worker will need."""
 
-    def __init__(self, file: File) -> None:
-        self._file, self._offset = file, 0
+    def __init__(self, file: File, *, shared: bool = False) -> None:
+        self._file, self._offset, self._shared = file, 0, shared
 
     def readable(self) -> bool:
         return True
@@ -100,7 +100,7 @@ class Stored(io.RawIOBase):
                 f"{self._file.name} has a part of {size:,} bytes that must be read at once, and the limit is "
                 f"{MAX_READ_BYTES:,}. Write it in smaller record batches."
             )
-        data = fetch(self._file, self._offset, self._offset + size)
+        data = fetch(self._file, self._offset, self._offset + size, shared=self._shared)
         self._offset += len(data)
         return data
 

@@ -2,10 +2,15 @@
 
 import re
 from collections.abc import Iterable
+from itertools import product
 from urllib.parse import unquote, urlsplit
 
 _SCHEME = re.compile(r"([a-zA-Z][a-zA-Z0-9+.-]*)://")
 _DEFAULT_PORTS = {"http": ":80", "https": ":443"}
+# A repository on the hub, and the commit, branch or tag that follows its name.
+_HUB_REVISION = re.compile(
+    r"(hf://(?:datasets/|spaces/|models/)?[^/@]+/[^/@]+)@(?:refs/(?:convert/[\w.-]+|pr/\d+)|\w[\w.%-]*)(?=/|$)"
+)
 
 
 def scheme_of(name: str) -> str:
@@ -16,6 +21,10 @@ def scheme_of(name: str) -> str:
 
 def is_web(url: str) -> bool:
     return scheme_of(url) in _DEFAULT_PORTS
+
+
+def is_hub_repository(url: str) -> bool:
+    return scheme_of(url) == "hf" and not url[len("hf://") :].startswith("buckets/")
 
 
 def has_login(url: str) -> bool:
@@ -48,9 +57,17 @@ def below(url: str, root: str) -> str | None:
 
 
 def under_roots(url: str, roots: Iterable[str]) -> tuple[str, str] | None:
-    """`url` with the login and the query of the root that holds it, and its path below that root."""
-    for root in roots:
-        if scheme_of(root) and (name := below(url, root)) is not None:
+    """`url` with the login and the query of the root that holds it, and its path below that root.
+
+    A root on the hub that names no revision holds all of them.
+
+    >>> under_roots("hf://datasets/org/name@v1.0/data/a.jsonl", ["hf://datasets/org/name/data"])
+    ('hf://datasets/org/name@v1.0/data/a.jsonl', 'a.jsonl')
+    """
+    pinned = _HUB_REVISION.match(url)
+    unpinned = [pinned[1] + url[pinned.end() :]] if pinned and ".." not in unquote(pinned[0]) else []
+    for spelling, root in product([url, *unpinned], roots):
+        if scheme_of(root) and (name := below(spelling, root)) is not None:
             if is_web(url):
                 given, own = urlsplit(url), urlsplit(root)
                 query = "&".join(dict.fromkeys(filter(None, f"{own.query}&{given.query}".split("&"))))

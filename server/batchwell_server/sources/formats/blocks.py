@@ -39,6 +39,11 @@ class Scan:
     def name(self) -> str:
         return self.extent.file.name
 
+    @property
+    def is_sample(self) -> bool:
+        """Whether it only looks at the first records, which are read again to make chunks of them."""
+        return self.extras is None
+
     def open(self) -> io.BufferedReader:
         return joined(self.form.pieces(self.extent.file, self.meter))
 

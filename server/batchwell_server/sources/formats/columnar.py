@@ -36,7 +36,7 @@ def opened(scan: Scan, kind: str) -> Iterator[Any]:
 
     try:
         if not scan.form.compression:
-            yield Stored(scan.extent.file)
+            yield Stored(scan.extent.file, shared=scan.is_sample)
             return
         with tempfile.TemporaryFile() as copy:
             for piece in scan.form.pieces(scan.extent.file, scan.meter):

@@ -71,7 +71,7 @@ def row_group_bytes(file: File) -> int | None:
 def _footer(file: File) -> Any:
     import pyarrow.parquet as pq
 
-    return pq.read_metadata(Stored(file))
+    return pq.read_metadata(Stored(file, shared=True))
 
 
 def _row_groups(scan: Scan, footer: Any) -> tuple[list[int], int]:

@@ -2,12 +2,13 @@
 
 import importlib
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, partial
 from typing import Protocol, cast
 
 from batchwell_server.core.reads import reading
 from batchwell_server.sources import urls
 from batchwell_server.sources.extents import File
+from batchwell_server.sources.places.shared_ranges import fetch_shared
 from batchwell_server.sources.roots import DataRoots
 
 
@@ -23,7 +24,9 @@ class Place(Protocol):
 
 
 def place_of(url: str) -> Place:
-    return _import("local" if not urls.scheme_of(url) else "web" if urls.is_web(url) else "stores")
+    if not urls.scheme_of(url):
+        return _import("local")
+    return _import("web" if urls.is_web(url) else "hub" if urls.is_hub_repository(url) else "stores")
 
 
 @cache
@@ -32,10 +35,11 @@ def _import(module: str) -> Place:
     return cast(Place, importlib.import_module(f"{__name__}.{module}"))
 
 
-def fetch(file: File, start: int, stop: int) -> bytes:
+def fetch(file: File, start: int, stop: int, *, shared: bool = False) -> bytes:
+    """`shared` marks a range that the replica's other workers will need too."""
     stop = min(stop, file.size)
     if start >= stop:
         return b""
-    place = place_of(file.url)
-    with reading(file.name, remote=bool(urls.scheme_of(file.url))):
-        return place.fetch(file, start, stop)
+    read, remote = partial(place_of(file.url).fetch, file, start, stop), bool(urls.scheme_of(file.url))
+    with reading(file.name, remote=remote):
+        return fetch_shared(file, start, stop, read, keep=shared) if remote else read()

@@ -1,15 +1,17 @@
 """Trying again when a remote place fails in a way that may pass."""
 
-import time
 from collections.abc import Callable
 from typing import TypeVar
+
+from tenacity import Retrying, retry_if_exception_type, stop_after_attempt, wait_exponential
 
 from batchwell.errors import AccessError, _SourceUnavailableError
 from batchwell_server.core.reads import stop_if_abandoned
 
 Result = TypeVar("Result")
 
-PAUSES = (0.1, 0.4, 1.5)
+TRIES = 4
+FIRST_PAUSE_SECONDS = 0.1
 
 
 class Transient(Exception):
@@ -17,20 +19,22 @@ class Transient(Exception):
 
 
 def with_retries(name: str, attempt: Callable[[], Result]) -> Result:
-    pauses, started = iter(PAUSES), time.monotonic()
-    while True:
-        try:
-            return attempt()
-        except Transient as failure:
-            if (pause := next(pauses, None)) is None:
-                error = _SourceUnavailableError(
-                    f"{name} could not be read in {len(PAUSES) + 1} tries ({failure}). Check that its host "
-                    "is up, and that the server can reach it."
-                )
-                error.seconds = time.monotonic() - started
-                raise error from None
-        time.sleep(pause)
-        stop_if_abandoned()
+    retrying = Retrying(
+        retry=retry_if_exception_type(Transient),
+        stop=stop_after_attempt(TRIES),
+        wait=wait_exponential(FIRST_PAUSE_SECONDS, exp_base=4),
+        before=lambda _: stop_if_abandoned(),
+        reraise=True,
+    )
+    try:
+        return retrying(attempt)
+    except Transient as failure:
+        error = _SourceUnavailableError(
+            f"{name} could not be read in {TRIES} tries ({failure}). Check that its host is up, and that the "
+            "server can reach it."
+        )
+        error.seconds = retrying.statistics["delay_since_first_attempt"]
+        raise error from None
 
 
 def refusal(name: str, cause: str) -> AccessError:

@@ -1,12 +1,13 @@
-"""Object stores and the Hugging Face hub, through fsspec, with the server's own credentials."""
+"""Object stores, through fsspec, with the server's own credentials."""
 
 import re
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import fsspec
+from fsspec.asyn import sync
 
-from batchwell.errors import SpecError
+from batchwell.errors import AccessError, BatchwellError, DataError, SpecError
 from batchwell_server.sources import urls
 from batchwell_server.sources.extents import File
 from batchwell_server.sources.faults import changed
@@ -19,13 +20,12 @@ Info = dict[str, Any]
 
 # Where S3, Google Cloud Storage and the hub tell a file's version.
 _VERSION_KEYS = ("ETag", "generation", "blob_id", "xet_hash")
-_PINNED_TO_COMMIT = re.compile(r"hf://[^@]+@[0-9a-f]{40}/")
 _REFUSED = re.compile("Credential|Forbidden|Unauthorized|Gated")
 
 
 def find_file(url: str, roots: DataRoots) -> File | None:
-    info = _call(url, roots.name_of(url), lambda store: _fresh(store, url).info(url))
-    return _describe(url, info, roots) if info and info["type"] == "file" else None
+    info = call(url, roots.name_of(url), lambda: _fresh(url).info(url))
+    return describe(url, info, roots) if info and info["type"] == "file" else None
 
 
 def find_files(url: str, roots: DataRoots) -> Iterator[File]:
@@ -33,9 +33,7 @@ def find_files(url: str, roots: DataRoots) -> Iterator[File]:
         folder: tuple[str, Info], wanted: Callable[[str], bool]
     ) -> Iterator[tuple[str, tuple[str, Info], bool]]:
         parent = folder[0]
-        entries = _call(
-            parent, roots.name_of(parent), lambda store: _fresh(store, parent).ls(parent, detail=True)
-        )
+        entries = call(parent, roots.name_of(parent), lambda: _fresh(parent).ls(parent, detail=True))
         for info in entries or ():
             # A folder may list an empty object of its own name.
             name = info["name"].rpartition("/")[2]
@@ -47,37 +45,75 @@ def find_files(url: str, roots: DataRoots) -> Iterator[File]:
     # A root's own name may look like a glob.
     if not roots.unrestricted and not urls.under_roots(start, roots.roots):
         start, pattern = url.rstrip("/"), []
-    return (_describe(path, info, roots) for path, info in walk((start, Info()), pattern, children))
+    return (describe(path, info, roots) for path, info in walk((start, Info()), pattern, children))
 
 
 def fetch(file: File, start: int, stop: int) -> bytes:
-    def read(store: Any) -> bytes:
-        try:
-            data: bytes = store.cat_file(file.url, start=start, end=stop)
-        finally:
-            # After the read, which may also have failed because the file is now shorter.
-            if not _PINNED_TO_COMMIT.match(file.url):
-                _check_version(store, file)
+    def read() -> bytes:
+        data = _READERS[urls.scheme_of(file.url)](file, start, stop)
         if len(data) != stop - start:
             raise ConnectionError
         return data
 
-    if (data := _call(file.url, file.name, read)) is None:
+    if (data := call(file.url, file.name, read)) is None:
         raise changed(file.name)
     return data
 
 
-def _check_version(store: Any, file: File) -> None:
-    if _version(_fresh(store, file.url).info(file.url)) != file.version:
-        raise FileNotFoundError
+def _read_s3(file: File, start: int, stop: int) -> bytes:
+    """The request itself names the version. s3fs does that only for a file that it has looked up first."""
+    store = _store("s3")
+    bucket, key, _ = store.split_path(file.url)
+    request = {"Bucket": bucket, "Key": key, "Range": f"bytes={start}-{stop - 1}", **store.req_kw}
+    if tag := _tag_of(file):
+        request["IfMatch"] = f'"{tag}"'
+    try:
+        body = store.call_s3("get_object", **request)["Body"]
+    except OSError as error:
+        answer = getattr(error.__cause__, "response", None) or {}
+        if answer.get("Error", {}).get("Code") in ("PreconditionFailed", "InvalidRange"):
+            raise changed(file.name) from None
+        raise
+    try:
+        return bytes(sync(store.loop, body.read))
+    finally:
+        store.loop.call_soon_threadsafe(body.close)
 
 
-def _call(url: str, name: str, action: Callable[[Any], Result]) -> Result | None:
+def _read_gcs(file: File, start: int, stop: int) -> bytes:
+    """An object with a Content-Encoding is taken as it is stored, which is what its size counts."""
+    session = fsspec.config.conf.get("gs", {}).get("session_kwargs", {}) | {"auto_decompress": False}
+    store = fsspec.filesystem("gs", version_aware=True, session_kwargs=session)
+    data: bytes = store.cat_file(f"{file.url}#{_tag_of(file)}", start=start, end=stop)
+    if len(data) > stop - start:
+        raise DataError(
+            f"{file.name} was sent whole, and not in a range, as happens to an object with Content-Encoding: "
+            "gzip. Run `gcloud storage objects update --clear-content-encoding` on it. The server "
+            "decompresses it by itself."
+        )
+    return data
+
+
+def _read_hub_bucket(file: File, start: int, stop: int) -> bytes:
+    """A request can't name a version here, so that is looked up after the read."""
+    try:
+        return bytes(_store("hf").cat_file(file.url, start=start, end=stop, cache_type="none"))
+    finally:
+        if _version(_fresh(file.url).info(file.url)) != file.version:
+            raise changed(file.name)
+
+
+_READERS = {"s3": _read_s3, "gs": _read_gcs, "hf": _read_hub_bucket}
+
+
+def call(url: str, name: str, action: Callable[[], Result]) -> Result | None:
     """None if there is no such file. A library's own words stay here, as they may quote a signed request."""
 
     def attempt() -> Result | None:
         try:
-            return action(_store(urls.scheme_of(url)))
+            return action()
+        except (BatchwellError, Transient):
+            raise
         except ImportError:
             raise SpecError(
                 f"The server lacks the library for {urls.scheme_of(url)}://. Install it with the extra [all]."
@@ -86,6 +122,11 @@ def _call(url: str, name: str, action: Callable[[Any], Result]) -> Result | None
             return None
         except Exception as error:  # Each library has a family of its own.
             kind = type(error).__name__
+            if isinstance(error, ValueError) and "requester pays" in str(error).lower():
+                raise AccessError(
+                    f"The bucket of {name} makes its readers pay. If that is meant, set "
+                    "FSSPEC_GS_REQUESTER_PAYS to the project to bill, where the server runs."
+                ) from None
             if _is_refusal(error):
                 raise refusal(name, kind) from None
             if isinstance(error, ValueError) or kind == "ParamValidationError":
@@ -112,15 +153,21 @@ def _store(scheme: str) -> Any:
     return store
 
 
-def _fresh(store: Any, url: str) -> Any:
+def _fresh(url: str) -> Any:
+    store = _store(urls.scheme_of(url))
     store.invalidate_cache(url)
     return store
 
 
-def _describe(url: str, info: Info, roots: DataRoots) -> File:
+def describe(url: str, info: Info, roots: DataRoots) -> File:
     return File.undivided(roots.name_of(url), url, int(info["size"]), _version(info))
 
 
 def _version(info: Info) -> str:
-    tag = next((str(info[key]) for key in _VERSION_KEYS if info.get(key)), "")
-    return f"{info['size']}-" + tag.strip('"')
+    # The hub serves a large file under the hash of its content, and not under that of its pointer in git.
+    tags = (info["lfs"]["sha256"] if info.get("lfs") else None, *map(info.get, _VERSION_KEYS))
+    return f"{info['size']}-" + str(next(filter(None, tags), "")).strip('"')
+
+
+def _tag_of(file: File) -> str:
+    return file.version.partition("-")[2]

@@ -1,11 +1,11 @@
 """Files on a web server. A folder is the page of links that the server shows for it."""
 
-import html
 import re
 import tempfile
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from html.parser import HTMLParser
 from itertools import islice
 from typing import IO
 from urllib.parse import unquote, urljoin
@@ -29,13 +29,22 @@ _MAX_COPIES = 256
 # Marks the version of a file whose server tells none, so that its content has to.
 _HASHED = "hash-"
 
-_LINK = re.compile(r"""<a\s[^<>]*?href=["']([^"'<>]+)""", re.IGNORECASE)
 _RANGE = re.compile(r"bytes (?:(\d+)-\d+|\*)/(\d+)")
 
 # Whole files from servers that ignore ranges. The one used longest ago comes first.
 _copies: dict[File, IO[bytes]] = {}
 _file_locks: WeakValueDictionary[File, threading.Lock] = WeakValueDictionary()
 _copies_lock = threading.Lock()
+
+
+class _Links(HTMLParser):
+    def __init__(self, page: str) -> None:
+        super().__init__()
+        self.targets: list[str] = []
+        self.feed(page.replace("<![", "<!"))  # The parser raises on a "<![" that it doesn't know.
+
+    def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
+        self.targets += [value for name, value in attrs if (tag, name) == ("a", "href") and value]
 
 
 def find_file(url: str, roots: DataRoots) -> File | None:
@@ -54,7 +63,7 @@ def find_file(url: str, roots: DataRoots) -> File | None:
 def find_files(url: str, roots: DataRoots) -> Iterator[File]:
     def children(folder: str, wanted: Callable[[str], bool]) -> Iterator[tuple[str, str, bool]]:
         page = get(roots.resolve(f"{folder}/"), roots.name_of(folder), roots.redirects, _read_page) or ""
-        links = {urls.public(urljoin(f"{folder}/", html.unescape(link))) for link in _LINK.findall(page)}
+        links = {urls.public(urljoin(f"{folder}/", link)) for link in _Links(page).targets}
         if folder.count("/") > MAX_NESTING:
             raise DataError(
                 f"{roots.name_of(url)} has folders nested over {MAX_NESTING} deep. Check its links."
