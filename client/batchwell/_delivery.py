@@ -49,6 +49,8 @@ class Portion:
     # The keys whose masks are still to be built.
     masks: Sequence[str] = ()
     copied: torch.cuda.Event | None = None
+    # About the memory that it holds while it waits, on the device too.
+    nbytes: int = 0
     # What is counted after these batches.
     counters: Mapping[str, int] | None = None
 
@@ -77,12 +79,14 @@ class Delivery:
             for step in run.steps
         ]
         masks = [tensor.name for tensor in run.tensors if tensor.HasField("intervals")]
+        run_bytes = run.ByteSize()
         if self._pins or (self._arrival.prefetch and not self._arrival.hurried):
             for first in range(0, len(steps), _PORTION_BATCHES):
                 made, copied = self._make(islice(batches, _PORTION_BATCHES))
-                yield Portion(start, made, steps[first : first + _PORTION_BATCHES], masks, copied)
+                nbytes = sum(map(_tensor_bytes, made)) + run_bytes * len(made) // len(steps)
+                yield Portion(start, made, steps[first : first + _PORTION_BATCHES], masks, copied, nbytes)
         else:
-            yield Portion(start, batches, steps, masks)
+            yield Portion(start, batches, steps, masks, nbytes=run_bytes)
         if run.last or run.counters:
             yield Portion(start, counters=dict(run.counters))
 
@@ -138,6 +142,13 @@ class Delivery:
             for part in value if isinstance(value, Intervals) else (value,):
                 if isinstance(part, torch.Tensor):
                     part.record_stream(stream)
+
+
+def _tensor_bytes(batch: Batch) -> int:
+    parts = (
+        part for value in batch.values() for part in (value if isinstance(value, Intervals) else (value,))
+    )
+    return sum(part.nbytes for part in parts if isinstance(part, torch.Tensor))
 
 
 def build_mask(intervals: Intervals, pinned: bool = False) -> torch.Tensor:

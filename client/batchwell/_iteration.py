@@ -24,6 +24,8 @@ from batchwell._waiting import Waiting
 from batchwell.v1.service_pb2 import StreamBatchesRequest
 
 _HURRIED_STEP_SECONDS = 0.001
+# Fetching ahead pauses at this many bytes, even with fewer batches than `prefetch`.
+_PREFETCH_BYTES = 256 << 20
 
 _log = logging.getLogger("batchwell")
 
@@ -43,12 +45,12 @@ class Stream:
         portions = self._receive(start, delivery, cancellation, waiting)
         if not self.arrival.prefetch:
             return portions
-        return prefetch(
-            portions,
-            limit=self.arrival.prefetch,
-            size=lambda portion: len(portion.steps),
-            cancel=cancellation.cancel,
-        )
+
+        def size(portion: Portion) -> int:
+            """In batches. Large ones count for several, so that the limit holds in bytes too."""
+            return max(len(portion.steps), -(-portion.nbytes * self.arrival.prefetch // _PREFETCH_BYTES))
+
+        return prefetch(portions, limit=self.arrival.prefetch, size=size, cancel=cancellation.cancel)
 
     def request_from(self, start: State) -> StreamBatchesRequest:
         request = StreamBatchesRequest(

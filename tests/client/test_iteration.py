@@ -6,7 +6,8 @@ import time
 
 import pytest
 
-from batchwell import BatchDataset
+from batchwell import BatchDataset, _iteration
+from batchwell._delivery import Delivery
 from batchwell._prefetch import prefetch
 from tests.support.scripted import RESOLUTION, Scripted, counting, numbered_run, numbers
 
@@ -68,6 +69,26 @@ def test_prefetch_works_ahead_and_no_further():
     eventually(lambda: len(made) == 4)
     time.sleep(0.05)
     assert len(made) == 4 and list(ahead) == list(range(1, 100))
+
+
+@pytest.mark.parametrize(("width", "ahead"), [(10, 32), (10_000, 3)])
+def test_prefetch_stops_at_its_batches_or_its_bytes(monkeypatch, width, ahead):
+    """A wide batch takes 80 kB as a tensor, and 20 kB in its message."""
+    monkeypatch.setattr(_iteration, "_PREFETCH_BYTES", 290_000)
+    prepared, prepare = [], Delivery.prepare
+    monkeypatch.setattr(Delivery, "prepare", lambda *arguments: prepared.append(1) or prepare(*arguments))
+
+    def script(request, context):
+        yield RESOLUTION
+        yield from (numbered_run([number], width=width, last=number == 49) for number in range(50))
+
+    with Scripted(script) as server:
+        batches = iter(BatchDataset(server.address))
+        assert numbers(batches, 1) == [0]
+        eventually(lambda: len(prepared) >= 1 + ahead)
+        time.sleep(0.1)
+        assert len(prepared) == 1 + ahead
+        assert numbers(batches) == list(range(1, 50))
 
 
 def windows(*counters):

@@ -1,12 +1,14 @@
-"""An L x L mask costs O(L) bytes on the wire and in Redis."""
+"""An L x L mask costs O(L) bytes on the wire and in Redis, and one that no trainer could hold is refused."""
 
 import grpc
 import pytest
 
 from batchwell._spec import to_spec
+from batchwell.errors import SpecError
 from batchwell.v1 import service_pb2
-from tests.support.data import write_jsonl
+from tests.support.data import GPT2, write_jsonl
 from tests.support.glm import save_glm_tokenizer
+from tests.support.tasks import batch_of
 from tests.support.waiting import wait_until
 
 ROWS = 8
@@ -66,3 +68,27 @@ def test_a_batch_with_a_square_mask_takes_a_few_bytes_a_slot(server, folder, tok
     assert mask.ByteSize() < slots / 2
     assert on_wire < 4 * slots
     assert stored("*") < 6 * slots
+
+
+@pytest.mark.parametrize(
+    ("keywords", "size"),
+    [
+        ({"dense_mask": "float32", "layout": "pack"}, 64),
+        ({"dense_mask": "bool", "keys": "megatron"}, 16),
+        ({"dense_mask": "bfloat16", "pad_to_multiple_of": 131_072}, 32),
+        ({"task": "prefix_lm", "layout": "pack"}, 64),
+    ],
+)
+def test_a_mask_that_no_trainer_could_hold_is_refused(server, folder, keywords, size):
+    record = {"prompt": "Why?", "response": "Because.", "text": "Because."}
+    spec = {"tokenizer": GPT2, "task": "causal", "max_length": 131_072, "batch_size": 1} | keywords
+    data = write_jsonl(folder / "a.jsonl", [record])
+    with pytest.raises(grpc.RpcError, match=f"1 x 131,072 x 131,072 .* takes {size} GiB.*Lower max_length"):
+        receive(server, data=data, **spec)
+
+
+def test_padded_rows_are_refused_only_when_they_are_long(server, folder):
+    spec = {"tokenizer": GPT2, "task": "causal", "max_length": 131_072, "dense_mask": "float64"}
+    assert batch_of(server, folder, [{"text": " a" * 9}], **spec)["attention_mask"].shape == (1, 1, 10, 10)
+    with pytest.raises(SpecError, match="1 x 100,001 x 100,001 float64 values takes 75 GiB"):
+        batch_of(server, folder, [{"text": " a" * 100_000}], **spec)

@@ -5,6 +5,7 @@ from typing import Any
 from batchwell.errors import SpecError
 from batchwell_server.layouts.layout import Layout
 from batchwell_server.tasks.task import Task
+from batchwell_server.tensors.grid import check_mask_size
 
 
 def check_tensor_keywords(task: Task[Any], layout: Layout) -> None:
@@ -33,6 +34,12 @@ def check_tensor_keywords(task: Task[Any], layout: Layout) -> None:
         raise SpecError(
             "Megatron's mask is bool, and True blocks. transformers needs an additive one. Pass "
             'dense_mask="bool" with keys="megatron", and a float type such as "float32" without it.'
+        )
+    if spec.dense_mask:
+        # Other rows may all be far shorter than max_length, so they are checked batch by batch.
+        is_full = layout.packed or spec.keys == "megatron"
+        check_mask_size(
+            spec.batch_size, spec.max_length if is_full else spec.pad_to_multiple_of, spec.dense_mask
         )
 
 

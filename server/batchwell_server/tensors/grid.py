@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from batchwell.errors import SpecError
 from batchwell.v1.run_pb2 import Intervals, Ramps, Scatter, Selection, Tensor
 from batchwell_server.core.arrays import (
     Array,
@@ -20,10 +21,12 @@ from batchwell_server.core.arrays import (
     true_ranges,
     weave,
 )
+from batchwell_server.core.spec import MAX_MASK_BYTES
 from batchwell_server.core.tokens import Tokens, join
 from batchwell_server.tensors.encodings import alternate, integers, ramps, tensor
 
 IGNORED_LABEL = -100
+_MASK_ENTRY_BYTES = {"bool": 1, "bfloat16": 2, "float16": 2, "float32": 4, "float64": 8}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -157,6 +160,8 @@ class Grid:
 
     def intervals(self, dtype: str, firsts: Ramps, stops: Ramps) -> Tensor:
         """A `[B,1,L,L]` mask in which the query of each slot sees the columns from `firsts` up to `stops`."""
+        for rows, width in set(zip(self.batch_rows.tolist(), self.batch_widths.tolist(), strict=True)):
+            check_mask_size(rows, width, dtype)
         shape = (self.batch_rows, np.ones_like(self.batch_rows), self.batch_widths, self.batch_widths)
         return tensor(dtype, *shape, intervals=Intervals(firsts=firsts, stops=stops))
 
@@ -190,6 +195,18 @@ class Grid:
         starts, stops = np.sort(np.append(starts, crossed)), np.sort(np.append(stops, crossed))
         segments = np.searchsorted(self._token_starts, starts, side="right") - 1
         return starts, stops - starts, starts + (self._slot_starts - self._token_starts)[segments]
+
+
+def check_mask_size(rows: int, width: int, dtype: str) -> None:
+    """A mask travels as two numbers per token, so its size would show only in the trainer."""
+    size = rows * width**2 * _MASK_ENTRY_BYTES[dtype]
+    if size >= MAX_MASK_BYTES:
+        raise SpecError(
+            f"A batch's attention mask of {rows} x {width:,} x {width:,} {dtype} values takes "
+            f"{size / (1 << 30):,.0f} GiB, and must stay under {MAX_MASK_BYTES >> 30} GiB. Lower "
+            "max_length or batch_size. Or leave out dense_mask, if you passed it: packed examples are then "
+            "kept apart by position_ids."
+        )
 
 
 def _aligned(tokens: Tokens, padding: Padding) -> Tokens:
