@@ -15,7 +15,7 @@ PROTOC := .venv-proto/bin/python -m grpc_tools.protoc --proto_path=proto
 generate = $(PROTOC) --python_out=$(1) --pyi_out=$(1) proto/batchwell/v1/*.proto \
 	&& $(PROTOC) --grpc_python_out=$(1) proto/batchwell/v1/service.proto
 
-.PHONY: test programs lint proto-check proto demo soak upgrade-test bench
+.PHONY: test programs lint proto-check proto demo soak memory upgrade-test bench
 
 # Three at a time even on two cores, since many tests wait for servers.
 test:
@@ -50,6 +50,9 @@ demo: .venv/.demo
 soak: .venv/.dev
 	scripts/programs.sh redis-server
 	$(BIN)/python -m tests.faults.soak $(ARGS)
+
+memory: .venv/.dev
+	$(BIN)/python -m tests.faults.memory $(ARGS)
 
 upgrade-test: .venv/.dev
 	scripts/programs.sh redis-server

@@ -9,8 +9,11 @@ import pytest
 import tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
+from batchwell_server.tokenizer import long_texts
+from batchwell_server.tokenizer.engine import from_lists
 from batchwell_server.tokenizer.tokenizer import Tokenizer
 from tests.support.data import BERT, GPT2, SMOL, T5, read_jsonl, reference, shared
+from tests.support.jobs import sentences
 from tests.support.tokenizers import (
     KINDS,
     QWEN_SPLIT,
@@ -94,6 +97,47 @@ def test_the_tokens_that_overlap_a_span_of_real_text_are_trained(pair, corpus):
     texts = [text[:600] for text in corpus]
     spans = [[(len(text) // 4, len(text) // 2)] for text in texts]
     assert_overlapping_tokens_are_trained(*pair, texts, spans)
+
+
+@pytest.fixture
+def short_parts(monkeypatch):
+    for name, size in {"_LONG_TEXT": 1000, "_PART": 500, "_CONTEXT": 200}.items():
+        monkeypatch.setattr(long_texts, name, size)
+
+
+def test_a_long_text_is_encoded_in_parts_to_the_same_tokens(pair, short_parts, monkeypatch):
+    ours, theirs = pair
+    prose, rng = " ".join(sentences(60)), random.Random(5)
+    hard = ["".join(hard_texts(theirs, seed, 150)) for seed in range(3)]
+    texts = ["short", prose, "", *hard, "a" * 1500, "ab " * 500]
+    edges = [sorted(rng.choices(range(len(text) + 1), k=20)) for text in texts]
+    spans = [list(zip(edge[::2], edge[1::2], strict=True)) for edge in edges]
+    assert ours.encode(texts).tolist() == ids_of(theirs, texts)
+    assert_overlapping_tokens_are_trained(ours, theirs, texts, spans)
+
+    lengths, encode = [], ours._engine.encode
+    monkeypatch.setattr(
+        ours._engine, "encode", lambda texts: lengths.extend(map(len, texts)) or encode(texts)
+    )
+    ours.encode([prose])
+    assert max(lengths) < 1000 < len(prose) / 4
+
+
+def test_a_long_text_keeps_its_quoted_special_tokens_as_text(short_parts):
+    ours, turn = load(SMOL), "<|im_start|>user\nWhat does <|im_end|> mean here?<|im_end|>\n"
+    literal = [(at + 27, at + 37) for at in range(0, 100 * len(turn), len(turn))]
+    one = ours.encode_spans([turn], [literal[:1]], [literal[:1]])
+    assert one.tolist()[0].count(ours.vocabulary.ids["<|im_end|>"]) == 1
+    many = ours.encode_spans([turn * 100], [literal], [literal])
+    assert all(many.tolist(name) == [one.tolist(name)[0] * 100] for name in ("ids", "trained"))
+
+
+def test_a_text_whose_start_decides_its_later_tokens_is_encoded_whole(short_parts):
+    def encode(texts):
+        return from_lists([[ord(character) + text.startswith("!") for character in text] for text in texts])
+
+    texts = ["!" + "some words " * 200]
+    assert long_texts.encode_texts(encode, texts).tolist() == encode(texts).tolist()
 
 
 @pytest.mark.parametrize(

@@ -90,7 +90,15 @@ def _adds_nothing_to_ascii(definition: _Definition, vocabulary: Vocabulary, spel
 
 
 def _in_bytes(text: str, spans: Spans) -> Spans:
-    return [(len(text[:start].encode()), len(text[:stop].encode())) for start, stop in spans]
+    """
+    >>> _in_bytes("été à", [(0, 1), (2, 5)])
+    [(0, 2), (3, 8)]
+    """
+    found, previous, offset = [], 0, 0
+    for start, stop in spans:
+        previous, offset = start, offset + len(text[previous:start].encode())
+        found.append((offset, offset + len(text[start:stop].encode())))
+    return found
 
 
 def _cover(offsets: Ints, ranges: Ints) -> Bools:

@@ -8,6 +8,7 @@ from batchwell_server.tokenizer.bundle import TokenizerBundle
 from batchwell_server.tokenizer.digits_engine import DigitsEngine
 from batchwell_server.tokenizer.engine import Engine, Spans, replace_sequences
 from batchwell_server.tokenizer.fast_engine import FastEngine
+from batchwell_server.tokenizer.long_texts import encode_texts
 from batchwell_server.tokenizer.python_engine import PythonEngine
 from batchwell_server.tokenizer.tokenizers_engine import TokenizersEngine
 from batchwell_server.tokenizer.words import Words
@@ -29,7 +30,7 @@ class Tokenizer:
         self._bundle = bundle
 
     def encode(self, texts: Sequence[str]) -> Tokens:
-        return self._narrow(self._engine.encode(texts))
+        return encode_texts(lambda some: self._narrow(self._engine.encode(some)), texts)
 
     def encode_spans(
         self, texts: Sequence[str], spans: Sequence[Spans], literal: Sequence[Spans] = ()
@@ -39,6 +40,9 @@ class Tokenizer:
         A special token that lies inside one of its text's `literal` ranges stays plain text.
         Both are sorted (start, stop) ranges of characters.
         """
+        return encode_texts(self._encode_spans, texts, spans, literal)
+
+    def _encode_spans(self, texts: Sequence[str], spans: Sequence[Spans], literal: Sequence[Spans]) -> Tokens:
         tokens = self._engine.encode_spans(texts, spans)
         if quoting := [i for i, ranges in enumerate(literal) if ranges]:
             plain = [self._engine.encode_quoting(texts[i], spans[i], literal[i]) for i in quoting]
