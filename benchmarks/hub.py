@@ -16,7 +16,7 @@ from tests.support.hub import ROOT, Hub
 
 # Files, rows per file, and rows per row group. A row has 3 KB of text, and 3 KB that is not read.
 _LAYOUTS = ((2, 4_000, 1_000), (2, 40_000, 1_000), (2, 20_000, 20_000), (100, 500, 1_000))
-_WORKERS = (2, 8)
+_WORKERS = 8
 
 
 def hub(corpora: Corpora, rounds: int) -> Figures:
@@ -28,21 +28,20 @@ def hub(corpora: Corpora, rounds: int) -> Figures:
         read_bytes[paths[0].parent.name] = sum(_write(path, prose, rows, group_rows) for path in paths)
     with Hub() as imitation:
         imitation.commit(folder)
-        for workers in _WORKERS:
-            for layout, (name, needed) in zip(_LAYOUTS, read_bytes.items(), strict=True):
-                _cold_pass(imitation, name, workers, _local_tokenizer(corpora))
-                calls = imitation.calls
-                yield (
-                    "hf://, {} Parquet files of {:,} rows in groups of {:,}".format(*layout)
-                    + f", {workers} workers: bytes moved against the {needed / 1e6:.0f} MB of the column",
-                    f"{imitation.all_sent / needed:.2f}x, with {calls['api']} API calls, "
-                    f"{calls['resolve']} requests for a file's link and {calls['download']} downloads",
-                )
+        for layout, (name, needed) in zip(_LAYOUTS, read_bytes.items(), strict=True):
+            _cold_pass(imitation, name, _local_tokenizer(corpora))
+            calls = imitation.calls
+            yield (
+                "hf://, {} Parquet files of {:,} rows in groups of {:,}".format(*layout)
+                + f": bytes moved against the {needed / 1e6:.0f} MB of the column",
+                f"{imitation.all_sent / needed:.2f}x, with {calls['api']} API calls, "
+                f"{calls['resolve']} requests for a file's link and {calls['download']} downloads",
+            )
 
 
-def _cold_pass(imitation: Hub, name: str, workers: int, tokenizer: Path) -> None:
+def _cold_pass(imitation: Hub, name: str, tokenizer: Path) -> None:
     with new_redis() as redis:
-        server = new_server(redis, "--workers", workers, "--data-root", ROOT)
+        server = new_server(redis, "--workers", _WORKERS, "--data-root", ROOT)
         server.env |= {"HF_ENDPOINT": imitation.url, "HF_HUB_DISABLE_IMPLICIT_TOKEN": "1"}
         with server:
             imitation.reset_counts()
