@@ -216,6 +216,20 @@ class BatchDataset(IterableDataset[Batch]):
         """The tokenizer's full length, added tokens included."""
         return self._vocab_size or self._resolve(self._cursor.start).resolution.vocab_size
 
+    @property
+    def label_names(self) -> list[str]:
+        """A classifier's labels, in the order of their ids. Pass them to its other datasets as `labels`."""
+        return list(self._resolve(self._cursor.start).resolution.label_names)
+
+    @property
+    def label_config(self) -> dict[str, Any]:
+        """What a classifier's config must know of them: `from_pretrained(name, **dataset.label_config)`."""
+        resolution = self._resolve(self._cursor.start).resolution
+        if not (names := list(resolution.label_names)):
+            raise SpecError(f"The task {self._spec.task.name} has no labels to name. Leave out label_config.")
+        config = {"id2label": dict(enumerate(names)), "label2id": {name: at for at, name in enumerate(names)}}
+        return config | ({"problem_type": resolution.problem_type} if resolution.problem_type else {})
+
     def __repr__(self) -> str:
         return f"<BatchDataset of {self._spec.task.name or 'no'} batches from {self._connection}>"
 

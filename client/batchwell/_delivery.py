@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from batchwell._batch import Batch, Info
-from batchwell._expand import Intervals, expand_run
+from batchwell._expand import Intervals, absent_keys, expand_run
 from batchwell._origins import Contents
 from batchwell._state import State
 from batchwell.v1.run_pb2 import Run, Tensor
@@ -115,8 +115,11 @@ class Delivery:
     def _batches(self, run: Run, start: State) -> Iterator[Batch]:
         """The run is expanded when its first batch is asked for, and each batch's tensors in their turn."""
         columns, contents = expand_run(run, self._to_tensors), Contents(run)
+        absent = absent_keys(run)
         for index, values in enumerate(zip(*columns.values(), strict=True)):
             batch = Batch(zip(columns, values))  # noqa: B905
+            for key in absent.get(index, ()):
+                del batch[key]
             batch.info = Info(contents, index, start)
             yield batch
 

@@ -53,6 +53,15 @@ def expand_run(run: run_pb2.Run, convert: Convert = lambda _, values: values) ->
     return values
 
 
+def absent_keys(run: run_pb2.Run) -> dict[int, list[str]]:
+    """By the index of a batch: the keys that `expand_run` gives it, and that it is not to have."""
+    absent: dict[int, list[str]] = {}
+    for tensor in run.tensors:
+        for batch in tensor.absent:
+            absent.setdefault(batch, []).append(tensor.name)
+    return absent
+
+
 def read_integers(integers: run_pb2.Integers) -> Array:
     """
     >>> read_integers(run_pb2.Integers(width=3, data=bytes([1, 0, 0, 0, 0, 1]))).tolist()

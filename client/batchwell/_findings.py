@@ -31,7 +31,16 @@ NOTES = {
     "noted.reply_shortened": _Note(
         MUCH,
         "the chat template left out part of a reply",
-        "Check them with batchwell preview: templates drop earlier reasoning, or words beside a tool call.",
+        'Templates drop the reasoning of earlier turns, which the sft option train_on="each" trains, and '
+        "words beside a tool call. Check them with batchwell preview.",
+    ),
+    "noted.replies_left_out": _Note(
+        0, "there are more replies than max_replies", "The later ones are not trained: raise that option."
+    ),
+    "noted.reasoning_off": _Note(
+        0,
+        "the generation prompt closes the reasoning, so that of a reply is left out",
+        'To train it, turn it on in template_args, as with {"enable_thinking": True}.',
     ),
     "noted.no_stop_token": _Note(
         MUCH,
@@ -85,11 +94,19 @@ NOTES = {
         "one value spans several lines that each look like a row",
         "A stray double quote joins rows: put that value in quotes, and double the quote inside it.",
     ),
+    "noted.word_without_token": _Note(
+        0.01, "the tokenizer makes no token of a word", "Its tag is not trained: take such words out."
+    ),
+    "dropped.repeated_text": _Note(
+        0.01,
+        "a text is so common that it would repeat inside a step",
+        "They are left out of this epoch, or they would be false negatives: pass a smaller batch_size.",
+    ),
     "skipped.undesirable": _Note(
         0,
         "the label is false",
-        "They are left out, as bad answers of a KTO dataset. If the label means something else, name its "
-        "column in ignore.",
+        'They are left out, as bad answers, which task="kto" trains on. If the label means something else, '
+        "name its column in ignore.",
     ),
 }
 
@@ -121,6 +138,7 @@ _CORRECTED = {
     "response": "a reply beside the messages",
     "template_args": "chat_template_kwargs",
     "pairs": "a rejected answer beside a whole conversation",
+    "turns": "other turns than the assistant's in a preferred or rejected answer",
     "spans": "the chat template's header",
 }
 

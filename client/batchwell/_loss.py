@@ -14,7 +14,7 @@ NO_LABEL = -100
 
 
 def holds_pairs(batch: Batch) -> bool:
-    return "completion_mask" in batch
+    return "completion_mask" in batch and "label" not in batch
 
 
 def real_rows(batch: Batch) -> int:
@@ -34,7 +34,7 @@ def own_items(batch: Batch) -> torch.Tensor:
     if "loss_mask" in batch:  # Megatron's keys.
         mask: torch.Tensor = batch["loss_mask"]
         return (mask != 0).sum()
-    if "labels" in batch:
+    if "labels" in batch and not batch["labels"].is_floating_point():
         labels: torch.Tensor = batch["labels"]
         # Where the model shifts them, the first of a row enters no loss.
         return (labels[..., int(batch.info._contents.model_shifts) :] != NO_LABEL).sum()
@@ -43,12 +43,13 @@ def own_items(batch: Batch) -> torch.Tensor:
 
 def total_count(update: Iterable[Batch]) -> float:
     """The sum of `own_count` over these batches and all ranks, or 1 for none. The server knows it."""
-    infos = ((batch.info, "labels" in batch) for batch in update)
-    counts = (
-        info.loss_weight_sum if labelled else info._contents.step(info._index).records
-        for info, labelled in infos
-    )
+    counts = (batch.info.loss_weight_sum if "labels" in batch else _step_rows(batch) for batch in update)
     return sum(counts) or 1
+
+
+def _step_rows(batch: Batch) -> int:
+    step = batch.info._contents.step(batch.info._index)
+    return step.real_rows or step.records
 
 
 def weigh(mean: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:

@@ -9,6 +9,7 @@ import pytest
 from transformers.utils import chat_template_utils
 
 from batchwell_server.chat.messages import Rejected
+from batchwell_server.tasks.each_reply import encode_pairs
 from tests.support.templates import (
     TEMPLATES,
     call,
@@ -74,18 +75,23 @@ def tools_of(messages):
     return TOOLS if any("tool_calls" in message for message in messages) else None
 
 
-def apply(source, messages, prompt=False, masks=False):
-    """What `transformers` gives for the first form that it prints in full, or None if there is none."""
+def apply(source, messages, prompt=False, masks=False, like=None):
+    """What `transformers` gives for the first form that it prints in full, or None if there is none.
+
+    The start of a conversation takes the form and the tools of the whole, which is `like`.
+    """
     reference, _ = tokenizers()
-    words = re.findall(r"Zread\d|Zsaid\d", json.dumps(messages))
-    given = {"tools": tools_of(messages), "chat_template": source, "add_generation_prompt": prompt}
-    for form in forms_of(messages):
+    words = re.findall(r"Zread\d|Zsaid\d", json.dumps(like or messages))
+    given = {"tools": tools_of(like or messages), "chat_template": source, "add_generation_prompt": prompt}
+    for form in forms_of(like or messages):
         try:
             text = reference.apply_chat_template(form, tokenize=False, **given)
         except Exception:
             continue
         if all(word in text for word in words) and not re.search(r"\{'(city': 'Z|type': 'text)", text):
-            return reference.apply_chat_template(form, return_assistant_tokens_mask=masks, **given)
+            return reference.apply_chat_template(
+                form[: len(messages)], return_assistant_tokens_mask=masks, **given
+            )
     return None
 
 
@@ -115,6 +121,27 @@ def assert_same_spans(ids, trained, tagged):
     assert ids == tagged["input_ids"]
     differs = [ours != theirs for ours, theirs in zip(trained, tagged["assistant_masks"], strict=True)]
     assert not decode(ids, differs).strip(), decode(ids, trained)
+
+
+def assert_each_reply_follows_its_prompt(source):
+    """Under train_on="each". What is trained is the reply's own words, and its reasoning is closed."""
+    chat, (_, tokenizer) = chat_of(source, train_on="each"), tokenizers()
+    for title in ("system", "reasoning", "inline reasoning", "two rounds of tools"):
+        messages, tools = CONVERSATIONS[title], tools_of(CONVERSATIONS[title])
+        if apply(source, messages) is None:
+            continue
+        pairs = chat.render_each([], messages, None, tools, max_replies=9)
+        tokens = encode_pairs(pairs, chat, tokenizer)
+        replies = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
+        for index, ids, trained in zip(replies, tokens.tolist(), tokens.tolist("trained"), strict=True):
+            prompt = apply(source, messages[:index], prompt=True, like=messages)["input_ids"]
+            assert ids[: len(prompt)] == prompt and not any(trained[: len(prompt)]), title
+            written, own = decode(ids, trained), json.dumps(messages[index])
+            assert set(re.findall(r"Zsaid\d|Zread", written)) == set(re.findall(r"Zsaid\d", own)), title
+            assert set(re.findall(r"Zmused\d", written)) <= set(re.findall(r"Zmused\d", own)), title
+            if decode(prompt, [True] * len(prompt)).rstrip().endswith("<think>"):
+                assert written.count("</think>") == 1 and "<think>" not in written, title
+                assert ("Zmused" in written) == ("Zmused" in own), title
 
 
 def test_the_corpus_is_there():
@@ -147,6 +174,7 @@ def test_a_template_and_its_twin_give_the_right_ids_and_spans(name):
         same_text = expected and expected["input_ids"] == tagged["input_ids"]
         assert_same_spans(*encode(source if same_text else untagged(twin), messages), tagged)
 
+    assert_each_reply_follows_its_prompt(source)
     _, tokenizer = tokenizers()
     prompt = CONVERSATIONS["multi"][:3]
     rendered = chat_of(source).render_prompt(prompt)

@@ -214,3 +214,36 @@ def test_with_no_address_and_no_torch_it_starts_a_private_server(tmp_path, monke
     command = [sys.executable, "-m", "batchwell_server", "preview", "spec.yaml"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, encoding="utf-8")
     assert blocks(done.stdout) == ["One⟦ two<|endoftext|>⟧"], done.stderr
+
+
+def test_kto_shows_each_row_with_its_mismatched_one_and_its_label(preview):
+    records = [pair | {"label": label} for pair, label in zip(PAIRS, (True, False), strict=True)]
+    out = preview(records, task="kto", tokenizer=GPT2)
+    assert blocks(out)[:2] == ["Sky?⟦Blue<|endoftext|>⟧", "Sky?⟦Green<|endoftext|>⟧"]
+    assert re.findall("^(?:row|label).*", out, re.MULTILINE)[:3] == ["row 0", "row 0 KL", "label: True"]
+
+
+@pytest.mark.parametrize(
+    ("labels", "shown"), [(["sad", "glad"], "sad"), ([["b", "a"], []], "a, b"), ([0.5, 2], "0.5")]
+)
+def test_classification_shows_a_rows_label_by_name(preview, labels, shown, tmp_path):
+    records = [{"text": "Oh no", "label": label} for label in labels]
+    out = preview(records, task="classification", tokenizer=BERT)
+    assert blocks(out)[0] == "[CLS] oh no[SEP]" and f"\nlabels: {shown}\n" in out
+    preview(records, task="classification", tokenizer=BERT, html=tmp_path / "page.html")
+    assert f'<p class="text">{shown}</p>' in (tmp_path / "page.html").read_text(encoding="utf-8")
+
+
+def test_token_classification_shows_each_tag_on_its_token(preview):
+    out = preview([{"words": "Ada Lovelace", "tags": "B I"}], task="token_classification", tokenizer=BERT)
+    assert blocks(out) == ["[CLS]⟦ ada↦B love↦I⟧lace[SEP]"]
+
+
+def test_embedding_shows_each_text_of_a_row(preview):
+    records = [
+        {"anchor": "a", "positive": "b c", "negative": "d"},
+        {"anchor": "e", "positive": "f", "negative": "g"},
+    ]
+    out = preview(records, task="embedding", tokenizer=BERT)
+    assert blocks(out)[:3] == ["[CLS] a[SEP]", "[CLS] b c[SEP]", "[CLS] d[SEP]"]
+    assert "row 1 negative" in out and paddings(out) == [1]

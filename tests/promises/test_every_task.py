@@ -7,6 +7,7 @@ import pytest
 
 from batchwell import BatchDataset, SpecError
 from batchwell_server import layouts, tasks
+from tests.support.cli import output
 from tests.support.data import BERT, GPT2, SMOL, T5, read_jsonl, write_jsonl
 from tests.support.glm import save_glm_tokenizer
 from tests.support.jobs import LAYOUTS, PADDED, WHOLE, content, ranks, sentences
@@ -22,6 +23,10 @@ TASKS = {
     "seq2seq": (T5, ("prompt", "response"), PADDED, False),
     "span_corruption": (T5, ("text",), PADDED, False),
     "preference": (SMOL, ("prompt", "chosen", "rejected"), PADDED, True),
+    "kto": (SMOL, ("prompt", "response", "label"), PADDED, True),
+    "classification": (BERT, ("text", "label"), PADDED, False),
+    "token_classification": (BERT, ("words", "tags"), WHOLE, False),
+    "embedding": (BERT, ("anchor", "positive"), ("pad",), False),
 }
 ACCEPTED = [(task, layout) for task, (_, _, accepted, _) in TASKS.items() for layout in accepted]
 REFUSED = [(task, layout) for task in TASKS for layout in LAYOUTS if (task, layout) not in ACCEPTED]
@@ -39,13 +44,17 @@ def spec_of(server):
         path = root / f"{task}-{count}.jsonl"
         if not path.exists():
             columns = [sentences(count, seed, longest=20) for seed in range(len(roles))]
+            if roles[-1] == "label":
+                columns[-1] = [f"{at % 2 > 0}{' ' * 60}" for at in range(count)]
+            if roles[-1] == "tags":
+                columns[-1] = [text.upper() for text in columns[0]]
             write_jsonl(path, [dict(zip(roles, row, strict=True)) for row in zip(*columns, strict=True)])
         return {
             "data": str(path),
             "tokenizer": str(root / "glm") if tokenizer == "glm" else tokenizer,
             "task": task,
             "layout": layout,
-            "max_length": 320 if tokenizer == "glm" else 96,
+            "max_length": 320 if tokenizer == "glm" else 64 if "tags" in roles else 96,
             "batch_size": 4 if layout in PADDED else 2,
             "shuffle_window": WINDOW,
         }
@@ -58,6 +67,13 @@ def test_this_suite_covers_every_task_and_layout():
     assert set(LAYOUTS) == set(layouts.LAYOUTS)
 
 
+def scored(batch):
+    """`[B,L]`, or `[B,1]` where a row has one label. An embedding's is its positive."""
+    if "labels" in batch:
+        return (batch["labels"] != -100).reshape(len(batch["labels"]), -1)
+    return batch.get("completion_mask", ~batch.info.filler[:, None])
+
+
 def assert_once(address, spec, world_size):
     datasets = ranks(address, world_size, **spec)
     steps = list(zip(*datasets, strict=True))
@@ -67,7 +83,8 @@ def assert_once(address, spec, world_size):
     # `concat` cuts an example in two at the end of a row. test_once.py follows its tokens.
     assert max(arrivals.values()) <= (1 if spec["layout"] in WHOLE else 2)
     for step in steps:
-        assert len({len(batch["input_ids"]) for batch in step}) == 1
+        rows = {len(next(iter(batch.values()))) for batch in step}
+        assert max(rows) - min(rows) <= tasks.TASKS[spec["task"]].avoids_filler
         assert len({json.dumps(batch.info.state) for batch in step}) == 1
     assert datasets[-1].stats()["read"] == datasets[-1].stats()["delivered"] == len(records)
     assert datasets[0].count() == len(steps)
@@ -88,17 +105,14 @@ def test_fewer_examples_than_ranks_arrive_once_and_filler_has_no_loss(server, sp
     [batch] = BatchDataset(server.address, rank=7, world_size=8, **spec)
     assert batch.info.filler.tolist() == [True]
     assert batch.info.origins == []
-    assert (batch["labels"] == -100).all() if "labels" in batch else not batch["completion_mask"].any()
+    assert not scored(batch).any()
 
 
 @pytest.mark.parametrize(("task", "layout"), ACCEPTED)
 def test_loss_tokens_are_the_labels_that_a_model_scores_on_all_ranks(server, spec_of, task, layout):
     *_, shifted = TASKS[task]
     for step in zip(*ranks(server.address, 3, **spec_of(task, layout)), strict=True):
-        scored = [
-            batch["labels"] != -100 if "labels" in batch else batch["completion_mask"] for batch in step
-        ]
-        assert step[0].info.loss_tokens == sum(int(labels[:, shifted:].sum()) for labels in scored) > 0
+        assert step[0].info.loss_tokens == sum(int(scored(batch)[:, shifted:].sum()) for batch in step) > 0
 
 
 @pytest.mark.parametrize(("task", "layout"), ACCEPTED)
@@ -124,3 +138,11 @@ def test_any_replica_resumes_from_any_step_with_the_same_bytes(server, forgetful
 def test_other_layouts_are_refused_with_the_reason(server, spec_of, task, layout):
     with pytest.raises(SpecError, match=rf"{task} can't use layout=\"{layout}\": \w.{{10,}}Choose from: pad"):
         next(iter(BatchDataset(server.address, **spec_of(task, layout))))
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_stats_counts_the_records_and_steps_of_every_task(server, spec_of, task):
+    spec = spec_of(task, "pad")
+    report = json.loads(output("stats", "--json", server=server.address, **spec))
+    assert report["delivered"] == len(read_jsonl(spec["data"]))
+    assert report["steps"] == len(list(BatchDataset(server.address, **spec)))

@@ -34,8 +34,8 @@ from tests.support.sources import save
 from tests.support.store import entry_files
 from tests.support.stored import STORED
 
-TOKENS = {6: "917940e126554652"}
-BATCHES = {7: "aeb9a7f83f0ed37d"}
+TOKENS = {7: "917940e126554652"}
+BATCHES = {8: "aeb9a7f83f0ed37d"}
 
 CHATS = [
     {

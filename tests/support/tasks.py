@@ -22,6 +22,10 @@ def batch_of(server, folder, records, **keywords):
     return batch
 
 
+def as_lists(batch):
+    return {key: value.tolist() for key, value in batch.items()}
+
+
 def pairs(*prompts_and_responses):
     return [{"prompt": prompt, "response": response} for prompt, response in prompts_and_responses]
 

@@ -56,6 +56,7 @@ PAIRS = [
     {"input": {"messages": [USER]}, "preferred_output": [REPLY], "non_preferred_output": [OTHER]},
 ]
 QWEN = {"chat_template": TEMPLATES["qwen3"]}
+LABELS = {"labels": ["a", "b"]}
 SETTINGS = {
     "causal": ("causal", {}, [TEXT, IDS]),
     "mlm": ("mlm", {}, [TEXT, IDS]),
@@ -71,6 +72,15 @@ SETTINGS = {
     "sft prompts": ("sft", QWEN | {"generate": True}, [*CHATS, {"messages": [USER]}]),
     "preference": ("preference", QWEN, [PAIRS[0], *PAIRS[2:]]),
     "preference, no template": ("preference", {"chat_template": False}, PAIRS[:2]),
+    "each reply": ("sft", QWEN | {"train_on": "each"}, [CHATS[0], CHATS[4], CHATS[7]]),
+    "kto": ("kto", QWEN, [shape | {"label": True} for shape in (PAIRED, CHATS[0], CHATS[7])]),
+    "classification": (
+        "classification",
+        LABELS | {"problem_type": "single_label_classification"},
+        [TEXT | {"label": "a"}, {"premise": "P", "hypothesis": "H", "label": "b"}],
+    ),
+    "token_classification": ("token_classification", LABELS, [{"tokens": ["T", "U"], "tags": ["a", "b"]}]),
+    "embedding": ("embedding", {}, [{"anchor": "Q", "positive": "A"}, {"query": "Q", "pos": ["A"]}]),
 }
 # Names that mean something somewhere, in some spelling, and names that mean nothing.
 NAMES = """text Text content value context Context input passage history system tools documents prompt

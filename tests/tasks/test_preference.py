@@ -6,10 +6,14 @@ import pytest
 import trl
 from datasets import Dataset
 from trl.trainer.dpo_trainer import DataCollatorForPreference, DPOTrainer
+from trl.trainer.reward_trainer import DataCollatorForPreference as RewardCollator
+from trl.trainer.reward_trainer import RewardTrainer
 
 from batchwell import BatchwellError, DataError, SpecError
-from tests.support.data import GPT2, SMOL, reference, shared
+from tests.support.data import GPT2, SMOL, reference, shared, write_jsonl
+from tests.support.records import encode_file
 from tests.support.tasks import batch_of, dataset_of
+from tests.support.templates import CHATML, TEMPLATES, call, result
 
 
 def user(content):
@@ -32,7 +36,7 @@ MESSAGES = [
     {
         "prompt": [{"role": "system", "content": "Be brief."}, user("Hi"), reply("Hello"), user("2+2?")],
         "chosen": [reply("\n4")],
-        "rejected": [reply("5"), user("Sure?"), reply("No.")],
+        "rejected": [reply("5"), reply("No.")],
     },
 ]
 
@@ -155,3 +159,69 @@ def test_left_padding_adds_positions_and_scores_no_token_that_follows_a_pad(pref
 def test_bad_input_is_refused_with_its_cause(preference, record, keywords, error, message):
     with pytest.raises(error, match=message):
         preference([record], **keywords)
+
+
+TOOL_CALL = {"role": "assistant", "content": "", "tool_calls": [call(1, "Oslo")]}
+# It gathers its messages in a variable, so its turns can't be traced.
+GATHERING = (
+    "{% set ns = namespace(text='') %}{% for m in messages %}"
+    "{% set ns.text = ns.text ~ m.role ~ ': ' ~ m.content ~ '|' %}{% endfor %}{{ ns.text }}"
+    "{% if add_generation_prompt %}assistant: {% endif %}"
+)
+
+
+@pytest.mark.parametrize(
+    ("template", "answer", "trained"),
+    [
+        (CHATML, [reply("5"), user("Sure?"), reply("No.")], "5<|im_end|>No.<|im_end|>\n"),
+        (CHATML, [reply("5"), user("Sure?")], "5<|im_end|>"),
+        (CHATML, [user("Well?"), reply("No.")], "No.<|im_end|>\n"),
+        (
+            TEMPLATES["qwen2_5"],
+            [TOOL_CALL, result(1, "Rain"), reply("Wet.")],
+            '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call><|im_end|>'
+            "Wet.<|im_end|>\n",
+        ),
+        (GATHERING, [reply("5"), user("Sure?"), reply("No.")], "5|user: |assistant: No.|"),
+    ],
+)
+def test_only_the_assistants_turns_of_an_answer_have_loss(tmp_path, template, answer, trained):
+    record = {"prompt": [user("2+2?")], "chosen": answer, "rejected": answer}
+    path = write_jsonl(tmp_path / "pairs.jsonl", [record])
+    assert encode_file(Path(path), "preference", {"chat_template": template}).trained == [
+        f"{trained}\n{trained}"
+    ]
+
+
+def test_margins_are_those_of_trls_reward_trainer(preference):
+    records = [
+        record | {"margin": margin} for record, margin in zip(STRINGS, (3, 0.25, 0, 1e-3, 7), strict=True)
+    ]
+    tokenizer, settings = reference(SMOL), SimpleNamespace(dataset_num_proc=None, max_length=16)
+    rows = Dataset.from_list(records).to_iterable_dataset()
+    prepared = list(RewardTrainer._prepare_dataset(None, rows, tokenizer, settings, ""))
+    expected = as_lists(RewardCollator(tokenizer.pad_token_id)(prepared))
+    batch = as_lists(preference(records, max_length=16, overlong="drop"))
+    assert len(prepared) == 4 and batch == expected | {"completion_mask": batch["completion_mask"]}
+
+
+def test_reference_log_probabilities_are_those_of_trls_collator(preference):
+    numbers = {"ref_chosen_logps": -12.625, "ref_rejected_logps": -0.1}
+    assert as_lists(preference([one | numbers for one in STRINGS])) == from_trl(STRINGS, SMOL, **numbers)
+
+
+def test_a_batch_has_a_margin_if_any_record_has_and_log_probabilities_if_all_have(server, folder):
+    extras = [
+        {},
+        {},
+        {"margin": "2.5", "ref_chosen_logps": -1},
+        {"margin": "wide"},
+        *[{"ref_chosen_logps": -2}] * 2,
+    ]
+    keywords = {"tokenizer": GPT2, "task": "preference", "batch_size": 2}
+    dataset = dataset_of(server, folder, [STRINGS[0] | extra for extra in extras], **keywords)
+    numbers = [{key: value.tolist() for key, value in batch.items() if value.ndim == 1} for batch in dataset]
+    assert numbers == [{}, {"margin": [2.5, 0]}, {"ref_chosen_logps": [-2, -2]}]
+    assert dataset.stats()["unused"] == {"margin": 1}
+    old = dataset_of(server, folder, [STRINGS[0] | {"margin": 1}], **keywords, order="legacy")
+    assert "margin" not in next(iter(old))

@@ -39,12 +39,14 @@ def draw(batch, spec):
             notes.append(f"{key} = {value.tolist() if torch.is_tensor(value) else value}")
             continue
         for index, row in enumerate(value.flatten(0, -2).tolist()):
-            if key in ("input_ids", "labels"):
+            if key == "labels" and spec["task"] == "token_classification":
+                row = [names.get(tag, tag) for tag in row]
+            elif key.endswith("input_ids") or (key == "labels" and not value.is_floating_point()):
                 row = [names.get(token) or tokenizer.convert_ids_to_tokens(token) for token in row]
             elif value.dim() == 4:
                 row = ["." if blocked else "#" for blocked in row]
             lines.append(["" if index else key, *map(str, row)])
-    if "labels" not in batch and "completion_mask" not in batch:
+    if batch.info.references:
         notes.append(f"info.references = {list(batch.info.references)}")
     return "\n".join([*align(lines), *notes]) + "\n"
 
@@ -82,7 +84,7 @@ def test_each_task_has_an_example_and_its_true_options_layouts_and_cuts(name):
         chat_templates={"default": "{{ messages }}"},
         position_offset=0,
     )
-    task = make_task(Spec(sources=(), tokenizer="any", task=name, max_length=64, batch_size=1), vocabulary)
+    task = make_task(Spec(sources=(), tokenizer="any", task=name, max_length=64, batch_size=2), vocabulary)
     assert re.search(
         rf"\(#{name}\) .* \| {', '.join(layouts_for(task))} \| {', '.join(task.overlong_choices)} \|\n", PAGE
     )

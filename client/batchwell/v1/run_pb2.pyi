@@ -31,7 +31,7 @@ class Run(_message.Message):
     def __init__(self, steps: _Optional[_Iterable[_Union[Step, _Mapping]]] = ..., tensors: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., origins: _Optional[_Union[Origins, _Mapping]] = ..., references: _Optional[_Iterable[str]] = ..., counters: _Optional[_Mapping[str, int]] = ..., last: bool = ..., model_shifts: bool = ...) -> None: ...
 
 class Step(_message.Message):
-    __slots__ = ("epoch", "number", "tokens", "loss_tokens", "records", "position", "rows", "filler_rows", "counters", "firsts", "loss_weight_sum", "loss_weights", "accounts")
+    __slots__ = ("epoch", "number", "tokens", "loss_tokens", "records", "position", "rows", "filler_rows", "counters", "firsts", "loss_weight_sum", "loss_weights", "accounts", "real_rows")
     class CountersEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -59,6 +59,7 @@ class Step(_message.Message):
     LOSS_WEIGHT_SUM_FIELD_NUMBER: _ClassVar[int]
     LOSS_WEIGHTS_FIELD_NUMBER: _ClassVar[int]
     ACCOUNTS_FIELD_NUMBER: _ClassVar[int]
+    REAL_ROWS_FIELD_NUMBER: _ClassVar[int]
     epoch: int
     number: int
     tokens: int
@@ -72,7 +73,8 @@ class Step(_message.Message):
     loss_weight_sum: float
     loss_weights: Floats
     accounts: Accounts
-    def __init__(self, epoch: _Optional[int] = ..., number: _Optional[int] = ..., tokens: _Optional[int] = ..., loss_tokens: _Optional[int] = ..., records: _Optional[int] = ..., position: _Optional[bytes] = ..., rows: _Optional[int] = ..., filler_rows: _Optional[int] = ..., counters: _Optional[_Mapping[str, int]] = ..., firsts: _Optional[_Mapping[str, str]] = ..., loss_weight_sum: _Optional[float] = ..., loss_weights: _Optional[_Union[Floats, _Mapping]] = ..., accounts: _Optional[_Union[Accounts, _Mapping]] = ...) -> None: ...
+    real_rows: int
+    def __init__(self, epoch: _Optional[int] = ..., number: _Optional[int] = ..., tokens: _Optional[int] = ..., loss_tokens: _Optional[int] = ..., records: _Optional[int] = ..., position: _Optional[bytes] = ..., rows: _Optional[int] = ..., filler_rows: _Optional[int] = ..., counters: _Optional[_Mapping[str, int]] = ..., firsts: _Optional[_Mapping[str, str]] = ..., loss_weight_sum: _Optional[float] = ..., loss_weights: _Optional[_Union[Floats, _Mapping]] = ..., accounts: _Optional[_Union[Accounts, _Mapping]] = ..., real_rows: _Optional[int] = ...) -> None: ...
 
 class Accounts(_message.Message):
     __slots__ = ("tokens", "examples", "passes")
@@ -113,7 +115,7 @@ class File(_message.Message):
     def __init__(self, source: _Optional[str] = ..., name: _Optional[str] = ...) -> None: ...
 
 class Tensor(_message.Message):
-    __slots__ = ("name", "dtype", "dimensions", "shapes", "integers", "ramps", "scatter", "selection", "intervals", "same_as", "floats")
+    __slots__ = ("name", "dtype", "dimensions", "shapes", "integers", "ramps", "scatter", "selection", "intervals", "same_as", "floats", "absent")
     NAME_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     DIMENSIONS_FIELD_NUMBER: _ClassVar[int]
@@ -125,6 +127,7 @@ class Tensor(_message.Message):
     INTERVALS_FIELD_NUMBER: _ClassVar[int]
     SAME_AS_FIELD_NUMBER: _ClassVar[int]
     FLOATS_FIELD_NUMBER: _ClassVar[int]
+    ABSENT_FIELD_NUMBER: _ClassVar[int]
     name: str
     dtype: str
     dimensions: int
@@ -136,7 +139,8 @@ class Tensor(_message.Message):
     intervals: Intervals
     same_as: str
     floats: Floats
-    def __init__(self, name: _Optional[str] = ..., dtype: _Optional[str] = ..., dimensions: _Optional[int] = ..., shapes: _Optional[_Union[Integers, _Mapping]] = ..., integers: _Optional[_Union[Integers, _Mapping]] = ..., ramps: _Optional[_Union[Ramps, _Mapping]] = ..., scatter: _Optional[_Union[Scatter, _Mapping]] = ..., selection: _Optional[_Union[Selection, _Mapping]] = ..., intervals: _Optional[_Union[Intervals, _Mapping]] = ..., same_as: _Optional[str] = ..., floats: _Optional[_Union[Floats, _Mapping]] = ...) -> None: ...
+    absent: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, name: _Optional[str] = ..., dtype: _Optional[str] = ..., dimensions: _Optional[int] = ..., shapes: _Optional[_Union[Integers, _Mapping]] = ..., integers: _Optional[_Union[Integers, _Mapping]] = ..., ramps: _Optional[_Union[Ramps, _Mapping]] = ..., scatter: _Optional[_Union[Scatter, _Mapping]] = ..., selection: _Optional[_Union[Selection, _Mapping]] = ..., intervals: _Optional[_Union[Intervals, _Mapping]] = ..., same_as: _Optional[str] = ..., floats: _Optional[_Union[Floats, _Mapping]] = ..., absent: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Floats(_message.Message):
     __slots__ = ("data", "repeats")

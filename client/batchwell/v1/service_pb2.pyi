@@ -79,7 +79,7 @@ class SeekResponse(_message.Message):
     def __init__(self, resolution: _Optional[_Union[Resolution, _Mapping]] = ..., place: _Optional[_Union[Place, _Mapping]] = ...) -> None: ...
 
 class Resolution(_message.Message):
-    __slots__ = ("fingerprint", "vocab_size", "files", "bytes", "sources")
+    __slots__ = ("fingerprint", "vocab_size", "files", "bytes", "sources", "label_names", "problem_type")
     class FingerprintEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -92,12 +92,16 @@ class Resolution(_message.Message):
     FILES_FIELD_NUMBER: _ClassVar[int]
     BYTES_FIELD_NUMBER: _ClassVar[int]
     SOURCES_FIELD_NUMBER: _ClassVar[int]
+    LABEL_NAMES_FIELD_NUMBER: _ClassVar[int]
+    PROBLEM_TYPE_FIELD_NUMBER: _ClassVar[int]
     fingerprint: _containers.ScalarMap[str, str]
     vocab_size: int
     files: int
     bytes: int
     sources: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, fingerprint: _Optional[_Mapping[str, str]] = ..., vocab_size: _Optional[int] = ..., files: _Optional[int] = ..., bytes: _Optional[int] = ..., sources: _Optional[_Iterable[str]] = ...) -> None: ...
+    label_names: _containers.RepeatedScalarFieldContainer[str]
+    problem_type: str
+    def __init__(self, fingerprint: _Optional[_Mapping[str, str]] = ..., vocab_size: _Optional[int] = ..., files: _Optional[int] = ..., bytes: _Optional[int] = ..., sources: _Optional[_Iterable[str]] = ..., label_names: _Optional[_Iterable[str]] = ..., problem_type: _Optional[str] = ...) -> None: ...
 
 class StreamBatchesRequest(_message.Message):
     __slots__ = ("spec", "fingerprint", "rank", "world_size", "epoch", "position", "report_waits")
@@ -282,7 +286,7 @@ class Notes(_message.Message):
     def __init__(self, names: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class DecodeResponse(_message.Message):
-    __slots__ = ("tokens", "decoder", "model_shifts", "separate_labels", "left_padding", "notes", "tokenizer")
+    __slots__ = ("tokens", "decoder", "model_shifts", "separate_labels", "left_padding", "notes", "tokenizer", "label_names")
     class TokensEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -297,6 +301,7 @@ class DecodeResponse(_message.Message):
     LEFT_PADDING_FIELD_NUMBER: _ClassVar[int]
     NOTES_FIELD_NUMBER: _ClassVar[int]
     TOKENIZER_FIELD_NUMBER: _ClassVar[int]
+    LABEL_NAMES_FIELD_NUMBER: _ClassVar[int]
     tokens: _containers.MessageMap[int, Token]
     decoder: bool
     model_shifts: bool
@@ -304,7 +309,8 @@ class DecodeResponse(_message.Message):
     left_padding: bool
     notes: _containers.RepeatedCompositeFieldContainer[Notes]
     tokenizer: TokenizerFacts
-    def __init__(self, tokens: _Optional[_Mapping[int, Token]] = ..., decoder: bool = ..., model_shifts: bool = ..., separate_labels: bool = ..., left_padding: bool = ..., notes: _Optional[_Iterable[_Union[Notes, _Mapping]]] = ..., tokenizer: _Optional[_Union[TokenizerFacts, _Mapping]] = ...) -> None: ...
+    label_names: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, tokens: _Optional[_Mapping[int, Token]] = ..., decoder: bool = ..., model_shifts: bool = ..., separate_labels: bool = ..., left_padding: bool = ..., notes: _Optional[_Iterable[_Union[Notes, _Mapping]]] = ..., tokenizer: _Optional[_Union[TokenizerFacts, _Mapping]] = ..., label_names: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class TokenizerFacts(_message.Message):
     __slots__ = ("tokens", "added_tokens", "samples", "chat_templates")

@@ -91,7 +91,8 @@ class BatchServiceServicer(object):
     """
 
     def Resolve(self, request, context):
-        """Checks a spec, lists its files and loads its tokenizer. Reads no more than the start of a file.
+        """Checks a spec, lists its files and loads its tokenizer. Reads no more than the start of a file, unless
+        the task has to find its labels.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -1,6 +1,7 @@
 """Build one rank's run, from the plan for all ranks and its own rows."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -62,8 +63,14 @@ def _fill(
     if not plan.steps:
         return 0, 0
     row_windows = plan.row_windows[rank]
-    filler = row_windows == FILLER
     run.steps.extend(plan.steps)
+    if task.avoids_filler:
+        real_rows = sum_each((plan.row_windows != FILLER).sum(axis=0), plan.batch_rows)
+        for step, count in zip(run.steps, real_rows.tolist(), strict=True):
+            step.real_rows = count
+        row_windows, batch_rows = _without_filler(row_windows, plan.batch_rows)
+        plan = replace(plan, batch_rows=batch_rows)
+    filler = row_windows == FILLER
     filler_rows = sum_each(filler, plan.batch_rows)
     for step, *counts in zip(run.steps, plan.batch_rows.tolist(), filler_rows.tolist(), strict=True):
         step.rows, step.filler_rows = counts
@@ -75,6 +82,7 @@ def _fill(
     frame = Frame(
         examples=rows.examples,
         batch_rows=plan.batch_rows,
+        filler=filler,
         padding=padding_for(task, layout),
         row_examples=rows.sizes if layout.packed else None,
         isolate=task.spec.isolate,
@@ -94,6 +102,13 @@ def _fill(
     tokens = sum(int(part.lengths.sum() - filler.sum()) for part in rows.examples.parts)
     needs = row_needs(rows, task)
     return tokens, sum(frame.padding.slots(lengths, plan.batch_rows) for lengths in needs) - tokens
+
+
+def _without_filler(row_windows: Ints, batch_rows: Ints) -> tuple[Ints, Ints]:
+    """A batch that has no other row keeps one, since its rank must take the step too."""
+    kept = row_windows != FILLER
+    kept[starts_of(batch_rows)] |= sum_each(kept, batch_rows) == 0
+    return row_windows[kept], sum_each(kept, batch_rows)
 
 
 def _in_order(groups: Sequence[Rows], row_windows: Ints) -> Rows:

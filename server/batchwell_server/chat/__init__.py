@@ -5,6 +5,7 @@
 - `choice` picks a `template`, which `probe` tries out to learn its `dialect` and the `edges` of its replies.
 - `tracing` renders in the `sandbox`. `loss` makes spans of the trace, under the `checks`, less the untrained
   `pieces` of a message. `omissions` finds what else of a record the text lacks.
+- `inference` puts a single reply after its generation prompt.
 - For speed, `plans` runs the template once on `placeholders`, with `watching` to see that this holds for any
   text, and `bulk` fills many conversations into one plan.
 """

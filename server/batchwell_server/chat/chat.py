@@ -5,19 +5,20 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-import msgspec
-
 from batchwell.errors import SpecError
 from batchwell_server.chat.bulk import render_in_bulk
 from batchwell_server.chat.checks import check_printed
 from batchwell_server.chat.choice import TemplateChoice
-from batchwell_server.chat.loss import find_loss, template_notes
+from batchwell_server.chat.inference import AnsweredPrompt, after_prompt
+from batchwell_server.chat.loss import find_loss, find_other_turns, template_notes
 from batchwell_server.chat.messages import Arguments, Message, Rejected, Tools
 from batchwell_server.chat.quoting import Quotes
-from batchwell_server.chat.spans import Span
+from batchwell_server.chat.spans import Rendered as Rendered
+from batchwell_server.chat.spans import without
 from batchwell_server.chat.template import ChatTemplate
 from batchwell_server.core.spec import check_choice
 from batchwell_server.core.tokens import Tokens, constant, join
+from batchwell_server.sources.weights import factor_of
 from batchwell_server.tokenizer.tokenizer import Tokenizer
 from batchwell_server.tokenizer.vocabulary import Vocabulary
 
@@ -26,16 +27,6 @@ Turns = str | list[Message]
 
 # A prompt, a response, a system message, tools and arguments.
 Conversation = tuple[Turns, Turns, str | None, Tools, Arguments]
-
-
-class Rendered(msgspec.Struct, frozen=True):
-    text: str
-    # What is trained.
-    spans: list[Span]
-    # Where special tokens stay plain text.
-    literal: list[Span] = msgspec.field(default_factory=list)
-    # What to count for it, each under "noted." unless it has a dot.
-    notes: list[str] = msgspec.field(default_factory=list)
 
 
 class Chat:
@@ -51,7 +42,7 @@ class Chat:
         train_on: str = "assistant",
         escape_special_tokens: bool = False,
     ) -> None:
-        check_choice("train_on", train_on, ("assistant", "last", "all"))
+        check_choice("train_on", train_on, ("assistant", "last", "each", "all"))
         self._choice = TemplateChoice(vocabulary, chat_template, template_args or {})
         if chat_template is False and (system or template_args):
             raise SpecError(
@@ -144,6 +135,68 @@ class Chat:
         check_printed(text, messages)
         rendered = Rendered(text, [], [], template_notes(template, messages))
         return self._with_quotes(rendered, template, messages, tools, arguments, True)
+
+    def render_each(
+        self,
+        prompt: Turns,
+        response: Turns,
+        system: str | None = None,
+        tools: Tools = None,
+        arguments: Arguments = None,
+        *,
+        max_replies: int,
+    ) -> list[AnsweredPrompt]:
+        """For each trained reply its prompt, alone and with the reply. With no such reply, one with no span.
+
+        A reply that opens a conversation answers nothing, so it is only context.
+        """
+        if self.joins:
+            return [AnsweredPrompt(self.render_prompt(prompt), self.render(prompt, response))]
+        messages, first = self._messages(prompt, response, system)
+        replies = [
+            index
+            for index in range(max(first, 1), len(messages))
+            if messages[index]["role"] == "assistant" and messages[index].get("weight") != 0
+        ]
+        if not replies:
+            whole = self.render(prompt, response, system, tools, arguments)
+            return [AnsweredPrompt(Rendered("", []), Rendered(whole.text, [], whole.literal, whole.notes))]
+
+        def render_reply(index: int) -> AnsweredPrompt:
+            history = messages[:index]
+            asked = self.render_prompt(history, None, tools, arguments)
+            whole = after_prompt(
+                asked, messages[index], lambda reply: self.render(history, [reply], None, tools, arguments)
+            )
+            return AnsweredPrompt(asked, whole, factor_of(messages[index]))
+
+        pairs = list(map(render_reply, replies[:max_replies]))
+        if len(replies) > max_replies:
+            pairs[-1].whole.notes.append("replies_left_out")
+        return pairs
+
+    def render_completion(
+        self,
+        prompt: Turns,
+        completion: Turns,
+        system: str | None = None,
+        tools: Tools = None,
+        arguments: Arguments = None,
+    ) -> Rendered:
+        """As `render` under train_on="all", less the completion's turns that are not the assistant's."""
+        whole = self.render(prompt, completion, system, tools, arguments)
+        if isinstance(completion, str) or all(one["role"] == "assistant" for one in completion):
+            return whole
+        messages, first = self._messages(prompt, completion, system)
+        template, own = self._choice.choose(tools, arguments)
+        try:
+            trace = template.trace(messages, tools, False, own)
+            spans = without(whole.spans, find_other_turns(template, trace, messages, first))
+        except (SpecError, Rejected):
+            # Where a template's turns can't be traced, at least their words can be found.
+            silent = [one if one["role"] == "assistant" else one | {"weight": 0} for one in completion]
+            spans = self.render(prompt, silent, system, tools, arguments).spans
+        return Rendered(whole.text, spans, whole.literal, [*whole.notes, "corrected.turns"])
 
     @property
     def has_corrected_spans(self) -> bool:

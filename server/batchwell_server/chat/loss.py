@@ -1,6 +1,7 @@
 """Which spans of a conversation are trained."""
 
 from collections.abc import Callable
+from itertools import pairwise
 
 from batchwell_server.chat.checks import Reply, check_context, check_printed, check_reply
 from batchwell_server.chat.messages import Message, Rejected, reasoning_of
@@ -28,6 +29,21 @@ def find_loss(
     if any(map(_is_empty_reply, messages[first:])):
         notes.append("empty_reply")
     return spans, notes + template_notes(template, messages)
+
+
+def find_other_turns(template: ChatTemplate, trace: Trace, messages: list[Message], first: int) -> list[Span]:
+    """From message `first` on, what stands between the replies wherever another role speaks."""
+    found, end, last = [], 0, first - 1
+    for reply in template.replies(trace, messages):
+        if reply.messages[-1] >= first and reply.spans:
+            if reply.messages[0] > last + 1:
+                found.append((end, reply.spans[0][0]))
+            # Some templates print a tool's result in the midst of a reply.
+            found += [(stop, start) for (_, stop), (start, _) in pairwise(reply.spans)]
+            end, last = reply.spans[-1][1], reply.messages[-1]
+    if last < len(messages) - 1:
+        found.append((end, len(trace.text)))
+    return found
 
 
 def template_notes(template: ChatTemplate, messages: list[Message]) -> list[str]:

@@ -2,8 +2,20 @@
 
 import os
 
+import msgspec
+
 # Its start and its stop.
 Span = tuple[int, int]
+
+
+class Rendered(msgspec.Struct, frozen=True):
+    text: str
+    # What is trained.
+    spans: list[Span]
+    # Where special tokens stay plain text.
+    literal: list[Span] = msgspec.field(default_factory=list)
+    # What to count for it, each under "noted." unless it has a dot.
+    notes: list[str] = msgspec.field(default_factory=list)
 
 
 def gaps(spans: list[Span], length: int) -> list[Span]:

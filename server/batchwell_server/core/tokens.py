@@ -122,6 +122,15 @@ def strip_end(tokens: Tokens, token: int) -> Tokens:
     return tokens.narrow(0, lengths)
 
 
+def shared_start(ones: Tokens, others: Tokens) -> Ints:
+    """How many ids each sequence and its counterpart start with alike."""
+    lengths = np.minimum(ones.lengths, others.lengths)
+    unlike = ones.narrow(0, lengths).flat("ids") != others.narrow(0, lengths).flat("ids")
+    places, starts = np.flatnonzero(np.append(unlike, True)), starts_of(lengths)
+    shared: Ints = np.minimum(places[np.searchsorted(places, starts)] - starts, lengths)
+    return shared
+
+
 def id_type(vocabulary_size: int) -> type[np.uint16] | type[np.uint32]:
     """The narrowest type for ids of a vocabulary."""
     return np.uint16 if vocabulary_size <= 1 << 16 else np.uint32

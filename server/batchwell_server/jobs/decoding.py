@@ -31,6 +31,7 @@ def decode(task: Task[Any], ids: Iterable[int]) -> DecodeResponse:
         decoder=task.decoder,
         model_shifts=task.shifts and task.spec.keys != "megatron",
         separate_labels=isinstance(task, EncoderDecoder),
+        label_names=task.label_names,
         left_padding=task.padding_side == "left",
     )
 

@@ -18,7 +18,7 @@ from batchwell_server.sources.chunk import Chunk, Reading
 from batchwell_server.sources.extents import Extent
 from batchwell_server.sources.reader import read_chunk
 from batchwell_server.tasks import make_task
-from batchwell_server.tasks.task import Task
+from batchwell_server.tasks.task import Observation, Task
 from batchwell_server.tokenizer.probe import Candidates
 from batchwell_server.tokenizer.tokenizer import Tokenizer
 from batchwell_server.windows.tokenized import NO_EXAMPLES, TokenizedChunk, dump_chunk
@@ -55,11 +55,7 @@ def encode_chunks(recipe: Recipe, reading: Reading, wanted: Sequence[tuple[Exten
     """The chunk of each extent that has the given index, until one lies beyond its extent's end."""
     task, tokenizer = _task(recipe), _tokenizer(recipe.candidates_path)
     started = time.perf_counter()
-    chunks = [read_chunk(*wanted[0], reading)]
-    for (before, _), (extent, index) in pairwise(wanted):
-        if chunks[-1].last and extent == before:
-            break
-        chunks.append(read_chunk(extent, index, reading))
+    chunks = _read_chunks(reading, wanted)
     read = time.perf_counter()
     tokenized = [tokenize(chunk, task, tokenizer) for chunk in chunks]
     return Encoded(
@@ -83,6 +79,23 @@ def tokenize(chunk: Chunk, task: Task[Any], tokenizer: Tokenizer) -> TokenizedCh
             examples = examples.with_values(**{OUTPUT: outputs.astype(np.uint32)})
         counted = {key: array("q", (one >> bits for one in numbers)) for key, numbers in counted.items()}
     return TokenizedChunk(examples, chunk.counts, chunk.last, chunk.progress, chunk.size, counted)
+
+
+def observe_chunks(
+    recipe: Recipe, reading: Reading, wanted: Sequence[tuple[Extent, int]]
+) -> tuple[list[Observation], bool]:
+    """What the task sees in these chunks, and whether the last of them ends its extent."""
+    task, chunks = _task(recipe), _read_chunks(reading, wanted)
+    return sorted(set().union(*map(task.observe, filter(len, chunks)))), chunks[-1].last
+
+
+def _read_chunks(reading: Reading, wanted: Sequence[tuple[Extent, int]]) -> list[Chunk]:
+    chunks = [read_chunk(*wanted[0], reading)]
+    for (before, _), (extent, index) in pairwise(wanted):
+        if chunks[-1].last and extent == before:
+            break
+        chunks.append(read_chunk(extent, index, reading))
+    return chunks
 
 
 @lru_cache(maxsize=32)

@@ -84,6 +84,8 @@ def make_job(spec: Spec, tokenizer: LoadedTokenizer, listings: Sequence[Listing]
             fingerprint=take_fingerprint(task, listings),
             vocab_size=vocabulary.size,
             sources=[source.name for source in spec.sources],
+            label_names=task.label_names,
+            problem_type=task.problem_type,
             files=len(files),
             bytes=sum(file.size for file in files),
         ),
@@ -94,6 +96,7 @@ def make_job(spec: Spec, tokenizer: LoadedTokenizer, listings: Sequence[Listing]
 def _open_source(source: Source, listing: Listing, task: Task[Any]) -> JobSource:
     reading = Reading(
         shapes=task.shapes,
+        settings=task.source_settings(source.name),
         columns=source.columns,
         format=source.format,
         encoding=source.encoding,

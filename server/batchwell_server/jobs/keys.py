@@ -17,9 +17,9 @@ from batchwell_server.sources.sniff import guess
 from batchwell_server.tasks.task import Task
 
 # Of tokenized chunks: how files are read, what tasks encode, and the stored form.
-TOKENS_VERSION = 6
+TOKENS_VERSION = 7
 # Of all that is made from them: orders, windows, runs and surveys.
-BATCHES_VERSION = 7
+BATCHES_VERSION = 8
 
 
 def tokens_key(task: Task[Any]) -> str:
@@ -45,7 +45,8 @@ def windows_key(task: Task[Any], source: Source, listing: Listing) -> str:
     spec = replace(task.spec, sources=(replace(source, name="", weight=1),), batch_size=0)
     spec = replace(spec, weight_by="rows", stages=(), max_tokens=0)
     files = [(file.name, *_identity(file)) for file in listing.files]
-    return digest(BATCHES_VERSION, tokens_key(task), spec, task.position_offset, files)
+    settings = (task.position_offset, task.source_settings(source.name))
+    return digest(BATCHES_VERSION, tokens_key(task), spec, settings, files)
 
 
 def _identity(file: File) -> tuple[object, ...]:

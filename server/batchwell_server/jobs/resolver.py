@@ -2,15 +2,17 @@
 
 import asyncio
 from dataclasses import replace
-from functools import cache
+from functools import lru_cache
 
 from batchwell.v1 import spec_pb2
+from batchwell_server.cache.cache import Cache
 from batchwell_server.cache.memo import Memo
 from batchwell_server.core.spec import Spec, check_choice, read_spec
 from batchwell_server.jobs.concurrency import gather
 from batchwell_server.jobs.encoding import check_recipe
 from batchwell_server.jobs.job import Job, JobSource, make_job
 from batchwell_server.jobs.metrics import timed
+from batchwell_server.jobs.scanning import Scanner, spec_to_scan
 from batchwell_server.jobs.tokenizers import LoadedTokenizer, Tokenizers
 from batchwell_server.orders.order import chunk_bytes_for
 from batchwell_server.sources.computed.catalog import Catalog
@@ -32,12 +34,13 @@ class Resolver:
     """Every call lists the files anew, so that a change is seen. Ranks that ask at once share the work."""
 
     def __init__(
-        self, roots: DataRoots, tokenizers: Tokenizers, workers: WorkerPool, transforms: Catalog
+        self, roots: DataRoots, tokenizers: Tokenizers, workers: WorkerPool, transforms: Catalog, cache: Cache
     ) -> None:
         self._transforms = transforms
         self._roots = roots
         self._tokenizers = tokenizers
         self._workers = workers
+        self._scanner = Scanner(cache, workers)
         self._resolving: Memo[Job] = Memo(0)
         self._jobs: Memo[Job] = Memo(_KEPT_FILES, lambda job: job.resolution.files + _FILES_A_JOB_WEIGHS)
         self._checked: Memo[None] = Memo(_KEPT_CHECKS)
@@ -64,12 +67,16 @@ class Resolver:
         if not spec.is_legacy:
             listings = await gather(map(self._fit_extents, listings))
         job = await asyncio.to_thread(make_job, spec, tokenizer, listings)
-        await self._checked.get(job.recipe, lambda: self._workers.run(check_recipe, job.recipe, job=job.key))
         await gather(self._check_source(source, job.key) for source in job.sources)
+        if job.task.scans:
+            scan = await asyncio.to_thread(make_job, spec_to_scan(spec), tokenizer, listings)
+            options = dict(sorted({**spec.options, **await self._scanner.find_options(scan)}.items()))
+            job = await asyncio.to_thread(make_job, replace(spec, options=options), tokenizer, listings)
+        await self._checked.get(job.recipe, lambda: self._workers.run(check_recipe, job.recipe, job=job.key))
         return job
 
     def _with_code(self, spec: Spec) -> Spec:
-        look_up = cache(self._transforms.look_up)
+        look_up = lru_cache(None)(self._transforms.look_up)
         sources = (replace(one, transform=one.transform and look_up(one.transform)) for one in spec.sources)
         return replace(spec, sources=tuple(sources))
 

@@ -67,4 +67,6 @@ def adapted(layout: Layout, spec: Spec) -> Layout:
 
 
 def _why_not(task: Task[Any], layout: Layout) -> str:
+    if layout.arrange and task.distinct_texts:
+        return "it chooses the rows of a step itself, so that no text repeats"
     return (layout.packed and task.why_not_packed) or (layout.cuts and task.why_not_cut) or ""

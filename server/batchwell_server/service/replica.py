@@ -126,7 +126,7 @@ async def _assemble(
     for part in (windows, runs, surveys):
         stack.callback(part.close)
     tokenizers = Tokenizers(loader, workers, settings.roots, scratch, settings.trust_remote_code)
-    resolver = Resolver(settings.roots, tokenizers, workers, settings.transforms)
+    resolver = Resolver(settings.roots, tokenizers, workers, settings.transforms, cache)
     return Servicer(
         calls=calls,
         resolver=resolver,

@@ -112,6 +112,7 @@ class _Assembly:
             size=block.size,
             findings=self._findings,
             on_error=self._reading.on_error,
+            settings=self._reading.settings,
             locate=parsed.locate,
         )
         if self._shape.corrected:

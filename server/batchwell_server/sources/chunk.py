@@ -30,6 +30,8 @@ class Reading:
 
     # What the task accepts, in its order of preference.
     shapes: tuple[Shape, ...]
+    # As `Task.source_settings` gives them.
+    settings: Any = None
     # The rest is as in the spec.
     columns: Mapping[str, str | int] = field(default_factory=dict)
     format: str = ""
@@ -67,6 +69,10 @@ class Chunk:
     | `tools`, `documents` | a list of dicts |
     | `template_args` | a dict |
     | `input_ids`, `labels`, `loss_mask` | a list of integers |
+    | `text_pair`, `anchor` | a string |
+    | `label`, `score` | a string, even for a number, or a list of strings |
+    | `words`, `tags`, `positive`, `negative` | a list of strings |
+    | `margin` and the other `NUMBER_ROLES` | a float |
 
     An optional role may be absent, or None for some records. One that only a fuller shape requires counts as
     optional. A chunk with no record may have no column.
@@ -93,6 +99,8 @@ class Chunk:
     # A task adds what it finds.
     findings: Findings
     on_error: str
+    # As in `Reading`.
+    settings: Any = None
     # Words for a value of `records`: "chats/part-03.jsonl, line 1208". It may have to read the file.
     locate: Callable[[int], str]
 

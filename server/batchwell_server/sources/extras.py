@@ -7,6 +7,7 @@ on them. A value that can't be used breaks no record: it is reported as unused.
 import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from batchwell_server.sources.chunk import Shape
@@ -16,7 +17,7 @@ from batchwell_server.sources.formats.blocks import fold
 from batchwell_server.sources.messages import moved
 from batchwell_server.sources.parts import REASONING_FIELDS
 from batchwell_server.sources.remarks import Remarks, has_value
-from batchwell_server.sources.roles import EXTRA_ROLES, ROLES
+from batchwell_server.sources.roles import EXTRA_ROLES, NUMBER_ROLES, ROLES
 from batchwell_server.sources.shapes import Sample
 from batchwell_server.sources.values import check_depth, listed, parsed
 
@@ -53,7 +54,7 @@ def find_extras(
             )
     if shape.trained:
         names["weight"] = ("weight", "loss_weight", "sample_weight")
-        if {"messages", "response"} & set(shape.required):
+        if {"messages", "response"} & set(shape.required) and "label" not in shape.required:
             names["label"] = ("label", "kto_tag")
     taken = {fold(column) for field in fields for column in field.columns} | set(map(fold, given.values()))
     taken |= {fold(name) for at, name in enumerate(sample.header) if at in taken}
@@ -194,10 +195,22 @@ def _add_template_args(value: Any, values: Values, _: Remarks) -> bool:
     return True
 
 
+def _add_number(role: str, value: Any, values: Values, _: Remarks) -> bool:
+    try:
+        number = float(value)
+    except (TypeError, ValueError, OverflowError):
+        return False
+    if not abs(number) < 1e38:  # It is NaN, or more than a float32 holds.
+        return False
+    values[role] = number
+    return True
+
+
 _READERS: dict[str, Callable[[Any, Values, Remarks], bool]] = {
     "context": _add_context,
     "response": _add_response,
     "reasoning": _add_reasoning,
     "documents": _add_documents,
     "template_args": _add_template_args,
+    **{role: partial(_add_number, role) for role in NUMBER_ROLES},
 }

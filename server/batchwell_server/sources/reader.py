@@ -79,7 +79,8 @@ _preparer = lru_cache(maxsize=1024)(Preparer)
 
 def known_to(reading: Reading) -> frozenset[Column]:
     """As `Scan.known`."""
-    return _known(tuple(reading.columns.items())) | tops_read_by(preparer_of(reading).expressions)
+    known = _known(tuple(reading.columns.items()), reading.shapes)
+    return known | tops_read_by(preparer_of(reading).expressions)
 
 
 def _check_division(file: File, form: Form) -> None:
@@ -103,7 +104,7 @@ def _detect(
     on_error: str,
     preparer: Preparer,
 ) -> FileShape:
-    known = _known(given) | tops_read_by(preparer.expressions)
+    known = _known(given, shapes) | tops_read_by(preparer.expressions)
     possible_shapes(shapes, dict(given))
     scan = Scan(
         extent=Extent(file, 0, file.size),
@@ -200,8 +201,8 @@ def _find_harmless(sample: Sample, fields: tuple[Field, ...], kinds: dict[str, s
 
 
 @lru_cache(maxsize=64)
-def _known(given: tuple[tuple[str, Column], ...]) -> frozenset[Column]:
-    return known_columns(dict(given))
+def _known(given: tuple[tuple[str, Column], ...], shapes: tuple[Shape, ...]) -> frozenset[Column]:
+    return known_columns(dict(given), shapes)
 
 
 def _sample(scan: Scan, ignore: tuple[str, ...], on_error: str, preparer: Preparer) -> Sample:

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
+from batchwell_server.sources.annotations import read_label, read_passages, read_tags, read_words
 from batchwell_server.sources.faults import Fault, kind_of
 from batchwell_server.sources.messages import Message, read_messages
 from batchwell_server.sources.parts import REASONING_FIELDS
@@ -91,7 +92,8 @@ def _integers(kind: Any, what: str, items: str = "token ids") -> Callable[[Any, 
 _TURNS = list[str | _Plain]
 _MASK = ("attention_mask",)
 
-ROLES = {
+# Their names count as known in any file, whatever the task.
+COMMON_ROLES = {
     "text": Role(
         _read_text, list[str], ("text",), ("content", "document", "raw_content", "sentence", "code", 0)
     ),
@@ -124,9 +126,37 @@ ROLES = {
     ),
 }
 
+# Hard negatives often have a column each.
+NUMBERED_NEGATIVES = tuple(f"negative_{number}" for number in range(101))
+_Name = Annotated[str, msgspec.Meta(pattern=r"\A[^\s\[](.*\S)?\Z")]
+_PASSAGES = list[list[str]]
+
+ROLES = COMMON_ROLES | {
+    "label": Role(read_label, list[_Name], ("label",), ("kto_tag",)),
+    "text_pair": Role(_read_text, list[str], ("text_pair",)),
+    "words": Role(read_words, list[list[str]], ("words", "tokens")),
+    "tags": Role(read_tags, list[list[_Name]], ("tags", "ner_tags"), ("labels", "pos_tags", "upos")),
+    "anchor": Role(_read_text, list[str], ("anchor",), ("query", "question", "sentence1")),
+    "positive": Role(
+        read_passages,
+        _PASSAGES,
+        ("positive",),
+        ("pos", "positives", "answer", "passage", "document", "sentence2"),
+    ),
+    "negative": Role(
+        read_passages, list[None], ("negative", "negatives"), ("neg", "hard_negative", "hard_negatives")
+    ),
+    **{name: Role(read_passages, list[None], (name,)) for name in NUMBERED_NEGATIVES},
+    "score": Role(read_label, list[None], ("score",), ("label",)),
+}
+
+# A record's numbers for the loss, as TRL names them.
+NUMBER_ROLES = ("margin", "ref_chosen_logps", "ref_rejected_logps", "ref_logps")
+
 # The roles that no shape depends on, with their usual columns. `extras.py` reads them.
 EXTRA_ROLES = {
     "reasoning": REASONING_FIELDS,
     "documents": ("documents",),
     "template_args": ("chat_template_kwargs",),
+    **{role: (role,) for role in NUMBER_ROLES},
 }

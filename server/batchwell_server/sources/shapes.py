@@ -12,7 +12,7 @@ from batchwell_server.sources.columns import Column, Field, as_messages, pick, r
 from batchwell_server.sources.faults import Fault, quoted
 from batchwell_server.sources.formats.blocks import Record, fold
 from batchwell_server.sources.parts import MEDIA_KEYS
-from batchwell_server.sources.roles import EXTRA_ROLES, ROLES
+from batchwell_server.sources.roles import COMMON_ROLES, EXTRA_ROLES, NUMBERED_NEGATIVES, ROLES
 
 # What Alpaca and its like keep beside a prompt's column, and which is part of the prompt.
 _CONTEXTS: dict[Column, tuple[str, ...]] = {
@@ -30,6 +30,12 @@ _LAST_RESORTS: dict[str, tuple[Column, ...]] = {
     "chosen": ("chosen_messages", "chosen_conversations", "messages", "conversations"),
     "rejected": ("rejected_messages", "rejected_conversations"),
 }
+# What a classifier's columns are called where they lack the roles' own names.
+_TEXT_PAIRS = (
+    *(("sentence1", "sentence2"), ("premise", "hypothesis"), ("question1", "question2")),
+    *(("text1", "text2"), ("text_a", "text_b"), ("question", "sentence"), ("question", "passage")),
+)
+_CLASSES = ("labels", "category", "class", "intent", "sentiment", "target", "score")
 
 
 @dataclass(frozen=True)
@@ -69,9 +75,12 @@ class Sample:
         )
 
 
-def known_columns(columns: Mapping[str, Column]) -> frozenset[Column]:
+def known_columns(columns: Mapping[str, Column], shapes: Sequence[Shape]) -> frozenset[Column]:
     """Every top-level column that detection may look at."""
-    usual = [name for role in ROLES.values() for name in (*role.names, *role.aliases) if name != 0]
+    roles = {*COMMON_ROLES, *(role for shape in shapes for role in (*shape.required, *shape.optional))}
+    usual = [name for role in roles for name in (*ROLES[role].names, *ROLES[role].aliases) if name != 0]
+    if "text_pair" in roles:
+        usual += [*_CLASSES, *(name for pair in _TEXT_PAIRS for name in pair)]
     extra = [
         name
         for names in (*_CONTEXTS.values(), *_FALLBACKS.values(), *_LAST_RESORTS.values(), _HISTORY)
@@ -86,10 +95,11 @@ def possible_shapes(shapes: Sequence[Shape], columns: Mapping[str, Column]) -> l
         shape for shape in shapes if set(columns) <= {*shape.required, *shape.optional, *shape.extras}
     ]
     if not possible:
+        unlisted = set(NUMBERED_NEGATIVES) - {"negative_1", "negative_2"}
         choices = [
             " and ".join(shape.required) + f" (optionally {', '.join(spare)})" * bool(spare)
             for shape in shapes
-            for spare in [shape.optional + shape.extras]
+            for spare in [[one for one in shape.optional + shape.extras if one not in unlisted]]
         ]
         raise SpecError(
             f"columns has the roles {quoted(columns)}, but this task reads {', or '.join(choices)}. "
@@ -106,6 +116,8 @@ def detect(
     for role, column in columns.items():
         if not sample.has(column):
             raise DataError(sample.refusal(f"has no column {quoted([column])}", {**columns, role: "..."}))
+    if any("text_pair" in shape.required for shape in shapes):
+        columns = {**_classifier_columns(sample, columns), **columns}
     # A response that is named goes with a prompt if there is one, and only else after the messages.
     own = [one for one in shapes if set(columns) <= {*one.required, *one.optional, *EXTRA_ROLES}]
     fits = (
@@ -157,6 +169,22 @@ def _last_fits(
                 found[role] = name
                 break
     return _fits(sample, shapes, found)
+
+
+def _classifier_columns(sample: Sample, given: Mapping[str, Column]) -> dict[str, Column]:
+    found: dict[str, Column] = {}
+    taken = set(map(fold, given.values()))
+    if not ({"text", "text_pair"} & given.keys() or sample.has("text")):
+        pairs = (pair for pair in _TEXT_PAIRS if all(map(sample.has, pair)) and taken.isdisjoint(pair))
+        found |= zip(("text", "text_pair"), next(pairs, ()), strict=False)
+    if not ("label" in given or sample.has("label")):
+        names = [name for name in _CLASSES if sample.has(name) and name not in taken]
+        if len(names) > 1 and names[0] != "labels":
+            problem = f"has several columns that may hold the label, {quoted(names)}"
+            raise DataError(sample.refusal(problem, {**given, "label": names[0]}))
+        if names:
+            found["label"] = names[0]
+    return found
 
 
 def _check_not_by_column(sample: Sample) -> None:

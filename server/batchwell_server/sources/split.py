@@ -10,7 +10,7 @@ from typing import Any
 import xxhash
 
 # The first of these that a record has speaks for it.
-_ROLES = ("text", "input_ids", "messages", "prompt", "chosen")
+_ROLES = ("text", "input_ids", "messages", "prompt", "chosen", "anchor", "words")
 
 
 def in_validation(columns: Mapping[str, list[Any]], index: int, share: float) -> bool:
@@ -21,7 +21,7 @@ def in_validation(columns: Mapping[str, list[Any]], index: int, share: float) ->
 def _words(value: str | list[Any]) -> str:
     if isinstance(value, str):
         return value.strip()
-    if isinstance(value[0], int):
+    if isinstance(value[0], int | str):
         return " ".join(map(str, value))
     asked = [message for message in value if message["role"] == "user" and message["content"]]
     return "\0".join(message["content"].strip() for message in asked or value)

@@ -5,7 +5,7 @@ import re
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from batchwell_server.sources.roles import ROLES
+from batchwell_server.sources.roles import COMMON_ROLES
 
 
 def _words(text: str) -> frozenset[str]:
@@ -43,7 +43,7 @@ _MESSAGE_CONTENT = _words("text value parts refusal arguments parameters tool_us
 # They follow from the ids.
 _HARMLESS = _words("attention_mask special_tokens_mask parallel_tool_calls tool_call_id")
 _SPELLINGS = (
-    *(name for role in ROLES.values() for name in role.names if name != "labels"),
+    *(name for role in COMMON_ROLES.values() for name in role.names if name != "labels"),
     *("instruction", "question", "conversations", "content", "tool_calls", "function_call", "arguments"),
     *("reasoning_content", "weight", "chat_template_kwargs", "documents"),
 )

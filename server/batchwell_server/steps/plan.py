@@ -13,6 +13,7 @@ from batchwell_server.core.spec import Spec
 from batchwell_server.steps.accounts import accounts_of
 from batchwell_server.steps.deal import FILLER, deal_steps
 from batchwell_server.steps.position import Position, dump_position
+from batchwell_server.steps.repeats import count_repeated, repeated_rows
 from batchwell_server.steps.stepper import Stepper
 from batchwell_server.steps.walk import Slice, Walk
 from batchwell_server.windows.index import ROW_TOTALS, WindowIndex, count_dropped_step
@@ -103,6 +104,10 @@ def plan_run(start: Position, walks: Sequence[Walk], spec: Spec, world_size: int
     _add_totals(steps, totals, step_rows)
     _add_weight_sums(steps, totals, step_rows, spec)
     dealt, batch_rows = deal_steps(totals, spec, world_size)
+    repeated = repeated_rows([window for _, window in windows], row_windows, rows, step_rows)
+    if repeated is not None:
+        count_repeated(steps, totals, repeated, step_rows)
+        dealt = np.where(repeated[dealt], FILLER, dealt)
     return Plan(
         steps=steps,
         windows=windows,

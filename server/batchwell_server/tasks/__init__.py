@@ -4,8 +4,11 @@ from typing import Any
 
 from batchwell_server.core.spec import Spec, check_choice
 from batchwell_server.tasks.causal import Causal
+from batchwell_server.tasks.classification import Classification
+from batchwell_server.tasks.embedding import Embedding
 from batchwell_server.tasks.glm import Glm
 from batchwell_server.tasks.glm_infill import GlmInfill
+from batchwell_server.tasks.kto import Kto
 from batchwell_server.tasks.mlm import Mlm
 from batchwell_server.tasks.preference import Preference
 from batchwell_server.tasks.prefix_lm import PrefixLm
@@ -13,6 +16,7 @@ from batchwell_server.tasks.seq2seq import Seq2Seq
 from batchwell_server.tasks.sft import Sft
 from batchwell_server.tasks.span_corruption import SpanCorruption
 from batchwell_server.tasks.task import Task
+from batchwell_server.tasks.token_classification import TokenClassification
 from batchwell_server.tokenizer.vocabulary import Vocabulary
 
 TASKS: dict[str, type[Task[Any]]] = {
@@ -25,6 +29,10 @@ TASKS: dict[str, type[Task[Any]]] = {
     "seq2seq": Seq2Seq,
     "span_corruption": SpanCorruption,
     "preference": Preference,
+    "kto": Kto,
+    "classification": Classification,
+    "token_classification": TokenClassification,
+    "embedding": Embedding,
 }
 
 

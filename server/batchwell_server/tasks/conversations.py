@@ -1,4 +1,4 @@
-"""What `sft` and `preference` share: a record's context, and the account of what its text lacks."""
+"""What the tasks for chats share: a record's context, and the account of what its text lacks."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from batchwell_server.core.arrays import Ints, restart_positions
-from batchwell_server.core.counts import Counts
+from batchwell_server.core.arrays import Bools, Ints, restart_positions
+from batchwell_server.core.counts import Counts, identities_of
 from batchwell_server.core.examples import Examples
 from batchwell_server.core.tokens import Tokens
 
@@ -15,12 +15,21 @@ def fit(examples: Examples, limit: int, overlong: str, counts: Counts) -> Exampl
     if not too_long.any():
         return examples
     if overlong == "drop":
-        return examples.take(~too_long)
+        return drop(examples, too_long, counts)
     if overlong == "split":
         counts.add("noted.split", examples, too_long)
         return split(examples, limit)
     count_cuts(examples, np.sum(excess, axis=0), counts)
     return examples.with_parts(*(truncate(part, limit, overlong) for part in examples.parts))
+
+
+def drop(examples: Examples, too_long: Bools, counts: Counts) -> Examples:
+    """Where a record keeps another example, the window won't miss it. So those tokens are counted as cut."""
+    if len(examples) and (examples.records[1:] == examples.records[:-1]).any():
+        identities = identities_of(examples)
+        lost = too_long & np.isin(identities, identities[~too_long])
+        count_cuts(examples, lost * sum(part.lengths for part in examples.parts), counts)
+    return examples.take(~too_long)
 
 
 def truncate(tokens: Tokens, limit: Ints | int, overlong: str = "truncate") -> Tokens:

@@ -2,10 +2,12 @@
 
 import json
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
+from msgspec import Meta
 
+from batchwell.errors import SpecError
 from batchwell_server.chat.chat import Chat, Turns
 from batchwell_server.chat.messages import Message, Rejected, functions_of
 from batchwell_server.core.counts import Counts
@@ -19,6 +21,7 @@ from batchwell_server.tasks.conversations import (
     contexts_of,
     with_reasoning,
 )
+from batchwell_server.tasks.each_reply import encode_each
 from batchwell_server.tasks.message_weights import find_weighted_spans, with_message_weights
 from batchwell_server.tasks.pretokenized import PRETOKENIZED, pass_through
 from batchwell_server.tasks.task import Options, Task
@@ -26,8 +29,10 @@ from batchwell_server.tokenizer.tokenizer import Tokenizer
 
 
 class SftOptions(Options, frozen=True, kw_only=True):
-    # "assistant", "last" or "all".
+    # "assistant", "last", "each" or "all".
     train_on: str = "assistant"
+    # Under "each", so many of a chat's replies get an example. It bounds what the chat costs.
+    max_replies: Annotated[int, Meta(ge=1, le=1024)] = 32
     # For conversations that have no system message.
     system: str = ""
     # Jinja text, or the name of a template of the tokenizer. False joins prompt and response as they are.
@@ -50,6 +55,8 @@ class Sft(Task[SftOptions]):
             train_on=options.train_on,
             escape_special_tokens=options.escape_special_tokens,
         )
+        if "max_replies" in self.spec.options and options.train_on != "each":
+            raise SpecError('max_replies acts only under train_on="each". Pass that too, or leave it out.')
         joins, trained = self.chat.joins, not self.generate
         context = () if joins else CONTEXT_ROLES
         extras = () if joins else (*TEMPLATE_ROLES, *["reasoning"] * trained)
@@ -75,6 +82,8 @@ class Sft(Task[SftOptions]):
             return pass_through(chunk, self.vocabulary)
         prompts, responses = self._prompts_and_responses(chunk)
         records = list(zip(prompts, with_reasoning(chunk, responses), *contexts_of(chunk), strict=True))
+        if self.options.train_on == "each" and not self.generate:
+            return encode_each(chunk, records, self.chat, tokenizer, self.options.max_replies)
         rendered = {} if self.generate else self.chat.render_most(records)
         for index in sorted(set(range(len(records))).difference(rendered)):
             prompt, response, system, tools, arguments = records[index]

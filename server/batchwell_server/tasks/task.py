@@ -1,6 +1,7 @@
 """What a task is: how records become examples, and how rows become tensors."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping, Set
 from typing import Any, ClassVar, Generic, TypeVar, get_args
 
 import msgspec
@@ -25,6 +26,9 @@ class Options(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 OptionsT = TypeVar("OptionsT", bound=Options)
 
+# Something that a task has seen in the data: what kind of thing, and which.
+Observation = tuple[str, str]
+
 
 class Task(ABC, Generic[OptionsT]):
     """A subclass names its options as `Task[MyOptions]`. The defaults here are those of a decoder.
@@ -45,10 +49,18 @@ class Task(ABC, Generic[OptionsT]):
     # Whether it is a model that writes on after its input, so that prompts are padded on the left.
     decoder: ClassVar[bool] = True
     # Whether the rows of a batch are compared with each other, so that no two of a step may share a text.
+    # Its examples then have hashes of their texts as the value "texts".
     distinct_texts: ClassVar[bool] = False
     # Whether its loss is a sum over the labels of one part's tokens, which can then have loss weights.
     weighs_labels: ClassVar[bool] = False
     labelled_part: ClassVar[int] = 0
+    # Whether a filler row would enter its loss. A batch then has one only if it has no other row.
+    avoids_filler: ClassVar[bool] = False
+    # Whether `observe` and `settle` must look at the data first. A subclass may set it in `configure`.
+    scans = False
+    # For a classifier: the name of each label id, and the `problem_type` of the model's config.
+    label_names: tuple[str, ...] = ()
+    problem_type = ""
 
     def __init__(self, spec: Spec, vocabulary: Vocabulary) -> None:
         self.spec = spec
@@ -81,6 +93,18 @@ class Task(ABC, Generic[OptionsT]):
 
     def configure(self) -> None:
         """Refuse options or a tokenizer that won't do, and keep what follows from them. It must be quick."""
+
+    def observe(self, chunk: Chunk) -> set[Observation]:
+        """What `settle` needs to know of these records. It runs in a worker, and the result is cached."""
+        return set()
+
+    def settle(self, seen: Mapping[str, Set[Observation]], complete: bool) -> dict[str, Any] | None:
+        """The options that follow from what was seen in each source, or None to see more of the data."""
+        return {}
+
+    def source_settings(self, source: str) -> Any:
+        """What `encode` must know of a source by this name, as a plain value. It is `Chunk.settings`."""
+        return None
 
     def check(self, tokenizer: Tokenizer) -> None:
         """Refuse what only a trial can show, before the first batch."""

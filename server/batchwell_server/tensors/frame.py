@@ -1,8 +1,10 @@
 """The rows that a task turns into tensors."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
-from batchwell_server.core.arrays import Ints, sum_each
+import numpy as np
+
+from batchwell_server.core.arrays import Bools, Ints, sum_each
 from batchwell_server.core.examples import Examples
 from batchwell_server.core.tokens import Tokens
 from batchwell_server.tensors.grid import Grid, Padding
@@ -18,6 +20,8 @@ class Frame:
     examples: Examples
     batch_rows: Ints
     padding: Padding
+    # Of each row.
+    filler: Bools = field(default_factory=lambda: np.zeros(0, bool))
     # How many examples each row holds. None unless rows are packed.
     row_examples: Ints | None = None
     isolate: bool = True

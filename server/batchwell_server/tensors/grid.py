@@ -100,6 +100,12 @@ class Grid:
         lengths = alternate(self._slot_starts, self._slot_starts + self.tokens.lengths, self.size)
         return self._scatter(lengths, self.tokens.flat(name), fill)
 
+    def token_types(self) -> Tensor:
+        """The column `types`, or zeros where the tokens lack it."""
+        if "types" in self.tokens.columns:
+            return self.column("types", fill=0)
+        return self.tensor(ramps=ramps(np.array([self.size]), *np.zeros((2, 1), np.int64)))
+
     def labels(self, *, skip_first: bool, ids_name: str | None = "input_ids") -> Tensor:
         """The trained tokens' targets. Where they are the ids, they point to the tensor `ids_name`."""
         starts, lengths, slots = self._trained_ranges(skip_first)

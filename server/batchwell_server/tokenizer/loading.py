@@ -13,7 +13,7 @@ from batchwell_server.tokenizer.digits_engine import DigitsEngine
 from batchwell_server.tokenizer.fast_engine import FastEngine
 from batchwell_server.tokenizer.reference import Reference, open_reference
 from batchwell_server.tokenizer.spelling import byte_level_name
-from batchwell_server.tokenizer.vocabulary import Vocabulary
+from batchwell_server.tokenizer.vocabulary import TEXT, Pattern, Vocabulary
 
 # Models that count positions from their pad id + 1, by `model_type` or tokenizer class, in letters only.
 _ROBERTA_FAMILY = (
@@ -113,6 +113,10 @@ def _describe(reference: Reference, name: str, definition: str | None) -> Vocabu
         position_offset=(tokenizer.pad_token_id or 0) + 1 if counts_from_pad else 0,
         own_target_mode=hasattr(tokenizer, "_switch_to_target_mode"),
         samples=samples,
+        single=_pattern(reference, probe.FIXED_TEXTS[:1])
+        or tuple((token, 0) for token in (*prefix, TEXT, *suffix)),
+        pair=_pattern(reference, probe.FIXED_TEXTS[:2]),
+        has_token_types="token_type_ids" in tokenizer.model_input_names,
     )
 
 
@@ -126,3 +130,21 @@ def _affixes(reference: Reference, name: str) -> tuple[tuple[int, ...], tuple[in
         f'The tokenizer "{name}" changes a text\'s own tokens when it adds its special ones. '
         "Tokenize the data yourself, and pass it in an input_ids column."
     )
+
+
+def _pattern(reference: Reference, texts: tuple[str, ...]) -> Pattern:
+    """Empty where the tokenizer fails on these texts, or does more than put its own tokens around them."""
+    try:
+        encoded = reference.tokenizer(*texts, return_token_type_ids=True, verbose=False)
+        rest = list(zip(encoded["input_ids"], encoded["token_type_ids"], strict=True))
+    except Exception:  # A tokenizer's own code may fail in any way, and most tasks need no pattern.
+        return ()
+    pattern: list[tuple[int, int]] = []
+    for bare in map(reference.encode, texts):
+        ids = [token for token, _ in rest]
+        start = next((at for at in range(len(ids)) if ids[at : at + len(bare)] == bare), None)
+        if start is None:
+            return ()
+        pattern += [*rest[:start], (TEXT, rest[start][1])]
+        rest = rest[start + len(bare) :]
+    return (*pattern, *rest)

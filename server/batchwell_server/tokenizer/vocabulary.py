@@ -3,6 +3,11 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+# In a `Pattern`, the id that stands for a text's own tokens.
+TEXT = -1
+# What a tokenizer makes of its texts, as ids with their token types: BERT's for one is 101, TEXT, 102.
+Pattern = tuple[tuple[int, int], ...]
+
 
 @dataclass(frozen=True, kw_only=True)
 class Vocabulary:
@@ -32,6 +37,11 @@ class Vocabulary:
     own_target_mode: bool = False
     # The ids of some fixed texts, for a trainer to compare its own tokenizer with.
     samples: Mapping[str, list[int]] = field(default_factory=dict, repr=False)
+    # For one text and for a pair. The second is empty if the tokenizer takes no pair.
+    single: Pattern = ((TEXT, 0),)
+    pair: Pattern = ()
+    # Whether it gives its model `token_type_ids`.
+    has_token_types: bool = False
 
     def special_id(self, role: str) -> int | None:
         """The id of "eos", "pad", "mask" and so on, where the tokenizer has one."""

@@ -12,6 +12,7 @@ from batchwell_server.core.randomness import derive
 from batchwell_server.layouts.layout import Layout
 from batchwell_server.orders.order import WindowId
 from batchwell_server.windows.payload import Schema
+from batchwell_server.windows.repeats import arrange_apart
 
 # One for each row. `cost` is the slots that it takes of a batch, and `attention` the sum of the squared
 # lengths of its segments. `records` counts those that it is the first to hold. `weighted` is 1 if a label
@@ -49,6 +50,8 @@ class WindowIndex:
     facts: WindowFacts
     totals: Array
     layout: Layout
+    # For a task whose steps may not repeat a text: `[rows, texts of a row]`, as in `repeats.py`.
+    texts: Array | None = None
     _arrangements: dict[tuple[int, int], Ints] = field(default_factory=dict)
 
     def __len__(self) -> int:
@@ -65,11 +68,12 @@ class WindowIndex:
 
     @property
     def nbytes(self) -> int:
-        return self.totals.nbytes + 8 * len(self) + 2 * len(self.facts.at.offsets) + 2048
+        texts = 0 if self.texts is None else self.texts.nbytes
+        return self.totals.nbytes + texts + 8 * len(self) + 2 * len(self.facts.at.offsets) + 2048
 
     def row_order(self, lead: int, step_rows: int) -> Ints:
         """The order in which steps take the rows, when the open step still needs `lead`."""
-        if self.layout.arrange is None:
+        if self.layout.arrange is None and self.texts is None:
             lead = step_rows = 0
         if (lead, step_rows) not in self._arrangements:
             if len(self._arrangements) >= _KEPT_ARRANGEMENTS:
@@ -78,6 +82,8 @@ class WindowIndex:
         return self._arrangements[lead, step_rows]
 
     def _arrange(self, lead: int, step_rows: int) -> Ints:
+        if self.texts is not None:
+            return arrange_apart(self.texts, lead, step_rows)
         if self.layout.arrange is None:
             return np.arange(len(self))
         key = None if self.facts.key is None else derive(self.facts.key, "steps")
@@ -94,15 +100,19 @@ def dump_index(index: WindowIndex) -> bytes:
         if (narrow != index.totals[name]).any():  # It holds fractions.
             narrow = index.totals[name]
         columns[name] = narrow.dtype.str, narrow.tobytes()
+    if index.texts is not None:
+        columns["texts"] = index.texts.dtype.str, index.texts.tobytes()
     return msgspec.msgpack.encode((index.facts, len(index), columns))
 
 
 def load_index(data: bytes | memoryview, layout: Layout) -> WindowIndex:
     facts, rows, columns = _decoder.decode(data)
-    totals = np.empty(rows, ROW_TOTALS)
+    totals, texts = np.empty(rows, ROW_TOTALS), None
+    if stored := columns.pop("texts", None):
+        texts = np.frombuffer(stored[1], stored[0]).reshape(rows, -1)
     for name, (dtype, values) in columns.items():
         totals[name] = np.frombuffer(values, dtype)
-    return WindowIndex(facts, totals, layout)
+    return WindowIndex(facts, totals, layout, texts)
 
 
 def count_dropped_step(totals: Array) -> Counter[str]:

@@ -93,7 +93,7 @@ class _Builder:
             schema=schema_of(rows.examples),
             payload_bytes=rows.examples.nbytes,
         )
-        index = WindowIndex(facts, totals, layout)
+        index = WindowIndex(facts, totals, layout, rows.examples.values.get("texts"))
         window = Window(index=index, rows=rows, example_lengths=_lengths(examples), counted=counts.origins)
         return window, pieces
 
@@ -143,7 +143,8 @@ def _fit(examples: Examples, task: Task[Any], layout: Layout, counts: Counts) ->
         examples = task.fit(examples, counts)
     fitting = len(_first_of_each_record(examples))
     if fitting < len(encoded):
-        counts.add("dropped.overlong", encoded, ~np.isin(identities_of(encoded), identities_of(examples)))
+        lost = ~np.isin(identities_of(encoded), identities_of(examples))
+        counts.add("dropped.overlong", encoded, lost, len(_first_of_each_record(encoded.take(lost))))
     return examples
 
 

@@ -32,9 +32,11 @@ def read_pieces(ids: list[int], labels: Sequence[int], column: int, decoding: De
     pieces: list[Piece] = []
     for offset, (index, label, shown) in enumerate(zip(ids, labels, evident, strict=True)):
         has_label = label != IGNORED_LABEL
-        hidden = has_label and label != shown
+        hidden = has_label and label != shown and not decoding.label_names
+        target = _text(_spelling(label, decoding)) if hidden else ""
         if has_label:
             kind = "masked" if hidden and not already_shifted else "trained"
+            target = decoding.label_names[label] if decoding.label_names else target
         else:
             kind = "masked" if decoding.tokens[index].mask else "untrained"
         piece = Piece(
@@ -44,7 +46,7 @@ def read_pieces(ids: list[int], labels: Sequence[int], column: int, decoding: De
             kind=kind,
             special=decoding.tokens[index].special,
             has_label=has_label,
-            target=_text(_spelling(label, decoding)) if hidden else "",
+            target=target,
         )
         if pieces and _continues(pieces[-1], piece):
             last = pieces.pop()

@@ -57,10 +57,12 @@ class Line:
 
 @dataclass(frozen=True)
 class Row:
-    # Two for an encoder's input and its labels, or for a preference pair.
+    # Several for an encoder's input and its labels, for a preference pair, or for the texts to embed.
     lines: Sequence[Line]
     # The answer in the data, for a prompt.
     reference: str
+    # By key, what the batch has for the row as a whole, in words: its class, or its margin.
+    values: Mapping[str, str]
 
 
 def read_rows(
@@ -77,20 +79,20 @@ def read_rows(
     rows, spans = [], contents.packed_spans(batch)
     for row, group in itertools.groupby(contents.examples(batch), lambda example: example.row):
         examples = list(group)
-        if len(tensors["input_ids"]) == 2 * count:
-            named = {"chosen": row, "rejected": count + row}
-        else:
-            named = {"input" if decoding.separate_labels else "": row}
         starts = [span.start for span in spans if span.row == row]
         lines = [
-            _read_input(tensors, index, name, examples, starts, decoding) for name, index in named.items()
+            # Origins give the length of a row's first line alone.
+            _read_input(own, index, name, examples, starts, decoding, has_lengths=not number)
+            for number, (name, own, index) in enumerate(_lines_of(tensors, row, count, decoding))
         ]
         if decoding.separate_labels and "labels" in tensors:
             lines.append(_read_labels(tensors["labels"][row], examples[0].origin, decoding))
         # They stand once in a row, with its first line.
         noted = [replace(one, notes=notes.get(one.origin, ())) for one in lines[0].segments]
         lines[0] = replace(lines[0], segments=noted)
-        rows.append(Row(lines, references[row] if references else ""))
+        rows.append(
+            Row(lines, references[row] if references else "", _values_of(tensors, row, count, decoding))
+        )
     return rows
 
 
@@ -105,6 +107,32 @@ def _from_megatron(tensors: Tensors) -> Tensors:
     return renamed | {key: tensors[key] for key in tensors.keys() & {"attention_mask"}}
 
 
+def _lines_of(
+    tensors: Tensors, row: int, count: int, decoding: DecodeResponse
+) -> Iterator[tuple[str, Tensors, int]]:
+    """Each line's name, its tensors under their usual keys, and its index in them."""
+    for prefix in (key.removesuffix("input_ids") for key in tensors if key.endswith("input_ids")):
+        own = {key.removeprefix(prefix): value for key, value in tensors.items() if key.startswith(prefix)}
+        if len(own["input_ids"]) == 2 * count:
+            yield from (("chosen", own, row), ("rejected", own, count + row))
+        else:
+            yield "input" if decoding.separate_labels else prefix.removesuffix("_"), own, row
+
+
+def _values_of(tensors: Tensors, row: int, count: int, decoding: DecodeResponse) -> dict[str, str]:
+    values, names = {}, decoding.label_names
+    for key, value in tensors.items():
+        if not isinstance(value, np.ndarray) or len(value) != count or key.startswith("cu_"):
+            continue
+        if key == "labels" and value.ndim == 2 and value.dtype.kind == "f":
+            values[key] = ", ".join(names[index] for index in np.flatnonzero(value[row])) or "none"
+        elif value.ndim == 1:
+            values[key] = (
+                names[value[row]] if key == "labels" and value.dtype.kind == "i" else str(value[row])
+            )
+    return values
+
+
 def _read_input(
     tensors: Tensors,
     index: int,
@@ -112,12 +140,14 @@ def _read_input(
     examples: Sequence[Example],
     starts: Sequence[int],
     decoding: DecodeResponse,
+    *,
+    has_lengths: bool,
 ) -> Line:
     ids, labels = tensors["input_ids"][index], _labels(tensors, index, decoding)
     sight = _sight(tensors, index, decoding)
     lengths = [example.length for example in examples]
-    if name == "rejected":
-        # Origins give only the length of the chosen one. The last token sees all of its example.
+    if not has_lengths:
+        # The last token sees all of its example.
         lengths = [int((sight[1] - sight[0]).max())]
     if decoding.left_padding:
         starts = [len(ids) - lengths[0]]
@@ -147,6 +177,11 @@ def _segment(columns: range, origin: Origin, ids: Ints, labels: Ints, decoding: 
     return Segment(columns, name_origin(origin), pieces)
 
 
+def has_label_ids(labels: Ints) -> bool:
+    """Whether they are a label for each token, and not for the whole row."""
+    return labels.ndim == 2 and labels.dtype.kind == "i"
+
+
 def name_origin(origin: Origin) -> str:
     source = "" if origin.source == "data" else f"{origin.source}: "
     return printable(f"{source}{origin.file} @{origin.record}")
@@ -167,7 +202,7 @@ def _labels(tensors: Tensors, index: int, decoding: DecodeResponse) -> Ints:
     labels: Ints = np.full_like(tensors["input_ids"][index], IGNORED_LABEL)
     if "completion_mask" in tensors:
         labels = np.where(tensors["completion_mask"][index], tensors["input_ids"][index], labels)
-    elif "labels" in tensors and not decoding.separate_labels:
+    elif "labels" in tensors and not decoding.separate_labels and has_label_ids(tensors["labels"]):
         labels = tensors["labels"][index].copy()
     if decoding.model_shifts:
         labels[0] = IGNORED_LABEL

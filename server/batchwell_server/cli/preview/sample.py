@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 
 from batchwell._connection import Connection
-from batchwell._expand import Intervals, expand_run, read_integers
+from batchwell._expand import Intervals, absent_keys, expand_run, read_integers
 from batchwell._origins import Contents
 from batchwell._stats import Tally, group_counters
 from batchwell.errors import DataError, SpecError
 from batchwell.v1.run_pb2 import Step
 from batchwell.v1.service_pb2 import DecodeRequest, Record, SeekRequest, StreamBatchesRequest
 from batchwell.v1.spec_pb2 import Spec
-from batchwell_server.cli.preview.rows import Row, name_origin, read_rows
+from batchwell_server.cli.preview.rows import Row, has_label_ids, name_origin, read_rows
 from batchwell_server.cli.stats.advice import explain, meaning_of
 from batchwell_server.cli.terminal import count, printable
 
@@ -78,7 +78,10 @@ def take_sample(connection: Connection, spec: Spec, choice: Choice, *, with_leng
             for run in (response.run for response in responses if response.run.steps):
                 values, contents = expand_run(run), Contents(run)
                 for index in range(min(len(run.steps), wanted - len(fetched))):
-                    fetched.append(({key: next(each) for key, each in values.items()}, contents, index))
+                    tensors = {key: next(each) for key, each in values.items()}
+                    for key in absent_keys(run).get(index, ()):
+                        del tensors[key]
+                    fetched.append((tensors, contents, index))
                     ranks.append(request.rank)
                 lengths.update(read_integers(run.origins.lengths).tolist())
                 if len(fetched) == wanted and (not with_lengths or _is_enough(lengths)):
@@ -90,8 +93,12 @@ def take_sample(connection: Connection, spec: Spec, choice: Choice, *, with_leng
             "This spec gives no batch. Run batchwell stats on it to see what becomes of the data."
         )
 
-    id_keys = {"input_ids", "tokens", "labels"}
-    used = [tensors[key].ravel() for tensors, _, _ in fetched for key in tensors.keys() & id_keys]
+    used = [
+        value.ravel()
+        for tensors, _, _ in fetched
+        for key, value in tensors.items()
+        if key.endswith(("input_ids", "tokens")) or (key == "labels" and has_label_ids(value))
+    ]
     ids = np.unique(np.concatenate(used))
     origins = list({one.origin for _, contents, index in fetched for one in contents.examples(index)})
     records = [Record(**origin._asdict()) for origin in origins]

@@ -54,6 +54,8 @@ def _print_batch(out: Console, batch: Batch) -> None:
         for line in row.lines:
             out.print(f"\nrow {number} {line.name}".rstrip(), style="bold")
             _print_line(out, line)
+        for key, value in row.values.items():
+            out.print(Text.assemble((f"{key}: ", "dim"), (printable(value), "green")))
         if row.reference:
             _print_block(
                 out, Text("reference, not in the batch", "dim"), Text(_show(row.reference), "italic")

@@ -16,10 +16,10 @@ from batchwell_server.sources.faults import oversized, too_deep
 from batchwell_server.sources.formats.blocks import Block, Parsed, Scan, cut, fold
 from batchwell_server.sources.formats.jsonl import parse_records
 from batchwell_server.sources.limits import MAX_RECORD_BYTES
-from batchwell_server.sources.roles import ROLES
+from batchwell_server.sources.roles import COMMON_ROLES
 
 _WRAPPERS = ("data", "dataset", "records", "rows", "items", "examples", "instances", "samples", "results")
-_ROLE_NAMES = {name for role in ROLES.values() for name in (*role.names, *role.aliases)}
+_ROLE_NAMES = {name for role in COMMON_ROLES.values() for name in (*role.names, *role.aliases)}
 _PIECE_BYTES = 64 << 10
 # An error this near the end of what was read may come from a word or an escape that is cut in two.
 _TOKEN_BYTES = 16

@@ -1,0 +1,71 @@
+"""The names of a classifier's labels: finding them in the data, and mapping them to ids."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+from batchwell._words import hint_for
+from batchwell.errors import DataError, SpecError
+from batchwell_server.sources.faults import quoted
+
+MAX_LABELS = 100_000
+_WHOLE = re.compile(r"(0|-?[1-9][0-9]{0,17})(\.0*)?")
+
+
+def canonical(label: str | int) -> str:
+    """A column of integers with a gap in it often comes back as floats.
+
+    >>> [canonical(label) for label in ("3.0", 3, "03", "3.5")]
+    ['3', '3', '03', '3.5']
+    """
+    whole = _WHOLE.fullmatch(str(label))
+    return whole[1] if whole else str(label)
+
+
+def names_in(seen: Iterable[str]) -> list[str]:
+    """Numbers are their own ids, even where some never occur. Other names are sorted.
+
+    >>> names_in(["2", "0", "-1"]), names_in(["sad", "glad"])
+    (['0', '1', '2'], ['glad', 'sad'])
+    """
+    names = sorted(set(map(canonical, seen)))
+    if not names:
+        raise DataError(
+            "No record has a label that can be read. Run batchwell preview with the names in the option "
+            "labels, to see what is wrong with the first."
+        )
+    check_count(len(names))
+    if all(map(_WHOLE.fullmatch, names)) and 0 <= (last := max(map(int, names))) < MAX_LABELS:
+        return list(map(str, range(last + 1)))
+    return names
+
+
+def check_count(count: int) -> None:
+    if count > MAX_LABELS:
+        raise DataError(
+            f"The data has more than {MAX_LABELS:,} different labels. Check that columns names the right one."
+        )
+
+
+class LabelMap:
+    """A label is one of the names or, unless some names are numbers themselves, the id of one."""
+
+    def __init__(self, names: Sequence[str | int]) -> None:
+        self.names = tuple(map(canonical, names))
+        if twice := [name for name, count in Counter(self.names).items() if count > 1]:
+            raise SpecError(f"labels has {quoted(twice)} more than once. Pass each name once.")
+        self._ids = {name: index for index, name in enumerate(self.names)}
+        if not any(map(_WHOLE.fullmatch, self.names)):
+            self._ids |= {str(index): index for index in range(len(self.names))}
+
+    def ids(self, labels: Sequence[str]) -> list[int]:
+        """It raises a KeyError with the first that is unknown."""
+        try:
+            return list(map(self._ids.__getitem__, labels))
+        except KeyError:
+            return [self._ids[canonical(label)] for label in labels]
+
+    def describe_unknown(self, label: str) -> str:
+        hint = hint_for("label", label, self.names[:1000]).strip()
+        remedy = hint or "to train on it, list all names in the option labels"
+        return f"its label {quoted([label])} is none of {quoted(self.names, 10)} ({remedy})"

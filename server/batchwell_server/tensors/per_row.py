@@ -1,0 +1,19 @@
+"""Tensors with one value a row, and tensors that only some batches have."""
+
+import numpy as np
+
+from batchwell.v1.run_pb2 import Tensor
+from batchwell_server.core.arrays import Array, Bools, Ints
+from batchwell_server.tensors.encodings import floats, tensor
+
+
+def numbers(values: Array, batch_rows: Ints) -> Tensor:
+    """float32 `[B]`."""
+    return tensor("float32", batch_rows, floats=floats(values))
+
+
+def only_in(batches: Bools, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """So a batch's keys follow from its own rows, and not from those that happen to share its run."""
+    for one in tensors.values():
+        one.absent.extend(np.flatnonzero(~batches).tolist())
+    return tensors if batches.any() else {}
