@@ -15,7 +15,7 @@ PROTOC := .venv-proto/bin/python -m grpc_tools.protoc --proto_path=proto
 generate = $(PROTOC) --python_out=$(1) --pyi_out=$(1) proto/batchwell/v1/*.proto \
 	&& $(PROTOC) --grpc_python_out=$(1) proto/batchwell/v1/service.proto
 
-.PHONY: test programs lint proto-check proto demo soak memory upgrade-test bench
+.PHONY: test programs lint proto-check proto demo soak memory upgrade-test banking77 bench
 
 # Three at a time even on two cores, since many tests wait for servers.
 test:
@@ -57,6 +57,9 @@ memory: .venv/.dev
 upgrade-test: .venv/.dev
 	scripts/programs.sh redis-server
 	$(BIN)/python -m tests.upgrade.mixed_versions $(FIRST_RELEASE)
+
+banking77: .venv/.dev
+	$(BIN)/python -m tests.trainers.banking77 $(ARGS)
 
 bench: .venv/.bench
 	scripts/programs.sh redis-server

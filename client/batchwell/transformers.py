@@ -43,6 +43,8 @@ class TrainerMixin:
     state: Any
     train_dataset: Any
     _metrics: Any
+    # Settings that are refused unless a subclass makes them work.
+    _batchwell_allows: tuple[str, ...] = ()
     _batchwell_training: Training | None = None
     _batchwell_evaluation: Evaluation | None = None
 
@@ -51,7 +53,7 @@ class TrainerMixin:
         refusals.check_bases(cls, TrainerMixin)
 
     def __init__(self, *positional: Any, **keywords: Any) -> None:
-        refusals.check_arguments(positional, keywords)
+        refusals.check_arguments(positional, keywords, self._batchwell_allows)
         train = keywords.get("train_dataset")
         if isinstance(train, BatchDataset):
             keywords["train_dataset"] = self._stand_in()

@@ -21,7 +21,8 @@ _SETTINGS = {
     "assistant_only_loss": 'task="sft" trains on the replies alone already',
     "dataloader_drop_last": 'pass the BatchDataset last_step="drop"',
     "auto_find_batch_size": "choose the BatchDataset's batch_size",
-    "precompute_ref_log_probs": "the reference model then runs beside the trained one",
+    "precompute_ref_log_probs": "the reference model then runs too. If the records have its numbers, use "
+    "the trainer of batchwell.trl",
 }
 
 
@@ -31,7 +32,7 @@ def check_bases(trainer: type, mixin: type) -> None:
         raise SpecError(f"TrainerMixin must come first: class {trainer.__name__}(TrainerMixin, ...).")
 
 
-def check_arguments(positional: Sequence[Any], keywords: Mapping[str, Any]) -> None:
+def check_arguments(positional: Sequence[Any], keywords: Mapping[str, Any], allowed: Sequence[str]) -> None:
     """Those of the trainer's constructor."""
     if not all(hasattr(transformers.Trainer, hook) for hook in _HOOKS):
         raise SpecError(
@@ -53,7 +54,7 @@ def check_arguments(positional: Sequence[Any], keywords: Mapping[str, Any]) -> N
     if any(one is not None and not isinstance(one, BatchDataset) for one in others):
         keywords = {}  # A collator or a formatter may be meant for those.
     for name, remedy in _SETTINGS.items():
-        if keywords.get(name) or args.get(name):
+        if (keywords.get(name) or args.get(name)) and name not in allowed:
             raise SpecError(f"{name} can't act on ready batches. Leave it out: {remedy}.")
 
 

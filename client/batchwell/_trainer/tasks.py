@@ -1,5 +1,6 @@
 """Whether a trainer and its model can read a batch. It goes by the batch's keys, and not the task's name."""
 
+import reprlib
 from typing import Any, NamedTuple
 
 import transformers
@@ -21,6 +22,8 @@ class Needs(NamedTuple):
 NEEDS = {
     "DPOTrainer": Needs("preference", ("input_ids", "completion_mask"), ("label",)),
     "RewardTrainer": Needs("preference", ("input_ids", "completion_mask"), ("label",)),
+    "KTOTrainer": Needs("kto", ("input_ids", "completion_mask", "label")),
+    "SentenceTransformerTrainer": Needs("embedding", ("anchor_input_ids",)),
 }
 # These take the model's own loss, unless a subclass has a `compute_loss`.
 _PLAIN_TRAINERS = ("Trainer", "SFTTrainer")
@@ -51,10 +54,23 @@ def check_task(trainer: Any, batch: Batch, task: str, description: DecodeRespons
             f"{got}, and {computing.__name__} needs {trainer.label_names[0]} to train. {remedy}, or choose a "
             'task with labels, such as "sft".'
         )
+    if description.label_names and "labels" in batch:
+        _check_labels(model.config, list(description.label_names))
     if "labels" in batch and (objective := _other_objective(model, batch, description)):
         raise SpecError(
             f'{type(model).__name__} reads labels differently than task="{task}" makes them, and would learn '
             f"the wrong thing. Pass the BatchDataset {objective}, or load another kind of model."
+        )
+
+
+def _check_labels(config: Any, names: list[str]) -> None:
+    """Two datasets that each find their own labels can give one name different ids."""
+    own = [str(name) for _, name in sorted(config.id2label.items())]
+    if len(own) != len(names) or (own != names and not set(own).isdisjoint(names)):
+        raise SpecError(
+            f"The model has the {len(own)} labels {reprlib.repr(own)}, and the BatchDataset the {len(names)} "
+            f"labels {reprlib.repr(names)}. Load the model with **train.label_config, and pass the other "
+            'datasets the option {"labels": train.label_names}.'
         )
 
 
