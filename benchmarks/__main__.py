@@ -9,6 +9,7 @@ from benchmarks import costs, replicas, shuffle
 from benchmarks.corpora import Corpora
 from benchmarks.filters import filters
 from benchmarks.hub import hub
+from benchmarks.post_training import post_training
 from benchmarks.scale import global_order, scale, scale_shards
 from benchmarks.seeking import seeking
 from benchmarks.throughput import WORKS, compare
@@ -18,7 +19,7 @@ _COSTS = (costs.start_up, costs.sizes, costs.ranks, costs.waiting, costs.failove
 _SHARING = (replicas.replicas, replicas.small_redis, shuffle.balance, seeking, hub)
 # These take long, or much scratch space.
 _ON_REQUEST = (scale, scale_shards, global_order, replicas.mixture, shuffle.shuffle)
-_FIGURES = {measure.__name__: measure for measure in (*_COSTS, *_SHARING, *_ON_REQUEST)}
+_FIGURES = {measure.__name__: measure for measure in (post_training, *_COSTS, *_SHARING, *_ON_REQUEST)}
 
 
 def main() -> None:
