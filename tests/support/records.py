@@ -1,7 +1,7 @@
 """Read and encode a file in this process, as a worker does."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from itertools import compress
 
@@ -43,7 +43,7 @@ def encode_file(path, task="sft", options=None, tokenizer=None, **keywords):
         task=task,
         options=options or {},
         max_length=4096,
-        batch_size=1,
+        batch_size=2,
     )
     made = make_task(spec, tokenizer.vocabulary)
     spellings, encoded = _spellings(tokenizer), Encoded([], [], [], Counter())
@@ -53,7 +53,7 @@ def encode_file(path, task="sft", options=None, tokenizer=None, **keywords):
 
     for chunk in read_chunks(path, made.shapes, **keywords):
         if len(chunk):
-            examples = made.encode(chunk, tokenizer)
+            examples = made.encode(replace(chunk, settings=made.source_settings("data")), tokenizer)
             ids = [part.tolist() for part in examples.parts]
             trained = [
                 map(compress, one, part.tolist("trained"))
