@@ -1,7 +1,6 @@
 """Calls to the service that go on, on another replica, when one fails."""
 
 import logging
-import os
 import threading
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -12,16 +11,14 @@ from typing import Any, cast
 import grpc
 
 from batchwell._credentials import Credentials, Tls
-from batchwell._failover import Failover, Moving, Operation
-from batchwell._forks import note_closed_channel
+from batchwell._failover import Failover, Operation, Reconnect
+from batchwell._forks import CHANNELS
 from batchwell._moves import Move
-from batchwell._prefetch import has_threads_of
 from batchwell._releases import checked_responses, checked_result
 from batchwell._replicas import Replica, Replicas
 from batchwell._status import to_error
 from batchwell.errors import BatchwellError, SpecError, UnavailableError
 from batchwell.v1 import service_pb2
-from batchwell.v1.service_pb2_grpc import BatchServiceStub
 
 DEFAULT_TIMEOUT = 120.0
 
@@ -134,7 +131,7 @@ class Connection:
                         return
                     if response.run.steps and (target := move.target()):
                         _log.info("Rank %d moves from %s to %s.", rest.rank, replica, target)
-                        raise Moving
+                        raise Reconnect
             raise UnavailableError("the stream ended before the epoch did")
 
         return self._failover.run(
@@ -176,10 +173,12 @@ class Connection:
             try:
                 with self._stub(replica) as stub:
                     request, metadata = service_pb2.StatusRequest(), self._credentials.metadata
-                    status: service_pb2.StatusResponse = stub.Status(request, _STATUS_SECONDS, metadata)
-                    return status
+                    call = stub.Status.future(request, _STATUS_SECONDS, metadata)
+                    return cast(service_pb2.StatusResponse, call.result())
             except BatchwellError as error:
                 return error
+            except Reconnect:
+                return ask(replica)
 
         replicas = sorted(self._replicas.in_order(0))
         with ThreadPoolExecutor(len(replicas)) as threads:
@@ -201,12 +200,8 @@ class Connection:
         options = list(_CHANNEL_OPTIONS)
         if replica.name != replica.target:
             options.append(("grpc.default_authority", replica.name))
-        channel, process = self._credentials.open_channel(replica.target, options), os.getpid()
         try:
-            yield BatchServiceStub(channel)
+            with CHANNELS.stub(partial(self._credentials.open_channel, replica.target, options)) as stub:
+                yield stub
         except grpc.RpcError as error:
             raise to_error(error.code(), error.details() or "", error.trailing_metadata() or ()) from None
-        finally:
-            if has_threads_of(process):
-                channel.close()
-                note_closed_channel()

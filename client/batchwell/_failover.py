@@ -20,8 +20,8 @@ _log = logging.getLogger("batchwell")
 Failures = dict[Replica, UnavailableError]
 
 
-class Moving(Exception):
-    """Ends an attempt that has not failed, so that the next goes to the rank's own replica."""
+class Reconnect(Exception):
+    """Ends an attempt that has not failed, for a move or a fork. The next goes to the rank's own replica."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,8 +54,11 @@ class Failover:
                         advanced = operation.advances(response) or advanced
                         yield response
                     return
-                except Moving:
-                    deadline, pause = time.monotonic() + self._timeout, _FIRST_PAUSE
+                except Reconnect:
+                    if operation.cancelled.is_set():
+                        return
+                    if answered:
+                        deadline, pause = time.monotonic() + self._timeout, _FIRST_PAUSE
                     break
                 except UnavailableError as error:
                     failure = failures[replica] = error.with_traceback(None)

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
+from batchwell._failover import Reconnect
 from batchwell._replicas import Replica, Replicas
 from batchwell.errors import BatchwellError
 
@@ -32,7 +33,7 @@ class Move:
     def _look(self) -> None:
         own = self._replicas.own(self._rank)
         if own != self._current and not self._replicas.is_shunned(own):
-            with suppress(BatchwellError):
+            with suppress(BatchwellError, Reconnect):
                 self._prepare(own)
                 self._target = own
         self._next_look = time.monotonic() + LOOK_SECONDS

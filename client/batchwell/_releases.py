@@ -33,8 +33,9 @@ def with_order(spec: Spec, *, legacy_state: bool = False) -> Spec:
 def checked_result(method: Any, request: Any, metadata: Any) -> Any:
     """The response of a unary call, unless its server has ignored a part of the spec."""
     spec = request.start.spec if isinstance(request, SeekRequest) else request.spec
+    call = method.future(request, metadata=metadata)
     try:
-        response, call = method.with_call(request, metadata=metadata)
+        response = call.result()
     except grpc.RpcError as error:
         _check_refusal(error, spec)
         raise

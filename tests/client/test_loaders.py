@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from batchwell import BatchDataset, BatchwellError, DataError, SpecError
+from tests.faults.forks import Parent
 from tests.support.small_job import epoch_of, plain, write_job
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(set_vital|worker processes in total)")
@@ -120,16 +121,19 @@ def test_copies_and_forked_ranks_each_resume_for_themselves(make):
         assert plain(one) == expected[3:]
 
 
-def test_a_child_that_is_forked_just_after_a_call_can_call(make):
-    """Without the wait for gRPC's shutdown, about one child in thirty hangs."""
-    for _ in range(8):
-        size = make().vocab_size
-        child = multiprocessing.get_context("fork").Process(target=_exit_with_vocab_size, args=(make, size))
-        child.start()
-        child.join(30)
-        child.kill()
-        assert child.exitcode == 0
+def test_children_that_are_forked_while_threads_stream_get_their_batches(server, folder, caplog):
+    """`make hang-test` forks 2,000 times. With channels left open, about one child in forty fails."""
+    assert Parent(server.address, folder).fork(10) == {"fine": 10}
+    assert "Lost" not in caplog.text
 
 
-def _exit_with_vocab_size(make, size):
-    os._exit(make().vocab_size != size)
+@pytest.mark.parametrize("prefetch", [0, 4])
+def test_a_fork_closes_an_open_stream_which_then_goes_on(make, server, prefetch):
+    expected = plain(itertools.islice(make(repeat=True), 100))
+    before = server.log.count("goes on from a position")
+    got = plain(itertools.islice(batches := iter(make(repeat=True, prefetch=prefetch)), 2))
+    if not (child := os.fork()):
+        os._exit(0)
+    os.waitpid(child, 0)
+    assert got + plain(itertools.islice(batches, 98)) == expected
+    assert server.log.count("goes on from a position") == before + 1
