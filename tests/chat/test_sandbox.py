@@ -4,6 +4,7 @@ from batchwell.errors import SpecError
 from tests.support.templates import CHATML, TEMPLATES, chat_of, say, tokenizers
 
 MANY = "{% for a in range(100000) %}{% for b in range(100000) %}"
+LONG = "{% set x = 'x' * 3000000 %}{% set same = 'x' * 3000000 %}"
 GROWING = "{% set ns = namespace(x='ab', list=[1], number=3) %}{% for _ in range(1000) %}"
 
 
@@ -34,6 +35,10 @@ GROWING = "{% set ns = namespace(x='ab', list=[1], number=3) %}{% for _ in range
         (
             GROWING + "{% for _ in range(1000) %}{% set ns.x = ns.x + 'more' %}{% endfor %}{% endfor %}",
             "steps",
+        ),
+        *(
+            (LONG + "{% for _ in range(90000) %}{% if " + search + " %}{% endif %}{% endfor %}", "steps")
+            for search in ["'y' in x", "'y' is in x", "x == same", "x.find('y')", "x|replace(x, '')", "x[1:]"]
         ),
         ("{{ 'x' * 100000000 }}", "longer than"),
         ("{{ 9 ** 999999 }}", "bits"),

@@ -18,7 +18,7 @@ from jinja2.runtime import Context, Macro
 from jinja2.visitor import NodeTransformer
 
 from batchwell_server.chat.placeholders import NONCE, Revealing
-from batchwell_server.core.sandbox import DictMaker, GenerationTag, PublicNamespace, Sandbox, through
+from batchwell_server.core.sandbox import DictMaker, GenerationTag, PublicNamespace, Sandbox, charge, through
 
 _TYPE_TESTS = {"defined", "undefined", "none", "boolean", "true", "false", "integer", "float", "number"}
 _TYPE_TESTS |= {"string", "mapping", "iterable", "sequence", "callable"}
@@ -112,7 +112,7 @@ class WatchingSandbox(Sandbox):
                 self._guard(text, other)
             else:
                 _refuse_hidden(left, right)
-        return _COMPARISONS[comparison](left, right)
+        return _COMPARISONS[comparison](left, charge(right))
 
     def _guard(self, text: Any, sought: Any) -> None:
         if type(text) is not str or type(sought) is not str or sought in text or NONCE in sought:

@@ -26,8 +26,10 @@ from batchwell.errors import SpecError
 TODAY = datetime(2025, 1, 1)
 
 _MAX_INTEGER_BITS = 1 << 12
-# Making a string or a list costs a step for this many characters or items.
+# Making, searching or comparing a string or a list costs a step for this many characters or items.
 _ITEMS_A_STEP = 1 << 10
+# The filters and methods that don't go through the whole of their value.
+_QUICK = frozenset(("length", "first", "last", "default", "d", "startswith", "endswith"))
 
 
 @dataclass(slots=True)
@@ -92,8 +94,10 @@ class Sandbox(ImmutableSandboxedEnvironment):
         )
         del self.filters["random"], self.globals["lipsum"]
         self.filters["tojson"] = _tojson
-        self.filters = {name: _charged(function) for name, function in self.filters.items()}
-        self.filters |= {"count steps": _count_steps, "charge": _charge}
+        self.filters = {name: _charged(name, function) for name, function in self.filters.items()}
+        self.filters["count"] = self.filters["length"]
+        self.tests["in"] = lambda value, sequence: value in charge(sequence)
+        self.filters |= {"count steps": _count_steps, "charge": charge}
         self.globals |= {
             "raise_exception": _raise_exception,
             "strftime_now": lambda format: TODAY.strftime(format),
@@ -115,11 +119,13 @@ class Sandbox(ImmutableSandboxedEnvironment):
         """Join the output of a macro or a block."""
         pieces = list(pieces)
         budget.get().allow(sum(map(len, pieces)))
-        return _charge("".join(pieces))
+        return charge("".join(pieces))
 
     def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         budget.get().spend(1)
-        return _charge(super().call(context, function, *args, **kwargs))
+        if getattr(function, "__name__", "") not in _QUICK:
+            charge(getattr(function, "__self__", None))
+        return charge(super().call(context, function, *args, **kwargs))
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
         if isinstance(left, int) and isinstance(right, int):
@@ -130,7 +136,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
             count, items = (left, right) if isinstance(left, int) else (right, left)
             if isinstance(count, int) and isinstance(items, str | list | tuple):
                 budget.get().allow(count * len(items))
-        return _charge(super().call_binop(context, operator, left, right))
+        return charge(super().call_binop(context, operator, left, right))
 
 
 class DictMaker:
@@ -173,6 +179,23 @@ class _Meter(NodeTransformer):
         self.generic_visit(node)
         return through("charge", node)
 
+    def visit_Compare(self, node: nodes.Compare) -> nodes.Node:
+        self.generic_visit(node)
+        for left, operand in zip([node, *node.ops], node.ops, strict=False):
+            # Comparing with a constant takes no longer than that is long, unless a search is for it.
+            sides = [operand] if operand.op in ("in", "notin") else [left, operand]
+            if not any(_is_short_constant(side.expr) for side in sides):  # type: ignore[attr-defined]
+                operand.expr = through("charge", operand.expr)
+        return node
+
+    def visit_Getitem(self, node: nodes.Getitem) -> nodes.Node:
+        self.generic_visit(node)
+        return through("charge", node) if isinstance(node.arg, nodes.Slice) else node
+
+
+def _is_short_constant(node: nodes.Expr) -> bool:
+    return isinstance(node, nodes.Const) and len(str(node.value)) < _ITEMS_A_STEP
+
 
 def _count_steps(items: Iterable[Any]) -> Iterator[Any]:
     spend = budget.get().spend
@@ -181,19 +204,24 @@ def _count_steps(items: Iterable[Any]) -> Iterator[Any]:
         yield item
 
 
-def _charge(value: Any) -> Any:
+def charge(value: Any) -> Any:
     if isinstance(value, (str, list, tuple)) and len(value) >= _ITEMS_A_STEP:
         budget.get().allow(len(value))
         budget.get().spend(len(value) // _ITEMS_A_STEP)
     return value
 
 
-def _charged(function: Callable[..., Any]) -> Callable[..., Any]:
+def _charged(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    # A filter may get the environment or the context first.
+    place = None if name in _QUICK else int(hasattr(function, "jinja_pass_arg"))
+
     @wraps(function)
     def charged(*args: Any, **kwargs: Any) -> Any:
         # With no budget this fails, which keeps Jinja from running a filter on constants as it compiles.
         budget.get().spend(1)
-        return _charge(function(*args, **kwargs))
+        if place is not None:
+            charge(args[place])
+        return charge(function(*args, **kwargs))
 
     return charged
 
