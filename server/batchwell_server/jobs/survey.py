@@ -17,7 +17,7 @@ from batchwell_server.core.counts import origins_of
 from batchwell_server.core.digests import digest
 from batchwell_server.core.spec import Source
 from batchwell_server.jobs.chunks import Chunks
-from batchwell_server.jobs.concurrency import abandon
+from batchwell_server.jobs.concurrency import Turns, abandon
 from batchwell_server.jobs.indexing import Indexer
 from batchwell_server.jobs.job import Job
 from batchwell_server.jobs.notes import find_notes
@@ -27,7 +27,7 @@ from batchwell_server.steps.position import load_position, start_of
 from batchwell_server.windows.content import Content
 from batchwell_server.windows.window import build_window
 
-# Windows that are being surveyed at once, over all jobs.
+# Windows that are being surveyed at once, beyond one of each job.
 _AT_ONCE = 4
 _THREADS = 2
 # Where the order "global" has to index first, that is about this much of the work.
@@ -45,7 +45,7 @@ class Surveys:
         self._chunks = chunks
         self._passes: Memo[SurveyResponse] = Memo(0)
         self._next_reports = WeakValueDictionary[str, asyncio.Future[SurveyResponse]]()
-        self._turns = asyncio.Semaphore(_AT_ONCE)
+        self._turns = Turns(shared=_AT_ONCE, per_job=_AT_ONCE)
         self._threads = ThreadPoolExecutor(_THREADS, "survey")
 
     async def reports(self, job: Job, request: SurveyRequest) -> AsyncGenerator[SurveyResponse]:
@@ -70,7 +70,7 @@ class Surveys:
         start = start_of(request.epoch, job.spec)
         if request.position:
             start = load_position(request.position, len(job.sources))
-        async with self._turns:
+        async with self._turns.take(job.key):
             return await find_notes(job, start, request.records, self._chunks, self._indexer)
 
     def close(self) -> None:
@@ -91,7 +91,7 @@ class Surveys:
         for number, (source, cursor) in enumerate(zip(job.sources, cursors, strict=True)):
             order, at = (await self._indexer.open(job, source, cursor)).order, cursor.at
             while order.epoch_of(at) == request.epoch and not tally.has_sample(order, at):
-                async with self._turns:
+                async with self._turns.take(job.key):
                     picks = await loop.run_in_executor(self._threads, order.picks, at)
                     content = await self._chunks.load(job, source, picks)
                     at = await loop.run_in_executor(self._threads, tally.add, content, order, at)
