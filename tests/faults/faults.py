@@ -1,14 +1,26 @@
 """Each fault strikes a cluster when its block is entered, and is mended when the block is left."""
 
+import shutil
 import signal
 import time
 from contextlib import contextmanager, suppress
 
 import psutil
 
+from batchwell_server.service.programs import CHUNK_WORKER
+
 
 def _workers(replica):
     return psutil.Process(replica.process.pid).children()
+
+
+def chunk_workers(replica):
+    """Without the process that loads tokenizers."""
+    found = []
+    for worker in _workers(replica):
+        with suppress(psutil.NoSuchProcess):
+            found += [worker] * (worker.cmdline()[-1:] == [CHUNK_WORKER.name])
+    return found
 
 
 def _signal(processes, number):
@@ -73,8 +85,19 @@ def workers_killed(cluster, rng):
 
 
 @contextmanager
+def worker_frozen(cluster, rng):
+    """With nothing cached, so that it is needed. Unless the fault ends soon, it has to be replaced."""
+    _signal(workers := chunk_workers(cluster.busiest()), signal.SIGSTOP)
+    try:
+        with redis_flushed(cluster, rng), store_deleted(cluster, rng):
+            yield
+    finally:
+        _signal(workers, signal.SIGCONT)
+
+
+@contextmanager
 def lease_holder_dead(cluster, rng):
-    """With its workers frozen, a replica keeps the leases that it takes. Yields those that it left."""
+    """With its workers frozen, a replica keeps its leases for some seconds. Yields those that it left."""
     replica, client = cluster.busiest(), cluster.redis.client
     _signal(_workers(replica), signal.SIGSTOP)
     client.flushall()
@@ -117,10 +140,9 @@ def redis_full(cluster, rng):
         cluster.redis.client.config_set("maxmemory", 0)
 
 
-@contextmanager
-def values_damaged(cluster, rng):
+def _damaging(rng):
     """Each value gets a bit flipped, loses its end, or is replaced by another."""
-    client, other = cluster.redis.client, b""
+    other = b""
 
     def damaged(value):
         nonlocal other
@@ -128,6 +150,12 @@ def values_damaged(cluster, rng):
         flipped = value[:at] + bytes([value[at] ^ 1 << rng.randrange(8)]) + value[at + 1 :]
         return rng.choice([flipped, value[:at], earlier])
 
+    return damaged
+
+
+@contextmanager
+def values_damaged(cluster, rng):
+    client, damaged = cluster.redis.client, _damaging(rng)
     for name in sorted(client.scan_iter(count=1000)):
         if name.startswith(b"batchwell:rows:"):
             if rows := client.hgetall(name):
@@ -137,12 +165,19 @@ def values_damaged(cluster, rng):
     yield
 
 
-REPLICA_FAULTS = [
-    replica_killed,
-    replica_frozen,
-    replica_restarted,
-    all_replicas_down,
-    workers_killed,
-    lease_holder_dead,
-]
+@contextmanager
+def store_damaged(cluster, rng):
+    damaged = _damaging(rng)
+    for path in sorted(cluster.store.glob("batchwell-store/??/*")):
+        if value := path.read_bytes():
+            path.write_bytes(damaged(value))
+    yield
+
+
+@contextmanager
+def store_deleted(cluster, rng):
+    shutil.rmtree(cluster.store, ignore_errors=True)  # Replicas are writing to it.
+    yield
+
+
 REDIS_FAULTS = [redis_killed, redis_frozen, redis_flushed, redis_full, values_damaged]

@@ -1,4 +1,4 @@
-"""Real Redis servers on loopback."""
+"""Real Redis servers, on loopback or on a host of a test's `Network`."""
 
 import subprocess
 import tempfile
@@ -17,13 +17,13 @@ from tests.support.waiting import wait_until
 class Redis:
     """`redis-server` with the given arguments. `stop` and `start` keep the port and lose the data."""
 
-    def __init__(self, *args):
+    def __init__(self, *args, host=None):
         self.args = [str(arg) for arg in args]
-        self.port = free_port()
-        self.url = f"redis://127.0.0.1:{self.port}"
+        self.host, self._ip, self.port = host, host.ip if host else "127.0.0.1", 6379 if host else free_port()
+        self.url = f"redis://{self._ip}:{self.port}"
         options = dict(zip(self.args, self.args[1:], strict=False))
         self.client = redis.Redis(
-            "127.0.0.1",
+            self._ip,
             self.port,
             password=options.get("--requirepass"),
             socket_timeout=10,
@@ -41,8 +41,11 @@ class Redis:
 
     def start(self):
         log = Path(self._folder.name, "redis.log")
-        place = ["--bind", "127.0.0.1", "--port", str(self.port), "--dir", log.parent, "--logfile", log]
-        self.process = subprocess.Popen(["redis-server", *place, "--save", "", *self.args])
+        place = ["--bind", self._ip, "--port", str(self.port), "--dir", log.parent, "--logfile", log]
+        command = ["redis-server", *place, "--save", "", *self.args]
+        if self.host:
+            command = [*self.host.prefix, *command, "--protected-mode", "no"]
+        self.process = subprocess.Popen(command)
         deadline = time.monotonic() + 30
         while self.process.poll() is None and time.monotonic() < deadline:
             try:

@@ -13,18 +13,20 @@ from prometheus_client.parser import text_string_to_metric_families
 
 
 class Server:
-    """A context manager. `stop` and `start` keep the address."""
+    """A context manager. `stop` and `start` keep the address. `host` is one of a test's `Network`."""
 
-    def __init__(self, *flags, data_root, env=None):
+    def __init__(self, *flags, data_root, env=None, host=None):
         self.flags = [str(flag) for flag in flags]
         self.data_root = Path(data_root)
         inherited = {name: value for name, value in os.environ.items() if not name.startswith("BATCHWELL_")}
         self.env = inherited | (env or {})
-        self.address = "127.0.0.1:0"
+        self.address = f"{host.ip}:50051" if host else "127.0.0.1:0"
+        self.host, self._earlier_logs = host, ""
 
     def __enter__(self):
         self._scratch = tempfile.TemporaryDirectory(prefix="server-")
         self._log = Path(self._scratch.name, "log")
+        self._log.touch()
         self.start()
         return self
 
@@ -37,10 +39,18 @@ class Server:
         """Of the latest start."""
         return self._log.read_text()
 
+    @property
+    def full_log(self):
+        return self._earlier_logs + self.log
+
     def start(self):
+        self._earlier_logs = self.full_log
         # A flag that is given again among `self.flags` wins, and a further data root is added.
         defaults = ["--listen", self.address, "--metrics", "127.0.0.1:0", "--workers", "2"]
         command = [sys.executable, "-m", "batchwell_server", "serve", "--data-root", self.data_root]
+        if self.host:
+            command = [*self.host.prefix, *command]
+            defaults += ["--metrics", f"{self.host.ip}:9090", "--insecure"]
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
                 [*command, *defaults, *self.flags],
