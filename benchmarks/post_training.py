@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from batchwell import BatchDataset
 from batchwell_server.service.settings import usable_cores
@@ -29,6 +29,11 @@ SPECS = {
 }
 
 
+class _Seconds(NamedTuple):
+    wall: float
+    cpu: float
+
+
 def post_training(corpora: Corpora, rounds: int) -> Iterator[tuple[str, str]]:
     """Both sides pass over the same records, in turn. The peer's better number of workers counts."""
     with (
@@ -37,22 +42,31 @@ def post_training(corpora: Corpora, rounds: int) -> Iterator[tuple[str, str]]:
     ):
         for name, spec in SPECS.items():
             dataset = BatchDataset(server.address, data=(path := _write(name, corpora)), **spec)
-            ours: list[float] = []
-            theirs: dict[int, list[float]] = {0: [], usable_cores(): []}
+            ours: list[_Seconds] = []
+            theirs: dict[int, list[_Seconds]] = {0: [], usable_cores(): []}
             for epoch in range(rounds + 1):
                 dataset.set_epoch(epoch)
-                ours.append(_seconds(dataset))
-                cpu_seconds(server)  # It must be idle before the peer's turn.
+                before = cpu_seconds(server)
+                client = _seconds(dataset)
+                # This also waits until the server is idle, as it must be for the peer's turn.
+                ours.append(_Seconds(client.wall, client.cpu + cpu_seconds(server) - before))
                 for workers, seconds in theirs.items() if epoch else ():
                     seconds.append(peer_process.submit(_peer_seconds, name, path, workers).result())
-            workers = min(theirs, key=lambda workers: statistics.median(theirs[workers]))
-            ratios = [peer / own for own, peer in zip(ours[1:], theirs[workers], strict=True)]
-            own, peer = (_RECORDS / statistics.median(one) for one in (ours[1:], theirs[workers]))
-            yield (
-                f"{name}, new epoch",
-                f"{own:,.0f} records a second, the peer {peer:,.0f} with {workers} workers: "
-                f"{statistics.median(ratios):.1f}x ({min(ratios):.1f} to {max(ratios):.1f})",
-            )
+            yield f"{name}, new epoch", _compare(ours[1:], theirs)
+
+
+def _compare(ours: list[_Seconds], theirs: dict[int, list[_Seconds]]) -> str:
+    """CPU time is compared with the peer's without workers, where it is least."""
+    walls = {workers: statistics.median(one.wall for one in rounds) for workers, rounds in theirs.items()}
+    workers = min(walls, key=walls.__getitem__)
+    ratios = [peer.wall / own.wall for own, peer in zip(ours, theirs[workers], strict=True)]
+    cpu_ratio = sum(one.cpu for one in theirs[0]) / sum(one.cpu for one in ours)
+    return (
+        f"{_RECORDS / statistics.median(one.wall for one in ours):,.0f} records per second, "
+        f"the peer {_RECORDS / walls[workers]:,.0f} with {workers} workers: "
+        f"{statistics.median(ratios):.1f}x ({min(ratios):.1f} to {max(ratios):.1f}), "
+        f"and {cpu_ratio:.1f}x by CPU time"
+    )
 
 
 def _write(name: str, corpora: Corpora) -> Path:
@@ -90,14 +104,14 @@ def _record(
     return records[name]
 
 
-def _seconds(batches: Any) -> float:
-    start = time.perf_counter()
+def _seconds(batches: Any) -> _Seconds:
+    wall, cpu = time.perf_counter(), time.process_time()
     for _ in batches:
         pass
-    return time.perf_counter() - start
+    return _Seconds(time.perf_counter() - wall, time.process_time() - cpu)
 
 
-def _peer_seconds(name: str, path: Path, workers: int) -> float:
+def _peer_seconds(name: str, path: Path, workers: int) -> _Seconds:
     return _seconds(_loader(name, path, workers))
 
 
