@@ -94,6 +94,11 @@ NOTES = {
         "one value spans several lines that each look like a row",
         "A stray double quote joins rows: put that value in quotes, and double the quote inside it.",
     ),
+    "noted.empty_text": _Note(
+        0,
+        "a text to classify is empty",
+        "Its label is trained all the same: check columns, or leave such records out with where.",
+    ),
     "noted.word_without_token": _Note(
         0.01, "the tokenizer makes no token of a word", "Its tag is not trained: take such words out."
     ),

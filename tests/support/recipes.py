@@ -1,4 +1,4 @@
-"""Runs the recipes of docs/post-training.md, and each library's own trainer on the same records."""
+"""Runs the post-training recipes of docs/trainers.md, and each library's own trainer beside them."""
 
 import re
 from dataclasses import dataclass, field
@@ -11,8 +11,8 @@ import transformers
 from tests.support.data import BERT, ROOT, read_jsonl, reference
 from tests.support.training import flat
 
-PAGE = (ROOT / "docs/post-training.md").read_text()
-RECIPES = dict(re.findall(r"\n## (.*)\n\n```python\n((?s:.*?))```", PAGE))
+PAGE = (ROOT / "docs/trainers.md").read_text().partition("\n## Post-training\n")[2]
+RECIPES = dict(re.findall(r"\n### (.*)\n\n```python\n((?s:.*?))```", PAGE))
 _SETTINGS = {
     "learning_rate": 1e-2,
     "logging_steps": 1,

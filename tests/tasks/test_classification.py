@@ -194,3 +194,10 @@ def test_an_unknown_label_can_be_skipped_and_is_counted(classify):
 def test_labels_that_are_all_0_at_first_are_not_passed_over_for_another_column(server, folder):
     records = [{"text": "a", "label": at // 40, "category": "news"} for at in range(41)]
     assert batch_of(server, folder, records, tokenizer=BERT, task="classification")["labels"].sum() == 1
+
+
+def test_an_empty_text_is_noted(classify):
+    texts = [("a", "b"), (" ", "b"), ("Total", "")]
+    dataset = classify([{"text": a, "text_pair": b, "label": at} for at, (a, b) in enumerate(texts)])
+    assert [batch["labels"].tolist() for batch in dataset] == [[0, 1, 2]]
+    assert dataset.stats()["noted"] == {"empty_text": 2}

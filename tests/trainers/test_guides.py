@@ -15,7 +15,11 @@ def test_every_example_is_run_by_a_test():
 @pytest.mark.parametrize("guide", ["trainers.md", "migrating.md"])
 def test_the_code_of_a_guide_is_part_of_an_example(guide):
     sources = [(EXAMPLES / f"{name}.py").read_text() for name in RUN_BY_TESTS]
-    blocks = re.findall(r"```python\n(.*?)```", (EXAMPLES.parent / "docs" / guide).read_text(), re.DOTALL)
+    # test_post_training.py runs that section's code from the page itself.
+    page = re.sub(
+        r"(?s)\n## Post-training\n.*?(?=\n## |\Z)", "", (EXAMPLES.parent / "docs" / guide).read_text()
+    )
+    blocks = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
     assert blocks
     for block in blocks:
         assert any(block in source for source in sources), block

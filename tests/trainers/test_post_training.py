@@ -1,4 +1,4 @@
-"""The recipes of docs/post-training.md run, and lose what each library's own trainer and data path lose."""
+"""The post-training recipes of docs/trainers.md have the losses of each library's own data path."""
 
 from itertools import chain
 

@@ -106,7 +106,7 @@ class Classification(EncoderInputs[ClassificationOptions]):
         return {"problem_type": problem_type, "labels": names, "multi_hot": multi_hot or None}
 
     def encode(self, chunk: Chunk, tokenizer: Tokenizer) -> Examples:
-        pairs = chunk.columns.get("text_pair", [None] * len(chunk))
+        texts, pairs = chunk.columns["text"], chunk.columns.get("text_pair", [None] * len(chunk))
         kept, targets = [], []
         for index, label in enumerate(chunk.columns["label"]):
             try:
@@ -114,14 +114,13 @@ class Classification(EncoderInputs[ClassificationOptions]):
                     raise Fault("it has a text_pair, and the tokenizer takes no pairs")
                 targets.append(self._target(label))
                 kept.append(index)
+                if any(text is not None and not text.strip() for text in (texts[index], pairs[index])):
+                    chunk.count(index, "noted.empty_text")
             except KeyError as unknown:
                 chunk.reject(index, "unknown_label", self.map.describe_unknown(unknown.args[0]))
             except Fault as fault:
                 chunk.reject(index, fault.reason, fault.cause)
-        parts = (
-            tokenizer.encode([column[index] or "" for index in kept])
-            for column in (chunk.columns["text"], pairs)
-        )
+        parts = (tokenizer.encode([column[index] or "" for index in kept]) for column in (texts, pairs))
         paired = np.array([pairs[index] is not None for index in kept], np.uint8)
         return Examples(
             tuple(parts), chunk.records[kept], values={"label": self._pack(targets), "paired": paired}

@@ -51,6 +51,11 @@ class Embedding(EncoderInputs[EmbeddingOptions]):
     def configure(self) -> None:
         options, negatives = self.options, self.options.negatives
         self.refuse_dense_mask()
+        if len(self.spec.sources) > 1 and self.spec.has_epochs:
+            raise SpecError(
+                "embedding can't use epochs in a mixture: the sources' last rows would share a batch. "
+                "Give each source a weight instead, and pass repeat=True."
+            )
         self.room = self.room_in(self.vocabulary.single)
         self.scans = negatives is None
         most = max(negatives.values(), default=0) if isinstance(negatives, dict) else negatives or 0

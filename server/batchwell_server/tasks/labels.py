@@ -31,8 +31,8 @@ def names_in(seen: Iterable[str]) -> list[str]:
     names = sorted(set(map(canonical, seen)))
     if not names:
         raise DataError(
-            "No record has a label that can be read. Run batchwell preview with the names in the option "
-            "labels, to see what is wrong with the first."
+            "The data is empty, all filtered out, or has no label that can be read. Run batchwell preview "
+            "with the names in the option labels, to see which."
         )
     check_count(len(names))
     if all(map(_WHOLE.fullmatch, names)) and 0 <= (last := max(map(int, names))) < MAX_LABELS:
