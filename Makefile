@@ -15,13 +15,16 @@ PROTOC := .venv-proto/bin/python -m grpc_tools.protoc --proto_path=proto
 generate = $(PROTOC) --python_out=$(1) --pyi_out=$(1) proto/batchwell/v1/*.proto \
 	&& $(PROTOC) --grpc_python_out=$(1) proto/batchwell/v1/service.proto
 
-.PHONY: test programs lint proto-check proto demo soak memory upgrade-test banking77 bench
+.PHONY: test slow-test programs lint proto-check proto demo soak memory upgrade-test banking77 bench
 
 # Three at a time even on two cores, since many tests wait for servers.
 test:
 	$(MAKE) --jobs=3 .venv/.dev .venv-proto/.generator programs
 	$(MAKE) lint
 	$(BIN)/pytest -n 3 --dist loadfile $(ARGS)
+
+slow-test: .venv/.dev programs
+	$(BIN)/pytest -n 3 --dist loadfile -m slow $(ARGS)
 
 programs:
 	scripts/programs.sh redis-server chromium shellcheck docker-compose minio buf

@@ -79,6 +79,7 @@ def test_a_classifiers_first_losses_are_the_librarys_own(run, kind):
     assert ours.losses == pytest.approx(theirs.losses, abs=5e-6) and len(set(ours.losses)) == 3
 
 
+@pytest.mark.slow
 def test_filler_on_another_rank_leaves_a_regressions_loss_as_it_is(run):
     """The last step has one record, so the second rank has only filler."""
     records = [{"text": text, "label": at - 0.5} for at, text in enumerate(TEXTS[:9])]
@@ -89,11 +90,13 @@ def test_filler_on_another_rank_leaves_a_regressions_loss_as_it_is(run):
 
 
 @pytest.mark.parametrize("title", ["KTO", "Embeddings"])
+@pytest.mark.slow
 def test_a_rank_with_only_filler_takes_the_step(run, title):
     _, second = run(recipes.follow, title, RECORDS[title][:9], ranks=2, steps=2)
     assert [[1]] in second.batches[-1].values() and torch.tensor(second.losses).isfinite().all()
 
 
+@pytest.mark.slow
 def test_each_source_of_a_mixture_has_its_own_loss(run, tmp_path):
     scored = [
         {"sentence1": a, "sentence2": b, "score": 0.5} for a, b in zip(TEXTS[:8], TEXTS[8:], strict=False)
@@ -114,6 +117,7 @@ def test_each_source_of_a_mixture_has_its_own_loss(run, tmp_path):
     assert result.losses[0] > 1 > result.losses[1]
 
 
+@pytest.mark.slow
 def test_dpo_takes_the_reference_from_the_records(run):
     title = "DPO from stored log-probabilities"
     records = [
@@ -126,6 +130,7 @@ def test_dpo_takes_the_reference_from_the_records(run):
         run(recipes.follow, title, CHAT_PAIRS)
 
 
+@pytest.mark.slow
 def test_every_turn_is_trained(run):
     [result] = run(
         recipes.follow, "Reasoning in several turns", [{"messages": chat * 2} for chat in CHATS[:9]], steps=1
@@ -133,6 +138,7 @@ def test_every_turn_is_trained(run):
     assert result.losses[0] > 1
 
 
+@pytest.mark.slow
 def test_a_validation_file_with_other_labels_is_refused(run):
     records = [{"text": text, "label": "abc"[at % 3]} for at, text in enumerate(TEXTS[:6])]
     edits = UNSPLIT | {r"(?s)predicted = .*": "trainer.evaluate()", "train.label_names": "['b', 'a', 'c']"}
@@ -141,7 +147,8 @@ def test_a_validation_file_with_other_labels_is_refused(run):
 
 
 @pytest.mark.parametrize(
-    ("ranks", "settings", "saved"), [(2, {"num_iterations": 1}, 2), (1, {"num_iterations": 2}, 1)]
+    ("ranks", "settings", "saved"),
+    [pytest.param(2, {"num_iterations": 1}, 2, marks=pytest.mark.slow), (1, {"num_iterations": 2}, 1)],
 )
 def test_grpo_gets_groups_of_prompts_with_their_columns_and_resumes(run, tiny, ranks, settings, saved):
     """On two ranks, three completions each: so a group spans both. On one, a checkpoint amid a generation."""
@@ -178,6 +185,7 @@ def test_grpo_gets_groups_of_prompts_with_their_columns_and_resumes(run, tiny, r
         ({"True}}": "False}}"}, "takes prompts"),
     ],
 )
+@pytest.mark.slow
 def test_grpo_refuses_another_batch_size_or_task(run, edits, message):
     with pytest.raises(SpecError, match=message):
         run(recipes.reinforce, "GRPO", [{"question": "Hi", "answer": "a"}] * 2, edits=edits)
