@@ -14,8 +14,14 @@ GENERATOR := grpcio-tools==1.65.5
 PROTOC := .venv-proto/bin/python -m grpc_tools.protoc --proto_path=proto
 generate = $(PROTOC) --python_out=$(1) --pyi_out=$(1) proto/batchwell/v1/*.proto \
 	&& $(PROTOC) --grpc_python_out=$(1) proto/batchwell/v1/service.proto
+OLDEST_TRANSFORMERS := 'transformers[kernels]==5.3.0'
+# An environment that has all of .venv, torch included, under what is installed into it.
+SITE := -c 'import site; print(site.getsitepackages()[0])'
+layered_environment = $(BIN)/python -m venv $(1) \
+	&& echo "import site; site.addsitedir('$$($(BIN)/python $(SITE))')" > "$$($(1)/bin/python $(SITE))/base.pth"
+LAYERED_PIP := bin/python -m pip install --quiet --no-compile
 
-.PHONY: test slow-test programs lint proto-check proto demo soak memory upgrade-test banking77 bench
+.PHONY: test slow-test parallel-test oldest-test programs lint proto-check proto demo soak memory upgrade-test banking77 bench
 
 # Three at a time even on two cores, since many tests wait for servers.
 test:
@@ -64,6 +70,16 @@ upgrade-test: .venv/.dev
 banking77: .venv/.dev
 	$(BIN)/python -m tests.trainers.banking77 $(ARGS)
 
+# The slow tests of the trainers, with DeepSpeed and torchtitan, which slow-test skips.
+parallel-test: .venv-parallel/.installed
+	PATH="$(CURDIR)/.venv-parallel/bin:$$PATH" .venv-parallel/bin/python -m pytest -m slow tests/trainers $(ARGS)
+
+# The server stays on the newest transformers, as it needs. Some of .venv's pytest plugins are too new for the rest.
+oldest-test: .venv-oldest/.installed
+	TEST_SERVER_PYTHON=$(CURDIR)/$(BIN)/python PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
+		.venv-oldest/bin/python -m pytest -p pytest_timeout tests/trainers \
+		-k 'not (lightning or accelerate or torch or agreement or guides or isolation or recipes)' $(ARGS)
+
 bench: .venv/.bench
 	scripts/programs.sh redis-server
 	$(BIN)/python -m benchmarks $(ARGS)
@@ -86,6 +102,18 @@ bench: .venv/.bench
 .venv/.bench: .venv/.dev
 	$(PIP) --editable '.[dev]' matplotlib boto3 lightning-utilities obstore tifffile
 	$(PIP) --no-deps litdata==0.2.76
+	@touch $@
+
+# Without their own requirements, which would bring GPU kernels and change other packages.
+.venv-parallel/.installed: .venv/.dev
+	$(call layered_environment,.venv-parallel)
+	.venv-parallel/$(LAYERED_PIP) einops grain==0.2.18 hjson msgpack ninja py-cpuinfo pydantic tensorboard
+	.venv-parallel/$(LAYERED_PIP) --no-deps deepspeed==0.20.3 torchtitan==0.4.0 spmd_types==0.3.1
+	@touch $@
+
+.venv-oldest/.installed: .venv/.dev
+	$(call layered_environment,.venv-oldest)
+	.venv-oldest/$(LAYERED_PIP) $(OLDEST_TRANSFORMERS)
 	@touch $@
 
 .venv-proto/.generator:

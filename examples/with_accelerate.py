@@ -29,15 +29,18 @@ accelerator.register_for_checkpointing(train)
 if saved := sorted(output.glob("*")):
     accelerator.load_state(saved[-1])
 
+config = accelerator.parallelism_config
+ranks = accelerator.num_processes // (config.tp_size if config else 1)  # Gradients are averaged over them.
 for epoch in range(train.state_dict()["epoch"], 2):
     train.set_epoch(epoch)
     batches = iter(train)
     while update := list(islice(batches, 2)):  # Two batches to an optimizer step.
         labels = max(sum(batch.info.loss_tokens for batch in update), 1)
         for batch in update:
-            with nullcontext() if batch is update[-1] else accelerator.no_sync(model):
+            accelerator.sync_gradients = batch is update[-1]  # DeepSpeed steps whenever this is true.
+            with nullcontext() if accelerator.sync_gradients else accelerator.no_sync(model):
                 loss = model(**batch, num_items_in_batch=labels).loss
-                accelerator.backward(loss * accelerator.num_processes)
+                accelerator.backward(loss * ranks)
         optimizer.step()
         optimizer.zero_grad()
         if batch.info.step % 4 == 3:
@@ -49,5 +52,5 @@ with torch.no_grad():
     for batch in validation:
         total += model(**batch, num_items_in_batch=1).loss
         labels += batch.info.loss_tokens
-accelerator.print(f"validation loss {accelerator.reduce(total, 'sum') / labels:.6f}")
+accelerator.print(f"validation loss {accelerator.reduce(total, 'mean') * ranks / labels:.6f}")
 accelerator.end_training()

@@ -4,6 +4,7 @@ import pickle
 import pytest
 import torch.distributed as dist
 from accelerate.data_loader import IterableDatasetShard
+from torch.distributed.device_mesh import init_device_mesh
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from batchwell import BatchDataset, SpecError
@@ -59,3 +60,55 @@ def test_a_second_sharding_is_refused():
     dataset = BatchDataset("unix:/nowhere", rank=0, world_size=2)
     with pytest.raises(SpecError, match=r"out of accelerator\.prepare"):
         list(IterableDatasetShard(dataset, num_processes=2))
+
+
+def test_a_mesh_is_read_by_the_names_of_its_dimensions():
+    def of(**sizes):
+        return init_device_mesh("cpu", tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+
+    def coordinates(mesh):
+        return asked(lambda address: BatchDataset(address, mesh=mesh))
+
+    dist.init_process_group("fake", store=FakeStore(), rank=5, world_size=8)
+    try:
+        assert coordinates(of(dp=4, tp=2)) == coordinates(of(dp=4, tp=2)["dp"]) == (2, 4)
+        assert coordinates(of(pp=2, dp=4)) == (1, 4)
+        assert coordinates(of(dp_replicate=2, cp=2, dp_shard=2)) == (3, 4)
+        assert coordinates(of(tp=8)) == (0, 1)
+        assert coordinates(init_device_mesh("cpu", (8,))) == (5, 8)
+        for mesh, remedy in [
+            (init_device_mesh("cpu", (4, 2)), "unnamed dimensions"),
+            (of(dp=4, ep=2), 'dimension "ep"'),
+            (of(dp=4, tp=2)["tp"], "Pass the whole mesh"),
+            (lambda: None, "Make the mesh before"),
+        ]:
+            with pytest.raises(SpecError, match=remedy):
+                coordinates(mesh)
+    finally:
+        dist.destroy_process_group()
+
+
+def test_a_function_for_the_mesh_is_called_at_the_first_iteration(join_as_rank_3_of_4):
+    def make(address):
+        dataset = BatchDataset(address, mesh=lambda: mesh)
+        join_as_rank_3_of_4()
+        mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
+        return dataset
+
+    assert asked(make) == (1, 2)
+
+
+@pytest.mark.parametrize(
+    ("variables", "coordinates"),
+    [
+        ({"SLURM_PROCID": "2", "SLURM_STEP_NUM_TASKS": "3"}, (2, 3)),
+        ({"SLURM_PROCID": "2"}, (2, 8)),
+        ({"SLURM_PROCID": "0"}, (0, 1)),
+    ],
+    ids=["srun with fewer tasks than its job", "srun", "the batch script"],
+)
+def test_slurms_variables_are_used_with_a_warning(variables, coordinates, monkeypatch, caplog):
+    for name, value in {"SLURM_NTASKS": "8", **variables}.items():
+        monkeypatch.setenv(name, value)
+    assert asked(BatchDataset) == coordinates
+    assert "reads as rank {} of {}".format(*coordinates) in caplog.text

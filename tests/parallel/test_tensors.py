@@ -5,6 +5,7 @@ from itertools import accumulate
 
 import pytest
 import torch
+from transformers import DataCollatorWithFlattening
 
 from batchwell import BatchDataset, SpecError, check_isolation
 from batchwell._connection import Connection
@@ -99,6 +100,14 @@ def test_a_flat_row_has_no_padding_and_the_examples_of_the_usual_batch(server, s
         assert one.info.origins == other.info.origins
         assert one["input_ids"].shape == (1, one.info.tokens)
         assert one.info.state == other.info.state, "A run may go on with or without it."
+
+
+def test_a_flat_row_is_that_of_transformers_own_collator(server, spec):
+    records = read_jsonl(spec["data"])
+    collate = DataCollatorWithFlattening(return_flash_attn_kwargs=True, return_seq_idx=True)
+    for batch in BatchDataset(server.address, **spec, layout="pack", flatten=True):
+        expected = collate([records[origin.record] for origin in batch.info.origins])
+        torch.testing.assert_close(dict(batch), {**expected, "use_cache": False}, rtol=0, atol=0)
 
 
 def test_a_rank_with_no_example_gets_a_flat_row_of_filler(server, spec):

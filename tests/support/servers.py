@@ -11,6 +11,9 @@ from pathlib import Path
 
 from prometheus_client.parser import text_string_to_metric_families
 
+# For tests that run beside libraries which are too old for the server.
+PYTHON = os.environ.get("TEST_SERVER_PYTHON", sys.executable)
+
 
 class Server:
     """A context manager. `stop` and `start` keep the address. `host` is one of a test's `Network`."""
@@ -47,7 +50,7 @@ class Server:
         self._earlier_logs = self.full_log
         # A flag that is given again among `self.flags` wins, and a further data root is added.
         defaults = ["--listen", self.address, "--metrics", "127.0.0.1:0", "--workers", "2"]
-        command = [sys.executable, "-m", "batchwell_server", "serve", "--data-root", self.data_root]
+        command = [PYTHON, "-m", "batchwell_server", "serve", "--data-root", self.data_root]
         if self.host:
             command = [*self.host.prefix, *command]
             defaults += ["--metrics", f"{self.host.ip}:9090", "--insecure"]

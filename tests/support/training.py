@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import logging
 import os
 import re
 import runpy
@@ -35,6 +36,7 @@ class Run:
     steps: list = field(default_factory=list)
     weights: torch.Tensor = None
     validation_loss: float = None
+    warnings: list = field(default_factory=list)  # Those of batchwell's logger.
     report: object = None  # What the script has left in a variable of that name.
 
 
@@ -43,7 +45,9 @@ class Crash(BaseException):
 
 
 def flat(tensors):
-    return torch.cat([tensor.detach().flatten() for tensor in tensors])
+    """A sharded tensor is gathered, so all ranks must call it."""
+    wholes = (tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor for tensor in tensors)
+    return torch.cat([tensor.detach().flatten() for tensor in wholes])
 
 
 def shape(rows, accumulation):
@@ -71,7 +75,7 @@ def run_script(script, model, output, edits=None, crash_at=None):
         if torch.is_grad_enabled() and module.training:
             if not models and hasattr(module, "save_pretrained"):
                 models.append(module)
-            if models and isinstance(module, torch.nn.Embedding) and len(module.weight) == VOCAB_SIZE:
+            if models and isinstance(module, torch.nn.Embedding) and module.num_embeddings == VOCAB_SIZE:
                 step.rows += inputs[0].tolist()
 
     def before_backward(loss, *positional, **keywords):
@@ -86,12 +90,16 @@ def run_script(script, model, output, edits=None, crash_at=None):
         nonlocal step
         if step.rows:  # Loading a checkpoint can take an empty step.
             parameters = list(models[0].parameters())
-            step.weights, step.gradient = run.weights, flat(one.grad for one in parameters)
+            gradients = [one.grad for one in parameters if one.grad is not None]  # ZeRO keeps its own.
+            step.weights, step.gradient = run.weights, flat(gradients) if gradients else None
             run.steps.append(step)
             run.weights, step = flat(parameters), Step()
 
     torch.nn.modules.module.register_module_forward_pre_hook(before_forward)
     torch.Tensor.backward = before_backward
+    # On several CPU processes, older releases of Trainer load the optimizer to "cpu:0", which torch refuses.
+    torch.serialization.register_package(99, lambda _: None, lambda data, to: data if to == "cpu:0" else None)
+    logging.getLogger("batchwell").addFilter(lambda record: run.warnings.append(record.getMessage()))
     register_optimizer_step_pre_hook(before_step)
     register_optimizer_step_post_hook(update)
 

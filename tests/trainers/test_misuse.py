@@ -11,6 +11,7 @@ MISUSES = [
     ("trainer", {"train_dataset=": "None, "}, "by name"),
     ("trainer", {'"validation",': '"validation", repeat=True,', r"trainer\.train.*": ""}, "never end"),
     ("trainer", {"from batchwell.transformers": "from transformers", "save_steps": "max_steps"}, "batchwell"),
+    ("trainer", {r"trainer\.train": "trainer.get_sp_size = lambda: 2\ntrainer.train"}, "Use cp_size"),
     ("trl_sft", {"TrainerMixin, trl.SFTTrainer": "trl.SFTTrainer, TrainerMixin"}, "must come first"),
     ("trl_sft", {"save_steps=2": "packing=True"}, 'layout="pack"'),
     ("trl_dpo", {"save_steps=2": "precompute_ref_log_probs=True"}, "precompute_ref_log_probs can't act"),
