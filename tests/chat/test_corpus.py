@@ -71,6 +71,10 @@ def fixed_date(monkeypatch):
     monkeypatch.setattr(chat_template_utils, "datetime", SimpleNamespace(now=lambda: datetime(2025, 1, 1)))
 
 
+# One template for each way in which a generation prompt treats reasoning.
+REASONING_KINDS = ("qwen3", "qwen3_8", "deepseek_r1_distill", "deepseekv4_1_flash", "laguna_v4")
+
+
 def tools_of(messages):
     return TOOLS if any("tool_calls" in message for message in messages) else None
 
@@ -123,8 +127,17 @@ def assert_same_spans(ids, trained, tagged):
     assert not decode(ids, differs).strip(), decode(ids, trained)
 
 
-def assert_each_reply_follows_its_prompt(source):
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=() if name in REASONING_KINDS else pytest.mark.slow)
+        for name in TEMPLATES
+        if not name.endswith("_training")
+    ],
+)
+def test_each_reply_follows_its_prompt(name):
     """Under train_on="each". What is trained is the reply's own words, and its reasoning is closed."""
+    source = TEMPLATES[name]
     chat, (_, tokenizer) = chat_of(source, train_on="each"), tokenizers()
     for title in ("system", "reasoning", "inline reasoning", "two rounds of tools"):
         messages, tools = CONVERSATIONS[title], tools_of(CONVERSATIONS[title])
@@ -174,7 +187,6 @@ def test_a_template_and_its_twin_give_the_right_ids_and_spans(name):
         same_text = expected and expected["input_ids"] == tagged["input_ids"]
         assert_same_spans(*encode(source if same_text else untagged(twin), messages), tagged)
 
-    assert_each_reply_follows_its_prompt(source)
     _, tokenizer = tokenizers()
     prompt = CONVERSATIONS["multi"][:3]
     rendered = chat_of(source).render_prompt(prompt)

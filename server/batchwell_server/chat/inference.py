@@ -30,6 +30,9 @@ class AnsweredPrompt(NamedTuple):
 def after_prompt(prompt: Rendered, reply: Message, render: Callable[[Message], Rendered]) -> Rendered:
     """The prompt, and then what the model has to write. `render` gives the conversation up to a reply."""
     whole = render(reply)
+    if prompt.text.rstrip().endswith(_OPEN) and _is_closed_twice(reply, whole):
+        reasoning, content = _split_reasoning(reply)
+        return after_prompt(prompt, reply | {"content": content, "reasoning_content": reasoning}, render)
     if whole.text.startswith(prompt.text) or not whole.spans:
         return _join(prompt, "", whole, len(prompt.text))
     before = whole.text[: whole.spans[0][0]].rstrip()
@@ -41,6 +44,15 @@ def after_prompt(prompt: Rendered, reply: Message, render: Callable[[Message], R
         joined = after_prompt(prompt, words | {"content": _split_reasoning(reply)[1]}, render)
         return Rendered(joined.text, joined.spans, joined.literal, [*joined.notes, "reasoning_off"])
     return _join(prompt, "", whole, whole.spans[0][0])
+
+
+def _is_closed_twice(reply: Message, whole: Rendered) -> bool:
+    """Some templates read reasoning only from a field, and print an empty block before an inline one."""
+    content = reply["content"].lstrip()
+    if not (content.startswith(_OPEN) and _CLOSE in content) or reasoning_of(reply):
+        return False
+    before, found, _ = whole.text.rpartition(content.rstrip())
+    return bool(found) and before.rstrip().endswith(_CLOSE)
 
 
 def _in_open_reasoning(prompt: Rendered, reply: Message, whole: Rendered) -> Rendered:
