@@ -43,7 +43,8 @@ class Agreement:
         self._checked.add(place)
         store, processes = _store_for(place), dist.get_world_size()
         facts = {
-            **fingerprint,
+            # The entries "data" stand for the listings, which also hold the times of each host's copies.
+            **{name: value for name, value in fingerprint.items() if not name.startswith("listing")},
             "batch_size": self._batch_size,
             "world_size": coordinates.world_size,
             "epoch": start.epoch,

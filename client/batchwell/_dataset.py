@@ -31,7 +31,7 @@ from batchwell._wrappers import refuse_harmful_wrapper
 from batchwell.errors import BatchwellError, SpecError
 from batchwell.v1 import service_pb2, spec_pb2
 
-_CLIENT_KEYWORDS = "rank world_size group mesh auth_token tls timeout prefetch device pin_memory"
+_CLIENT_KEYWORDS = "rank world_size group mesh auth_token tls timeout prefetch device pin_memory allow"
 
 _log = logging.getLogger("batchwell")
 
@@ -49,6 +49,7 @@ class BatchDataset(IterableDataset[Batch]):
         timeout: seconds to go on trying while no server answers.
         prefetch: batches to keep ready. 0 starts no thread.
         device, pin_memory: where the tensors arrive.
+        allow: as in `load_state_dict`, for the states that a trainer loads by itself.
         **spec: what to read and how to batch it: data, tokenizer, task, max_length, batch_size and more.
     """
 
@@ -66,6 +67,7 @@ class BatchDataset(IterableDataset[Batch]):
         prefetch: int = 32,
         device: torch.device | str | int | None = None,
         pin_memory: bool = False,
+        allow: Iterable[str] = (),
         **spec: Any,
     ) -> None:
         if isinstance(dtype := spec.get("dense_mask"), torch.dtype):
@@ -79,6 +81,7 @@ class BatchDataset(IterableDataset[Batch]):
         self._arrival = Arrival(_whole_number("prefetch", prefetch), _read_device(device), pin_memory)
         self._connection = Connection(address, auth_token=auth_token, tls=tls, timeout=timeout)
         self._cursor = Cursor(State(starts_legacy=self._spec.order == "legacy"))
+        self._allowed = _read_allow(allow)
         self._loaded = State()
         # The world size for which `seek` counted the steps to the next start.
         self._sought_for: int | None = None
@@ -132,7 +135,7 @@ class BatchDataset(IterableDataset[Batch]):
         `strict=False` allows everything. Each source then keeps what it can of its position. Unless the spec
         names an order, a state of the legacy one goes on in it.
         """
-        state, allowed = State.from_dict(state_dict), _read_allow(allow)
+        state, allowed = State.from_dict(state_dict), self._allowed + _read_allow(allow)
         if (worker := get_worker_info()) and worker.id:
             return
         if state.fingerprint:
@@ -195,7 +198,11 @@ class BatchDataset(IterableDataset[Batch]):
         elif key not in self._counts:
             spec = with_order(self._spec, legacy_state=start.is_legacy)
             request = service_pb2.SurveyRequest(
-                spec=spec, world_size=world_size, epoch=start.epoch, totals_only=True
+                spec=spec,
+                world_size=world_size,
+                epoch=start.epoch,
+                totals_only=True,
+                fingerprint=start.fingerprint,
             )
             [totals] = deque(self._connection.survey(request, rank), maxlen=1)
             self._counts[key] = totals.steps
@@ -207,9 +214,14 @@ class BatchDataset(IterableDataset[Batch]):
         Over all ranks: "read", which is "delivered" plus the "dropped" and "skipped" of every reason,
         and "cut" and "noted". Of this rank alone: "batches" and "waited_seconds".
         Since the run began, over all ranks: "sources", with the "tokens", "examples" and "passes" of each.
+        "skipped_files" names those that give nothing, since they are excluded, empty or gone.
         """
         self._refuse_in_parent("stats()", "Pass num_workers=0, which is faster too.")
-        return self._tally.report() | {"sources": self._cursor.state.ledger.report()}
+        state = self._cursor.state
+        return self._tally.report() | {
+            "sources": state.ledger.report(),
+            "skipped_files": list(state.skipped_files),
+        }
 
     @property
     def vocab_size(self) -> int:

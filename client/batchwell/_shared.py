@@ -6,60 +6,79 @@ import weakref
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 import torch
 from torch.utils.data import get_worker_info
 
 from batchwell.errors import SpecError
 
-_CAPACITY = 1 << 18
+# It has room for the longest list of files that a server pins.
+_CAPACITY = 2 << 20
+_LENGTH_BYTES = 4
 
 
 class SharedNote:
-    """A dict. A process that is no DataLoader worker, such as a forked rank, takes a copy of its own."""
+    """A dict. A process that is no DataLoader worker, such as a forked rank, takes a copy of its own.
 
-    _memory: torch.Tensor
-    _owner: int
+    It takes shared memory only when the process forks or pickles it.
+    """
 
     def __init__(self) -> None:
-        self.__setstate__((torch.from_numpy(np.zeros(_CAPACITY, np.uint8)),))
+        self._text = b""
+        self._memory: torch.Tensor | None = None
+        self._owner = 0
+        _notes.add(self)
 
     def read(self) -> Any:
-        return json.loads(self.claim().numpy().tobytes().partition(b"\0")[0])
+        memory = self._shared()
+        return json.loads(self._text if memory is None else _read(memory))
 
     def write(self, note: Mapping[str, Any]) -> None:
-        text = json.dumps(note).encode() + b"\0"
-        if len(text) > _CAPACITY:
-            raise SpecError(
-                f"The state takes {len(text):,} bytes of {_CAPACITY:,} allowed. Use fewer sources."
-            )
-        self.claim().numpy().data[: len(text)] = text
+        text = json.dumps(note).encode()
+        if len(text) > (room := _CAPACITY - _LENGTH_BYTES):
+            raise SpecError(f"The state takes {len(text):,} bytes of {room:,} allowed. Use fewer sources.")
+        if (memory := self._shared()) is None:
+            self._text = text
+        else:
+            _write(memory, text)
 
-    def claim(self) -> torch.Tensor:
-        if self._owner != os.getpid() and get_worker_info() is None:
-            # Not by `clone` or `share_memory_`, which start torch's threads: those hang in a forked child.
-            own = torch.empty(0, dtype=torch.uint8, device="cpu").set_(
-                torch.UntypedStorage._new_shared(_CAPACITY)
-            )
-            own.numpy()[:] = self._memory.numpy()
-            self._memory, self._owner = own, os.getpid()
+    def share(self) -> torch.Tensor:
+        if (memory := self._shared()) is None:
+            # Not by `share_memory_`, which starts torch's threads: those hang in a forked child.
+            storage = torch.UntypedStorage._new_shared(_CAPACITY)
+            memory = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
+            _write(memory, self._text)
+            self._memory, self._owner = memory, os.getpid()
+        return memory
+
+    def _shared(self) -> torch.Tensor | None:
+        if self._memory is not None and self._owner != os.getpid() and get_worker_info() is None:
+            self._text, self._memory = _read(self._memory), None
         return self._memory
 
     def __getstate__(self) -> tuple[torch.Tensor]:
-        return (self.claim(),)
+        return (self.share(),)
 
     def __setstate__(self, state: tuple[torch.Tensor]) -> None:
-        [self._memory], self._owner = state, 0
+        self._text, [self._memory], self._owner = b"", state, 0
         _notes.add(self)
+
+
+def _read(memory: torch.Tensor) -> bytes:
+    data = memory.numpy().data
+    return bytes(data[_LENGTH_BYTES:][: int.from_bytes(data[:_LENGTH_BYTES], "little")])
+
+
+def _write(memory: torch.Tensor, text: bytes) -> None:
+    memory.numpy().data[: _LENGTH_BYTES + len(text)] = len(text).to_bytes(_LENGTH_BYTES, "little") + text
 
 
 _notes: weakref.WeakSet[SharedNote] = weakref.WeakSet()
 
 
-def _claim_all() -> None:
+def _share_all() -> None:
     """Or the workers of ranks that were themselves forked would all share their grandparent's note."""
     for note in list(_notes):
-        note.claim()
+        note.share()
 
 
-os.register_at_fork(before=_claim_all)
+os.register_at_fork(before=_share_all)

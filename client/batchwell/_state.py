@@ -2,7 +2,7 @@
 
 import base64
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -28,6 +28,8 @@ class State:
     starts_legacy: bool = False
     # It is saved inside "position", since torch.distributed.checkpoint refuses a state with a key more.
     ledger: Ledger = field(default_factory=Ledger)
+    # As the server last said. It is not saved.
+    skipped_files: Sequence[str] = field(default=(), compare=False)
 
     @property
     def is_legacy(self) -> bool:
@@ -42,10 +44,15 @@ class State:
     def resolved(self, resolution: Resolution) -> "State":
         """With what the server says of the job, which `at` needs."""
         ledger = self.ledger.opened(resolution.sources)
-        return replace(self, fingerprint=dict(resolution.fingerprint), starts_legacy=False, ledger=ledger)
+        fingerprint, skipped = dict(resolution.fingerprint), tuple(resolution.skipped_files)
+        return replace(
+            self, fingerprint=fingerprint, starts_legacy=False, ledger=ledger, skipped_files=skipped
+        )
 
     def at(self, epoch: int, step: int, position: bytes, accounts: Accounts) -> "State":
-        return State(epoch, step, position, self.fingerprint, ledger=self.ledger.at(accounts))
+        return State(
+            epoch, step, position, self.fingerprint, False, self.ledger.at(accounts), self.skipped_files
+        )
 
     def to_dict(self) -> dict[str, Any]:
         """

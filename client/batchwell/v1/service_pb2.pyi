@@ -79,7 +79,7 @@ class SeekResponse(_message.Message):
     def __init__(self, resolution: _Optional[_Union[Resolution, _Mapping]] = ..., place: _Optional[_Union[Place, _Mapping]] = ...) -> None: ...
 
 class Resolution(_message.Message):
-    __slots__ = ("fingerprint", "vocab_size", "files", "bytes", "sources", "label_names", "problem_type")
+    __slots__ = ("fingerprint", "vocab_size", "files", "bytes", "sources", "skipped_files", "label_names", "problem_type")
     class FingerprintEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -92,6 +92,7 @@ class Resolution(_message.Message):
     FILES_FIELD_NUMBER: _ClassVar[int]
     BYTES_FIELD_NUMBER: _ClassVar[int]
     SOURCES_FIELD_NUMBER: _ClassVar[int]
+    SKIPPED_FILES_FIELD_NUMBER: _ClassVar[int]
     LABEL_NAMES_FIELD_NUMBER: _ClassVar[int]
     PROBLEM_TYPE_FIELD_NUMBER: _ClassVar[int]
     fingerprint: _containers.ScalarMap[str, str]
@@ -99,9 +100,10 @@ class Resolution(_message.Message):
     files: int
     bytes: int
     sources: _containers.RepeatedScalarFieldContainer[str]
+    skipped_files: _containers.RepeatedScalarFieldContainer[str]
     label_names: _containers.RepeatedScalarFieldContainer[str]
     problem_type: str
-    def __init__(self, fingerprint: _Optional[_Mapping[str, str]] = ..., vocab_size: _Optional[int] = ..., files: _Optional[int] = ..., bytes: _Optional[int] = ..., sources: _Optional[_Iterable[str]] = ..., label_names: _Optional[_Iterable[str]] = ..., problem_type: _Optional[str] = ...) -> None: ...
+    def __init__(self, fingerprint: _Optional[_Mapping[str, str]] = ..., vocab_size: _Optional[int] = ..., files: _Optional[int] = ..., bytes: _Optional[int] = ..., sources: _Optional[_Iterable[str]] = ..., skipped_files: _Optional[_Iterable[str]] = ..., label_names: _Optional[_Iterable[str]] = ..., problem_type: _Optional[str] = ...) -> None: ...
 
 class StreamBatchesRequest(_message.Message):
     __slots__ = ("spec", "fingerprint", "rank", "world_size", "epoch", "position", "report_waits")
@@ -149,20 +151,29 @@ class Indexing(_message.Message):
     def __init__(self, progress: _Optional[float] = ...) -> None: ...
 
 class SurveyRequest(_message.Message):
-    __slots__ = ("spec", "world_size", "epoch", "compare_layouts", "totals_only", "sample_tokens")
+    __slots__ = ("spec", "world_size", "epoch", "compare_layouts", "totals_only", "sample_tokens", "fingerprint")
+    class FingerprintEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     SPEC_FIELD_NUMBER: _ClassVar[int]
     WORLD_SIZE_FIELD_NUMBER: _ClassVar[int]
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     COMPARE_LAYOUTS_FIELD_NUMBER: _ClassVar[int]
     TOTALS_ONLY_FIELD_NUMBER: _ClassVar[int]
     SAMPLE_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     spec: _spec_pb2.Spec
     world_size: int
     epoch: int
     compare_layouts: bool
     totals_only: bool
     sample_tokens: int
-    def __init__(self, spec: _Optional[_Union[_spec_pb2.Spec, _Mapping]] = ..., world_size: _Optional[int] = ..., epoch: _Optional[int] = ..., compare_layouts: bool = ..., totals_only: bool = ..., sample_tokens: _Optional[int] = ...) -> None: ...
+    fingerprint: _containers.ScalarMap[str, str]
+    def __init__(self, spec: _Optional[_Union[_spec_pb2.Spec, _Mapping]] = ..., world_size: _Optional[int] = ..., epoch: _Optional[int] = ..., compare_layouts: bool = ..., totals_only: bool = ..., sample_tokens: _Optional[int] = ..., fingerprint: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class SurveyResponse(_message.Message):
     __slots__ = ("progress", "counters", "examples", "tokens", "loss_tokens", "lengths", "layouts", "cache_bytes", "cache_capacity", "steps", "cache_failed", "firsts", "sources")

@@ -22,6 +22,7 @@ _HELP = {
     "encoding": "Default: UTF-8.",
     "split": "train or validation.",
     "validation_share": "The share of records that validation gets.",
+    "exclude": "A name or glob of files to leave out. Repeatable.",
     "ignore": "A column, or a key such as messages.name, to leave out with no warning. Repeatable.",
     "keep": "A column that travels with each example. Repeatable.",
     "where": "Keep the records for which this is true, such as 'score >= 3'.",

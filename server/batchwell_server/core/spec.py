@@ -18,6 +18,7 @@ SOLE_SOURCE = "data"
 
 MAX_SPEC_BYTES = 1 << 20
 MAX_SOURCES = 256
+MAX_EXCLUDED = 1000
 MAX_LENGTH = 1 << 24
 MAX_BATCH_SLOTS = 1 << 26
 MAX_MASK_BYTES = 16 << 30
@@ -27,6 +28,7 @@ MAX_LOSS_WEIGHT = 1_000_000
 
 SOURCE_KEYWORDS = (
     "data",
+    "exclude",
     "columns",
     "format",
     "encoding",
@@ -46,6 +48,7 @@ class Source:
 
     name: str = SOLE_SOURCE
     data: tuple[str, ...]
+    exclude: tuple[str, ...] = ()
     columns: Mapping[str, str | int] = field(default_factory=dict)
     format: str = ""
     encoding: str = ""
@@ -199,6 +202,7 @@ def _read_source(name: str, message: spec_pb2.Spec | spec_pb2.Source) -> Source:
     if not message.data or not all(message.data):
         owner = "The spec" if isinstance(message, spec_pb2.Spec) else f'The source "{name}"'
         raise SpecError(f'{owner} has no data. Pass a path, folder, glob or URL: data="chats/*.jsonl".')
+    check_range("The length of exclude", len(message.exclude), 0, MAX_EXCLUDED)
     if message.split:
         check_choice("split", message.split, ("train", "validation"))
     if (message.split or message.HasField("validation_share")) and not (
@@ -218,6 +222,7 @@ def _read_source(name: str, message: spec_pb2.Spec | spec_pb2.Source) -> Source:
     return Source(
         name=name,
         data=tuple(message.data),
+        exclude=tuple(message.exclude),
         columns=columns,
         format=message.format,
         encoding=message.encoding,

@@ -25,25 +25,31 @@ def check_unchanged(old: Mapping[str, str], new: Mapping[str, str]) -> None:
     if changed := changed_entries(old, new):
         in_data = set(changed) <= {entry_of("data", name) for name in source_names(new)}
         raise (DataError if in_data else SpecError)(
-            f"Something changed during the run: {describe_changes(old, new, changed)}.\nChange it back, or "
-            f"make a new BatchDataset and go on with {_remedy(changed, old, new)}"
+            f"Something changed during the run: {describe_changes(old, new, changed, {})}.\n"
+            f"Change it back, or make a new BatchDataset and go on with {_remedy(changed, old, new)}"
         )
 
 
-def check_allowed(resume: Resume, new: Mapping[str, str], tokens: int) -> set[str]:
-    """The entries that differ, but for stages that the run has not reached after so many tokens."""
+def check_allowed(
+    resume: Resume, new: Mapping[str, str], tokens: int, of_files: Mapping[str, str]
+) -> set[str]:
+    """The entries that differ, but for stages that the run has not reached after so many tokens.
+
+    `of_files` says how the files differ, for the "data" entries where a pin shows that they do.
+    """
     for name in resume.allow:
         check_choice("name in allow", name, _ALLOWABLE)
     old, allowed = resume.fingerprint, {_SAME_AS.get(name, name) for name in resume.allow}
     changed = [
         entry
-        for entry in changed_entries(old, new)
+        for entry in sorted({*changed_entries(old, new), *of_files})
         if (start := stage_start(entry)) is None or start < tokens
     ]
     refused = [entry for entry in changed if _name_to_allow(entry, old, new) not in allowed]
     if refused and not resume.allow_changes:
+        changes = describe_changes(old, new, refused, of_files)
         raise SpecError(
-            f"The state is from another spec or other data: {describe_changes(old, new, refused)}.\n"
+            f"The state is from another spec or other data: {changes}.\n"
             f"Change it back, or go on with {_remedy(changed, old, new)}"
         )
     return set(changed)

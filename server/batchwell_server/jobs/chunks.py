@@ -12,9 +12,9 @@ from batchwell_server.jobs import metrics
 from batchwell_server.jobs.concurrency import gather
 from batchwell_server.jobs.encoding import encode_chunks
 from batchwell_server.jobs.job import Job, JobSource
-from batchwell_server.orders.order import Pick, least_bytes
+from batchwell_server.orders.order import Pick, Reached, least_bytes
 from batchwell_server.sources.urls import scheme_of
-from batchwell_server.windows.content import Content, join_chunks
+from batchwell_server.windows.content import ChunkName, Content, join_chunks
 from batchwell_server.windows.tokenized import NO_EXAMPLES, TokenizedChunk, load_chunk
 from batchwell_server.workers.pool import WorkerPool
 
@@ -66,9 +66,7 @@ class Chunks:
             Loading(pick, key, affinity=int(key[:8], 16)) for pick, key in zip(picks, keys, strict=True)
         ]
         await self.complete(job, source, loadings)
-        picked = [(one.pick, one.chunks) for one in loadings]
-        stored_bytes = sum(one.stored_bytes for one in loadings if not one.pick.only_measured)
-        return await asyncio.to_thread(join_chunks, picked, stored_bytes)
+        return await asyncio.to_thread(_join, loadings)
 
     async def help_with(self, job: Job, source: JobSource, picks: Sequence[Pick]) -> None:
         """Share the tokenizing with a replica that is loading these. It comes to the last pick last."""
@@ -153,6 +151,22 @@ class Chunks:
         loading.stored_bytes += len(stored)
         if loading.is_long and loading.ended:
             self._ends.put(loading.key, loading.pick.chunks.start + len(loading.chunks), weight=1)
+
+
+def _join(loadings: list[Loading]) -> Content:
+    read = [one for one in loadings if not one.pick.only_measured]
+    named = [
+        (ChunkName(one.pick.file_index, one.pick.extent.file.name, one.chunk_key(index)), chunk)
+        for one in read
+        for index, chunk in zip(one.pick.chunks, one.chunks, strict=False)
+        if chunk is not _NOTHING_MORE
+    ]
+    reached = [
+        Reached(one.chunks[-1].progress, one.ended, sum(chunk.size for chunk in one.chunks))
+        for one in loadings
+    ]
+    stored_bytes = sum(one.stored_bytes for one in read)
+    return join_chunks([name for name, _ in named], [chunk for _, chunk in named], reached, stored_bytes)
 
 
 def _parcels(loadings: list[Loading], chunk_bytes: int) -> list[list[Loading]]:

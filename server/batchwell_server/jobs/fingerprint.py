@@ -4,7 +4,10 @@ Users keep fingerprints in checkpoints, so no later release may spell an entry d
 default has no entry, which lets a release add one. `batch_size` has none, because a state loads under any.
 Nor has `on_error`, so that a run that stopped at a bad record can go on by skipping it. Nor has
 `ignore`, so that a warning can be silenced in the midst of a run. Where it changes tokens, the window's
-digest shows that. Nor has `keep`, which changes no tensor.
+digest shows that. Nor has `keep`, which changes no tensor, nor `exclude`, which shows in "data".
+
+Outside the legacy order, each source also has the entry "listing", which is its pin. That is never
+compared as text.
 """
 
 import dataclasses
@@ -26,6 +29,7 @@ from batchwell_server.tasks.task import Task
 _SHAPE_KEYWORDS = ("batch_size", "shift_labels", "flatten")
 _LONGEST_SHOWN = 48
 _NAMED_FILES = 4
+PIN = "listing"
 _OF_SOURCE = " of source "
 _STAGE = re.compile(r"stage after (\d[\d,]{0,30}) tokens")
 
@@ -43,7 +47,7 @@ def take_fingerprint(task: Task[Any], listings: Sequence[Listing]) -> dict[str, 
     # By what it does and not by its name, so that a copy of it resumes.
     fingerprint["tokenizer"] = f"#{task.vocabulary.behaviour_digest[:12]}"
     for source, listing in zip(spec.sources, listings, strict=True):
-        for keyword, value in _given(source, but=("name", "data", "ignore", "keep", "transform")):
+        for keyword, value in _given(source, but=("name", "data", "exclude", "ignore", "keep", "transform")):
             fingerprint[entry_of(keyword, source.name)] = _show(value)
         if transform := source.transform:
             options = f" {_show(json.loads(transform.options))}" * (transform.options != "{}")
@@ -75,14 +79,30 @@ def source_names(fingerprint: Mapping[str, str]) -> list[str]:
 
 
 def changed_entries(old: Mapping[str, str], new: Mapping[str, str]) -> list[str]:
-    return sorted(entry for entry in {*old, *new} if old.get(entry) != new.get(entry))
+    compared = (entry for entry in {*old, *new} if split_entry(entry)[0] != PIN)
+    return sorted(entry for entry in compared if old.get(entry) != new.get(entry))
 
 
-def describe_changes(old: Mapping[str, str], new: Mapping[str, str], entries: Sequence[str]) -> str:
+def pins_in(fingerprint: Mapping[str, str]) -> dict[str, str]:
+    """By source."""
+    entries = {source: entry_of(PIN, source) for source in source_names(fingerprint)}
+    return {source: fingerprint[entry] for source, entry in entries.items() if entry in fingerprint}
+
+
+def describe_changes(
+    old: Mapping[str, str], new: Mapping[str, str], entries: Sequence[str], of_files: Mapping[str, str]
+) -> str:
+    """`of_files` has better words for some entries."""
+
     def show(fingerprint: Mapping[str, str], entry: str) -> str:
         return fingerprint.get(entry, '"legacy"' if entry == "order" else "not set")
 
-    return "; ".join(f"{entry} was {show(old, entry)} and is now {show(new, entry)}" for entry in entries)
+    return "; ".join(
+        f"{entry} has other files ({of_files[entry]})"
+        if entry in of_files
+        else f"{entry} was {show(old, entry)} and is now {show(new, entry)}"
+        for entry in entries
+    )
 
 
 def _given(settings: Spec | Source, but: Sequence[str]) -> Iterator[tuple[str, Any]]:

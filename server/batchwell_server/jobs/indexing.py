@@ -12,6 +12,7 @@ from batchwell_server.cache.cache import Cache
 from batchwell_server.cache.memo import Memo
 from batchwell_server.jobs.chunks import Chunks, Loading
 from batchwell_server.jobs.concurrency import abandon, gather
+from batchwell_server.jobs.contents import Contents
 from batchwell_server.jobs.job import Job, JobSource, OrderedSource
 from batchwell_server.orders import needs_indexing, open_order
 from batchwell_server.orders.order import ExtentSize, Order, Pick
@@ -41,6 +42,7 @@ class Indexer:
     def __init__(self, cache: Cache, chunks: Chunks, workers: int) -> None:
         self._cache = cache
         self._chunks = chunks
+        self._contents = Contents(cache)
         self._workers = workers
         self._indexes: WeakKeyDictionary[JobSource, _SourceIndex] = WeakKeyDictionary()
         self._shared: Memo[None] = Memo(0)
@@ -48,19 +50,23 @@ class Indexer:
     async def open(self, job: Job, source: JobSource, cursor: Cursor) -> OrderedSource:
         """Under "global", this waits for the source's pass."""
 
-        async def make() -> Order:
-            known = None
+        async def make() -> tuple[Order, str]:
+            known, sizes_key = None, ""
             if needs_indexing(job.spec):
                 await self._finish(job, [source])
                 known = [size for _, size in sorted(self._index(source).sizes.items())]
-            order = await asyncio.to_thread(open_order, job.spec, source.listing, salt, halvings, known)
-            return order if source.epochs is None else Passes(order, source.epochs)
+                sizes_key = await self._contents.keep_sizes(known) if known and source.pin else ""
+            earlier = source.pin.earlier if source.pin else None
+            order = await asyncio.to_thread(
+                open_order, job.spec, source.listing, salt, halvings, known, earlier
+            )
+            return order if source.epochs is None else Passes(order, source.epochs), sizes_key
 
         salt, halvings = cursor.salt, cursor.halvings
-        order = await source.orders.get((salt, halvings), make)
+        order, sizes_key = await source.orders.get((salt, halvings), make)
         if not order.has(cursor.at):
             raise damaged_position()
-        return OrderedSource(job, source, order, f"{source.windows_key}-{salt}-{halvings}")
+        return OrderedSource(job, source, order, f"{source.windows_key}-{salt}-{halvings}", sizes_key)
 
     async def index(self, job: Job) -> AsyncGenerator[float]:
         """Do the pass for every source. While it has work, this gives its progress now and then, below 1."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from itertools import zip_longest
 from typing import Any
 
 from batchwell.v1.service_pb2 import Resolution
@@ -10,7 +11,7 @@ from batchwell_server.core.digests import digest
 from batchwell_server.core.spec import Source, Spec
 from batchwell_server.jobs import keys
 from batchwell_server.jobs.encoding import Recipe
-from batchwell_server.jobs.fingerprint import take_fingerprint
+from batchwell_server.jobs.fingerprint import PIN, entry_of, take_fingerprint
 from batchwell_server.jobs.tokenizers import LoadedTokenizer
 from batchwell_server.layouts import choose_layout
 from batchwell_server.layouts.layout import Layout
@@ -18,10 +19,13 @@ from batchwell_server.orders import chunk_sizes
 from batchwell_server.orders.order import Order
 from batchwell_server.sources.chunk import Reading
 from batchwell_server.sources.extents import ChunkSizes, Extent, Listing
+from batchwell_server.sources.listing import empty_files
+from batchwell_server.sources.pin import Pin, pin_files
 from batchwell_server.tasks import make_task
 from batchwell_server.tasks.task import Task
 
 _KEPT_ORDERS = 2
+_NAMED_FILES = 10_000
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -32,8 +36,12 @@ class JobSource:
     reading_keys: dict[bool, str]
     windows_key: str
     epochs: float | None
-    # By a cursor's salt and halvings.
-    orders: Memo[Order] = field(default_factory=lambda: Memo(_KEPT_ORDERS))
+    # None under the legacy order, and with too many files.
+    pin: Pin | None
+    # Its `content_key`.
+    files_key: str
+    # By a cursor's salt and halvings, each with its `OrderedSource.sizes_key`.
+    orders: Memo[tuple[Order, str]] = field(default_factory=lambda: Memo(_KEPT_ORDERS))
 
     def extent_key(self, extent: Extent) -> str:
         return keys.extent_key(self.reading_keys[extent.file.single_chunk], extent)
@@ -65,14 +73,21 @@ class OrderedSource:
     order: Order
     # With a `WindowId`, this names a window.
     key: str
+    # Under "global": where the cache has the sizes that the order knows.
+    sizes_key: str = ""
 
 
-def make_job(spec: Spec, tokenizer: LoadedTokenizer, listings: Sequence[Listing]) -> Job:
+def make_job(
+    spec: Spec, tokenizer: LoadedTokenizer, listings: Sequence[Listing], pins: Sequence[Pin] | None
+) -> Job:
+    """`pins` are those of a job under way."""
     vocabulary = tokenizer.vocabulary
     task = make_task(spec, vocabulary)
     layout = choose_layout(task)
-    sources = [_open_source(*source, task) for source in zip(spec.sources, listings, strict=True)]
     files = [file for listing in listings for file in listing.files]
+    pins = pins or (() if spec.is_legacy else pin_files(listings))
+    sources = [_open_source(*source, task) for source in zip_longest(spec.sources, listings, pins)]
+    pinned = {entry_of(PIN, one.name): pin.dump() for one, pin in zip(spec.sources, pins, strict=False)}
     recipe_name = digest(keys.tokens_key(task), spec.options)
     return Job(
         task=task,
@@ -81,11 +96,12 @@ def make_job(spec: Spec, tokenizer: LoadedTokenizer, listings: Sequence[Listing]
         tokenizer=tokenizer,
         sources=sources,
         resolution=Resolution(
-            fingerprint=take_fingerprint(task, listings),
+            fingerprint=take_fingerprint(task, listings) | pinned,
             vocab_size=vocabulary.size,
             sources=[source.name for source in spec.sources],
             label_names=task.label_names,
             problem_type=task.problem_type,
+            skipped_files=sorted({name for source in sources for name in _skipped(source)})[:_NAMED_FILES],
             files=len(files),
             bytes=sum(file.size for file in files),
         ),
@@ -93,7 +109,13 @@ def make_job(spec: Spec, tokenizer: LoadedTokenizer, listings: Sequence[Listing]
     )
 
 
-def _open_source(source: Source, listing: Listing, task: Task[Any]) -> JobSource:
+def _skipped(source: JobSource) -> set[str]:
+    earlier = source.pin.earlier.outline.names if source.pin and source.pin.earlier else ()
+    removed = set(earlier).difference(file.name for file in source.listing.files) if earlier else ()
+    return {*source.listing.excluded, *empty_files(source.listing), *removed}
+
+
+def _open_source(source: Source, listing: Listing, pin: Pin | None, task: Task[Any]) -> JobSource:
     reading = Reading(
         shapes=task.shapes,
         settings=task.source_settings(source.name),
@@ -116,6 +138,8 @@ def _open_source(source: Source, listing: Listing, task: Task[Any]) -> JobSource
         listing=listing,
         reading=reading,
         reading_keys={False: keys.reading_key(task, reading), True: keys.reading_key(task, unsized)},
-        windows_key=keys.windows_key(task, source, listing),
+        windows_key=keys.windows_key(task, source, listing, pin.earlier if pin else None),
         epochs=source.epochs,
+        pin=pin,
+        files_key=pin.content_key if pin else "",
     )

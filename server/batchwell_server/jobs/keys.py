@@ -13,6 +13,7 @@ from batchwell_server.core.digests import digest
 from batchwell_server.core.spec import Source
 from batchwell_server.sources.chunk import Reading
 from batchwell_server.sources.extents import Extent, File, Listing
+from batchwell_server.sources.pin import EarlierPass
 from batchwell_server.sources.sniff import guess
 from batchwell_server.tasks.task import Task
 
@@ -37,16 +38,16 @@ def extent_key(reading_key: str, extent: Extent) -> str:
     return digest(reading_key, _identity(extent.file), extent.start, extent.stop)
 
 
-def windows_key(task: Task[Any], source: Source, listing: Listing) -> str:
+def windows_key(task: Task[Any], source: Source, listing: Listing, earlier: EarlierPass | None) -> str:
     """With a cursor's salt, halvings and `WindowId`, this names a window.
 
     Unlike a fingerprint, it holds every value whole, and the versions of the files.
     """
     spec = replace(task.spec, sources=(replace(source, name="", weight=1),), batch_size=0)
     spec = replace(spec, weight_by="rows", stages=(), max_tokens=0)
-    files = [(file.name, *_identity(file)) for file in listing.files]
+    files = [(file.name, file.extent_bytes, file.expansion, *_identity(file)) for file in listing.files]
     settings = (task.position_offset, task.source_settings(source.name))
-    return digest(BATCHES_VERSION, tokens_key(task), spec, settings, files)
+    return digest(BATCHES_VERSION, tokens_key(task), spec, settings, files, earlier)
 
 
 def _identity(file: File) -> tuple[object, ...]:

@@ -1,13 +1,15 @@
 """From a spec to a job."""
 
 import asyncio
+from collections.abc import Hashable, Mapping
 from dataclasses import replace
 from functools import lru_cache
 
+from batchwell.errors import DataError
 from batchwell.v1 import spec_pb2
 from batchwell_server.cache.cache import Cache
 from batchwell_server.cache.memo import Memo
-from batchwell_server.core.spec import Spec, check_choice, read_spec
+from batchwell_server.core.spec import Source, Spec, check_choice, read_spec
 from batchwell_server.jobs.concurrency import gather
 from batchwell_server.jobs.encoding import check_recipe
 from batchwell_server.jobs.job import Job, JobSource, make_job
@@ -17,10 +19,12 @@ from batchwell_server.jobs.tokenizers import LoadedTokenizer, Tokenizers
 from batchwell_server.orders.order import chunk_bytes_for
 from batchwell_server.sources.computed.catalog import Catalog
 from batchwell_server.sources.computed.checking import check_reading, files_to_search, has_anything_to_check
+from batchwell_server.sources.differences import some_of
 from batchwell_server.sources.division import fit_to_row_groups, sample_of
 from batchwell_server.sources.extents import Listing
 from batchwell_server.sources.formats.parquet import row_group_bytes
-from batchwell_server.sources.listing import list_source
+from batchwell_server.sources.listing import empty_files, list_pinned, list_source
+from batchwell_server.sources.pin import Pin, load_pin
 from batchwell_server.sources.roots import DataRoots
 from batchwell_server.tasks import TASKS
 from batchwell_server.workers.pool import WorkerPool
@@ -45,33 +49,44 @@ class Resolver:
         self._jobs: Memo[Job] = Memo(_KEPT_FILES, lambda job: job.resolution.files + _FILES_A_JOB_WEIGHS)
         self._checked: Memo[None] = Memo(_KEPT_CHECKS)
 
-    async def resolve(self, message: spec_pb2.Spec) -> Job:
-        key = message.SerializeToString(deterministic=True)
-        return await self._resolving.get(key, lambda: self._resolve(key, message))
+    async def resolve(self, message: spec_pb2.Spec, pins: Mapping[str, str] | None = None) -> Job:
+        """With the `pins` of a job under way, by source, it has those files and no others."""
+        key = (message.SerializeToString(deterministic=True), *sorted((pins or {}).items()))
+        return await self._resolving.get(key, lambda: self._resolve(key, message, pins or {}))
 
-    async def _resolve(self, spec_key: bytes, message: spec_pb2.Spec) -> Job:
+    async def _resolve(self, asked: Hashable, message: spec_pb2.Spec, texts: Mapping[str, str]) -> Job:
         spec = read_spec(message)
         check_choice("task", spec.task, TASKS)
         if any(source.transform for source in spec.sources):
             spec = await asyncio.to_thread(self._with_code, spec)
-        chunk_bytes = chunk_bytes_for(spec.shuffle_window)
+        chunk_bytes, names = chunk_bytes_for(spec.shuffle_window), [source.name for source in spec.sources]
+        pins = None
+        if not spec.is_legacy and sorted(texts) == names:
+            pins = await asyncio.to_thread(lambda: [load_pin(texts[name]) for name in names])
+
+        def find_files(number: int, source: Source) -> Listing:
+            if pins:
+                return list_pinned(source, self._roots, chunk_bytes, pins[number])
+            return _checked_for_empty_files(list_source(source, self._roots, chunk_bytes), spec)
+
         listings = await gather(
-            asyncio.to_thread(timed("list", list_source), source, self._roots, chunk_bytes)
-            for source in spec.sources
+            asyncio.to_thread(timed("list", find_files), *source) for source in enumerate(spec.sources)
         )
         tokenizer = await self._tokenizers.get(spec)
-        key = (spec_key, tokenizer.candidates_path, *listings, *(source.transform for source in spec.sources))
-        return await self._jobs.get(key, lambda: self._make(spec, tokenizer, listings))
+        key = (asked, tokenizer.candidates_path, *listings, *(source.transform for source in spec.sources))
+        return await self._jobs.get(key, lambda: self._make(spec, tokenizer, listings, pins))
 
-    async def _make(self, spec: Spec, tokenizer: LoadedTokenizer, listings: list[Listing]) -> Job:
-        if not spec.is_legacy:
+    async def _make(
+        self, spec: Spec, tokenizer: LoadedTokenizer, listings: list[Listing], pins: list[Pin] | None
+    ) -> Job:
+        if not (spec.is_legacy or pins):
             listings = await gather(map(self._fit_extents, listings))
-        job = await asyncio.to_thread(make_job, spec, tokenizer, listings)
+        job = await asyncio.to_thread(make_job, spec, tokenizer, listings, pins)
         await gather(self._check_source(source, job.key) for source in job.sources)
         if job.task.scans:
-            scan = await asyncio.to_thread(make_job, spec_to_scan(spec), tokenizer, listings)
+            scan = await asyncio.to_thread(make_job, spec_to_scan(spec), tokenizer, listings, None)
             options = dict(sorted({**spec.options, **await self._scanner.find_options(scan)}.items()))
-            job = await asyncio.to_thread(make_job, replace(spec, options=options), tokenizer, listings)
+            job = await asyncio.to_thread(make_job, replace(spec, options=options), tokenizer, listings, pins)
         await self._checked.get(job.recipe, lambda: self._workers.run(check_recipe, job.recipe, job=job.key))
         return job
 
@@ -91,3 +106,13 @@ class Resolver:
             return listing
         size = await self._workers.run(row_group_bytes, sample, job=sample.url)
         return await asyncio.to_thread(fit_to_row_groups, listing, size)
+
+
+def _checked_for_empty_files(listing: Listing, spec: Spec) -> Listing:
+    """The first release read on past them, and its runs must still resume. Their streams get a warning."""
+    if (empty := empty_files(listing)) and spec.on_error == "raise" and not spec.is_legacy:
+        raise DataError(
+            f"No bytes are in {some_of(empty)}, as after a failed download. Download or remove such "
+            'files, name them in exclude, or pass on_error="skip".'
+        )
+    return listing

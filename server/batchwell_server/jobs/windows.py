@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from typing import TypeVar
-from weakref import WeakValueDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from batchwell_server.cache.cache import Cache, pauses
 from batchwell_server.cache.lru import Lru
@@ -21,6 +21,7 @@ from batchwell_server.core.digests import digest
 from batchwell_server.jobs import metrics
 from batchwell_server.jobs.chunks import Chunks
 from batchwell_server.jobs.concurrency import Background, Turns, gather
+from batchwell_server.jobs.contents import Contents
 from batchwell_server.jobs.exchange import TIME_TO_LIVE, Exchange, index_name
 from batchwell_server.jobs.held import HeldWindow, HeldWindows, WindowKey
 from batchwell_server.jobs.job import OrderedSource
@@ -52,6 +53,9 @@ class Windows:
         self._builds: Memo[HeldWindow] = Memo(0)
         self._helped: Lru[None] = Lru(_KEPT_HELPED)
         self._contents: WeakValueDictionary[Hashable, Content] = WeakValueDictionary()
+        self._records = Contents(cache)
+        # The digests under which each content has been recorded. A small source has many passes.
+        self._recorded: WeakKeyDictionary[Content, set[int]] = WeakKeyDictionary()
         self._turns = Turns(shared=_BUILDING, per_job=_BUILDING_PER_JOB)
         self._background = Background()
         self._threads = ThreadPoolExecutor(_THREADS, "window")
@@ -193,7 +197,14 @@ class Windows:
         self.held.add(held)
         if not is_whole_source or window.index.facts.payload_bytes >= _WORTH_AN_INDEX:
             self._background.start(self._cache.put(_lasting_name(key), dump_index(window.index)))
+        self._record(source, window.index.facts.digest, content)
         return held
+
+    def _record(self, source: OrderedSource, window_digest: int, content: Content) -> None:
+        recorded = self._recorded.setdefault(content, set())
+        if (files_key := source.source.files_key) and window_digest not in recorded:
+            recorded.add(window_digest)
+            self._background.start(self._records.keep(files_key, window_digest, content, source.sizes_key))
 
     async def _in_thread(self, function: Callable[..., Result], *args: object) -> Result:
         timed = metrics.timed("window", function)

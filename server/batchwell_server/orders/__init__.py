@@ -4,10 +4,12 @@ from collections.abc import Sequence
 
 from batchwell_server.core.randomness import derive
 from batchwell_server.core.spec import Spec
+from batchwell_server.orders.changed_files import ChangedFiles
 from batchwell_server.orders.legacy import LegacyOrder
 from batchwell_server.orders.order import ExtentSize, Order
 from batchwell_server.orders.stratified import FIRST_WINDOW_BYTES, StratifiedOrder, long_chunk_sizes
 from batchwell_server.sources.extents import ChunkSizes, Listing
+from batchwell_server.sources.pin import EarlierPass
 
 
 def chunk_sizes(spec: Spec, listing: Listing) -> ChunkSizes:
@@ -20,9 +22,18 @@ def needs_indexing(spec: Spec) -> bool:
 
 
 def open_order(
-    spec: Spec, listing: Listing, salt: int, halvings: int, known: Sequence[ExtentSize] | None
+    spec: Spec,
+    listing: Listing,
+    salt: int,
+    halvings: int,
+    known: Sequence[ExtentSize] | None,
+    earlier: EarlierPass | None = None,
 ) -> Order:
     """`salt` and `halvings` are a position's. `known` is for "global": one for each long extent."""
+    if earlier:
+        sizes = None if earlier.known is None else [ExtentSize(*one) for one in earlier.known]
+        begun = open_order(spec, earlier.outline.listing(listing.chunk_bytes), salt, halvings, sizes)
+        return ChangedFiles(open_order(spec, listing, salt, halvings, known), begun, earlier)
     key = derive(spec.seed, "source", salt) if salt else derive(spec.seed)
     if spec.is_legacy:
         return LegacyOrder(listing, key, spec.shuffle_window, spec.shuffle)

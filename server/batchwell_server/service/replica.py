@@ -17,8 +17,10 @@ from prometheus_client import REGISTRY
 
 from batchwell_server.cache.cache import open_cache
 from batchwell_server.jobs.chunks import Chunks
+from batchwell_server.jobs.contents import Contents
 from batchwell_server.jobs.indexing import Indexer
 from batchwell_server.jobs.resolver import Resolver
+from batchwell_server.jobs.resuming import Resumer
 from batchwell_server.jobs.runs import Runs
 from batchwell_server.jobs.seeking import Seeker
 from batchwell_server.jobs.survey import Surveys
@@ -130,6 +132,7 @@ async def _assemble(
     return Servicer(
         calls=calls,
         resolver=resolver,
+        resumer=Resumer(resolver, indexer, chunks, Contents(cache)),
         indexer=indexer,
         surveys=surveys,
         runs=runs,

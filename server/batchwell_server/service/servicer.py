@@ -29,16 +29,19 @@ from batchwell_server.cache.cache import Cache
 from batchwell_server.core.spec import check_range
 from batchwell_server.jobs.changes import check_unchanged
 from batchwell_server.jobs.decoding import decode, describe_tokenizer
+from batchwell_server.jobs.fingerprint import pins_in
 from batchwell_server.jobs.indexing import Indexer
 from batchwell_server.jobs.job import Job, OrderedSource
 from batchwell_server.jobs.resolver import Resolver
-from batchwell_server.jobs.resume import carry_over
+from batchwell_server.jobs.resuming import Resumed, Resumer
 from batchwell_server.jobs.runs import Runs
 from batchwell_server.jobs.seeking import Seeker
 from batchwell_server.jobs.survey import Surveys
 from batchwell_server.service.calls import Calls, Context
 from batchwell_server.service.condition import Condition
 from batchwell_server.service.streams import OpenStream
+from batchwell_server.sources.differences import some_of
+from batchwell_server.sources.listing import empty_files
 from batchwell_server.steps.accounts import place_of
 from batchwell_server.steps.position import MAX_COUNT, Position, dump_position, load_position, start_of
 
@@ -52,6 +55,7 @@ MAX_STEP_ROWS = 1 << 20
 class Servicer:
     calls: Calls
     resolver: Resolver
+    resumer: Resumer
     indexer: Indexer
     surveys: Surveys
     runs: Runs
@@ -75,14 +79,15 @@ class Servicer:
     async def _resolve(self, request: ResolveRequest, context: Context) -> ResolveResponse:
         response = ResolveResponse()
         async with self.calls.admit(context):
-            job = await self.resolver.resolve(request.spec)
-            response.resolution.CopyFrom(job.resolution)
             if request.HasField("resume"):
-                position, warnings = carry_over(request.resume, job.spec, job.resolution.fingerprint)
-                if position:
-                    response.place.CopyFrom(place_of(position, job.spec))
-                    response.position = response.place.position
-                response.warnings.extend(warnings)
+                resumed = await self.resumer.resume(request.spec, request.resume)
+            else:
+                resumed = Resumed(await self.resolver.resolve(request.spec), None)
+            response.resolution.CopyFrom(resumed.job.resolution)
+            if resumed.position:
+                response.place.CopyFrom(place_of(resumed.position, resumed.job.spec))
+                response.position = response.place.position
+            response.warnings.extend(resumed.warnings)
         return response
 
     async def _stream_batches(self, request: StreamBatchesRequest, context: Context) -> None:
@@ -90,7 +95,7 @@ class Servicer:
             self.calls.admit(context, stream=True),
             self.condition.streams.track(request, context) as stream,
         ):
-            job = await self.resolver.resolve(request.spec)
+            job = await self.resolver.resolve(request.spec, pins_in(request.fingerprint))
             position = _start_of_stream(job, request)
             epoch = position.epoch(job.spec.has_epochs)
             log.info(
@@ -100,6 +105,9 @@ class Servicer:
             )
             stream.start(job, start := dump_position(position, job.spec))
             await stream.send(StreamBatchesResponse(resolution=job.resolution))
+            if empty := [name for source in job.sources for name in empty_files(source.listing)]:
+                warning = f"No bytes are in {some_of(empty)}, as after a failed download."
+                await stream.send(StreamBatchesResponse(warning=warning))
             await self._index(job, stream)
             sources = await self._open(job, position)
             async with aclosing(self.runs.stream(sources, start, request.world_size, request.rank)) as runs:
@@ -108,7 +116,7 @@ class Servicer:
 
     async def _seek(self, request: SeekRequest, context: Context) -> SeekResponse:
         async with self.calls.admit(context, stream=True):
-            job = await self.resolver.resolve(request.start.spec)
+            job = await self.resolver.resolve(request.start.spec, pins_in(request.start.fingerprint))
             start = _start_of_stream(job, request.start)
             if job.spec.repeat and not (job.spec.max_tokens or request.HasField("step")):
                 raise SpecError("An endless stream has no end to seek. Name a step.")
@@ -145,7 +153,7 @@ class Servicer:
         async with self.calls.admit(context, stream=True):
             if request.sample_tokens and request.spec.order == "global":
                 request.spec.order = "streaming"  # Its tokens are the same, and it needs no first pass.
-            job = await self.resolver.resolve(request.spec)
+            job = await self.resolver.resolve(request.spec, pins_in(request.fingerprint))
             _check_epoch_and_world(job, request)
             capacity = await self.cache.capacity()
             async with aclosing(self.surveys.reports(job, request)) as reports:

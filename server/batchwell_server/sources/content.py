@@ -14,6 +14,7 @@ from typing import Any
 
 from batchwell.errors import DataError
 from batchwell_server.sources.extents import File
+from batchwell_server.sources.faults import damaged
 from batchwell_server.sources.gunzip import Gunzip
 from batchwell_server.sources.limits import MAX_LOOKBACK_BYTES, MAX_READ_BYTES
 from batchwell_server.sources.places import fetch
@@ -174,18 +175,14 @@ def decompress(feed: Feed, compression: Compression, name: str) -> Iterator[byte
             while piece := stream.read1(_MAX_OUTPUT_BYTES):
                 yield piece
     except EOFError:
-        raise DataError(
-            f"{name}: the {compression.name} archive is truncated. Copy or download it again."
-        ) from None
+        raise damaged(name, f"the {compression.name} archive is truncated") from None
     except (OSError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
         if "too much memory" in str(error):
             raise DataError(
                 f"{name}: the archive needs a window above the limit of {MAX_LOOKBACK_BYTES >> 20} MiB. "
                 "Compress it again without --long."
             ) from None
-        raise DataError(
-            f"{name}: the {compression.name} archive is damaged ({error}). Copy or download it again."
-        ) from None
+        raise damaged(name, f"the {compression.name} archive is damaged ({error})") from None
 
 
 def encoding_of(head: bytes, given: str) -> tuple[str, bool]:

@@ -24,4 +24,4 @@ def fit_to_row_groups(listing: Listing, row_group_bytes: int | None) -> Listing:
             return file
         return replace(file, extent_bytes=-(-file.size // max(file.size // least, 1)))
 
-    return Listing(tuple(map(fit, listing.files)), listing.chunk_bytes)
+    return Listing(tuple(map(fit, listing.files)), listing.chunk_bytes, listing.excluded)

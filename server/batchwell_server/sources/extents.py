@@ -105,6 +105,8 @@ class Listing:
     files: tuple[File, ...]
     # A chunk holds about this many bytes of records.
     chunk_bytes: int
+    # The names of the files that `exclude` took out.
+    excluded: tuple[str, ...] = ()
 
     @cached_property
     def first_extents(self) -> Ints:

@@ -1,5 +1,6 @@
 """What can be wrong with a record or a file, and the words for it."""
 
+import json
 from collections.abc import Iterable
 
 from batchwell.errors import DataError
@@ -37,10 +38,18 @@ def oversized(place: str) -> DataError:
     return DataError(f"{place}: {too_large().cause}. Split the record, or check the file's format.")
 
 
+def damaged(name: str, cause: str) -> DataError:
+    names = json.dumps([name], ensure_ascii=False)
+    return DataError(
+        f"{name}: {cause}. Copy or download it again, or go on without it: pass exclude={names}. "
+        'To resume after either, pass allow=["files"].'
+    )
+
+
 def changed(name: str) -> DataError:
     return DataError(
-        f"{name} changed or was removed while it was being read. Keep a dataset's files as they are "
-        "during a run, and start again."
+        f"{name} changed or was removed while it was being read. Put it back, or go on from a checkpoint "
+        'with load_state_dict(state, allow=["files"]).'
     )
 
 

@@ -12,12 +12,15 @@ from msgspec.structs import replace
 from batchwell.errors import DataError, SpecError
 from batchwell_server.core.spec import Source, check_choice
 from batchwell_server.sources import urls
+from batchwell_server.sources.choice import Choice
+from batchwell_server.sources.differences import compare
 from batchwell_server.sources.extents import File, Listing
 from batchwell_server.sources.faults import quoted
 from batchwell_server.sources.formats import FORMATS
 from batchwell_server.sources.formats.megatron import open_index
 from batchwell_server.sources.limits import MAX_FILES
 from batchwell_server.sources.pairs import find_pairs
+from batchwell_server.sources.pin import Pin
 from batchwell_server.sources.places import place_of
 from batchwell_server.sources.places.walk import has_wildcard
 from batchwell_server.sources.roles import EXTRA_ROLES, ROLES
@@ -43,18 +46,46 @@ _HELD_OUT = re.compile(r"(?<![a-z])(test|val|valid|validation|dev|eval)(?![a-z])
 
 def list_source(source: Source, roots: DataRoots, chunk_bytes: int) -> Listing:
     _check(source)
-    found: dict[tuple[str, str], File] = {}
-    for name in source.data:
-        found |= {(file.name, file.url): file for file in _find(name, source.format, roots)}
-        _check_count(len(found))
-    files = [found[key] for key in sorted(found)]
+    choice = Choice(source.exclude)
+    files = _find_each(source, roots, choice)
+    choice.check_patterns()
     _check_pairs([file for file in files if file.index][:_SNIFFED_FILES])
     divisible = _divisible_lines(
         [file for file in files if file.size > chunk_bytes and not file.index], source
     )
-    return Listing(
-        tuple(_divide(file, source, chunk_bytes, file in divisible) for file in files), chunk_bytes
-    )
+    divided = tuple(_divide(file, source, chunk_bytes, file in divisible) for file in files)
+    return Listing(divided, chunk_bytes, tuple(sorted(choice.excluded)))
+
+
+def list_pinned(source: Source, roots: DataRoots, chunk_bytes: int, pin: Pin) -> Listing:
+    """The pin's files as they are now. No other file is looked at, as it may be half written."""
+    choice = Choice(source.exclude, frozenset(pin.outline.names))
+    files = _find_each(source, roots, choice)
+    if differences := compare(pin, files):
+        raise DataError(
+            f"The files changed during the run ({differences}). Put them back, or make a new BatchDataset "
+            'and go on with load_state_dict(state, allow=["files"]).'
+        )
+    divided = tuple(pin.outline.divide(file, number) for number, file in enumerate(files))
+    return Listing(divided, chunk_bytes, tuple(sorted(choice.excluded)))
+
+
+def empty_files(listing: Listing) -> list[str]:
+    """Those of no bytes whose kind always has some, as a failed download leaves them."""
+    empty = (file.name for file in listing.files if not file.size)
+    return [name for name in empty if guess(name)[1] or name.lower().endswith(".json")]
+
+
+def _find_each(source: Source, roots: DataRoots, choice: Choice) -> list[File]:
+    found: dict[tuple[str, str], File] = {}
+    for name in source.data:
+        found |= {(file.name, file.url): file for file in _find(name, source.format, roots, choice)}
+        _check_count(len(found))
+    if not (found or choice.only):
+        raise DataError(
+            f"exclude leaves no file of {quoted(map(urls.public, source.data))}. Make it narrower."
+        )
+    return [found[key] for key in sorted(found)]
 
 
 def _check(source: Source) -> None:
@@ -79,15 +110,20 @@ def _check_count(count: int) -> None:
         )
 
 
-def _find(name: str, format: str, roots: DataRoots) -> list[File]:
-    files, is_one = _find_all(name, roots)
+def _find(name: str, format: str, roots: DataRoots, choice: Choice) -> list[File]:
+    found, is_one = _find_all(name, roots)
+    if not (files := choice.among(found)) and found:
+        return []
     data = files if is_one else _data_among(files, format)
     # Unless they are asked for, Megatron's files count only where nothing else is data.
     if format == "megatron" or not (format or any(guess(file.name) != ("", False) for file in data)):
         found, required = files if format else data, bool(format)
-        data = find_pairs(name, found, lambda other: _find_all(other, roots)[0], required=required) or data
-    if data:
-        if not has_wildcard(name):
+        pairs = find_pairs(
+            name, found, lambda other: choice.among(_find_all(other, roots)[0]), required=required
+        )
+        data = pairs or data
+    if data or choice.only:
+        if data and not has_wildcard(name):
             _check_one_split(data, urls.public(name).rstrip("/"))
         return data
     left_out = f" (only {quoted(sorted(file.name for file in files), most=5)})" if files else ""

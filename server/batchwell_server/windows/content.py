@@ -4,14 +4,22 @@ from array import array
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
 
-from batchwell_server.core.arrays import Ints
+from batchwell_server.core.arrays import Array, Ints
 from batchwell_server.core.counts import origin_number
 from batchwell_server.core.examples import Examples, concatenate
-from batchwell_server.orders.order import Pick, Reached
+from batchwell_server.orders.order import Reached
 from batchwell_server.windows.tokenized import NO_EXAMPLES, TokenizedChunk
+
+
+class ChunkName(NamedTuple):
+    file_index: int
+    file_name: str
+    # In the cache.
+    key: str
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -21,12 +29,17 @@ class Content:
     counts: Counter[str]
     # As `Counts.origins`.
     counted: Mapping[str, Ints] = field(default_factory=dict)
-    # How many of the examples each chunk gave.
+    # Its chunks, and how many of the examples each gave.
+    chunks: Sequence[ChunkName] = ()
     chunk_examples: Sequence[int] = ()
     # One for each pick.
     reached: Sequence[Reached]
     # What the chunks take in the cache.
     stored_bytes: int
+
+    def file_names(self) -> Array:
+        """One for each example."""
+        return np.repeat(np.array([chunk.file_name for chunk in self.chunks], object), self.chunk_examples)
 
 
 def _join_counted(chunks: Sequence[tuple[int, TokenizedChunk]]) -> dict[str, Ints]:
@@ -43,8 +56,13 @@ def _join_counted(chunks: Sequence[tuple[int, TokenizedChunk]]) -> dict[str, Int
     return counted
 
 
-def join_chunks(picked: Sequence[tuple[Pick, Sequence[TokenizedChunk]]], stored_bytes: int) -> Content:
-    chunks = [(pick.file_index, chunk) for pick, some in picked if not pick.only_measured for chunk in some]
+def join_chunks(
+    names: Sequence[ChunkName],
+    loaded: Sequence[TokenizedChunk],
+    reached: Sequence[Reached],
+    stored_bytes: int,
+) -> Content:
+    chunks = [(name.file_index, chunk) for name, chunk in zip(names, loaded, strict=True)]
     counts: Counter[str] = Counter()
     for _, chunk in chunks:
         counts.update(chunk.counts)
@@ -56,13 +74,11 @@ def join_chunks(picked: Sequence[tuple[Pick, Sequence[TokenizedChunk]]], stored_
     for part in examples.parts:
         for column in part.columns.values():
             column.setflags(write=False)  # Several windows may be made of it.
-    reached = [
-        Reached(some[-1].progress, some[-1].last, sum(chunk.size for chunk in some)) for _, some in picked
-    ]
     return Content(
         examples=examples,
         counts=counts,
         counted=counted,
+        chunks=names,
         chunk_examples=sizes,
         reached=reached,
         stored_bytes=stored_bytes,

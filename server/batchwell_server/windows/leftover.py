@@ -1,14 +1,15 @@
-"""What is left of a window that was partly given under another `max_length` or layout."""
+"""What is left of a window that was partly given under another `max_length` or layout, or of other files."""
 
+import zlib
 from typing import Annotated
 
 import msgspec
 import numpy as np
+import xxhash
 
 from batchwell.errors import SpecError
-from batchwell_server.core.arrays import sum_each
+from batchwell_server.core.arrays import Ints, sum_each
 from batchwell_server.core.examples import Examples, concatenate
-from batchwell_server.core.tokens import Tokens
 from batchwell_server.orders.order import Order, WindowId
 
 # Changes within one window, each of which costs another layout of it.
@@ -16,6 +17,9 @@ MOST_CHANGES = 8
 # In `Examples.values`, while an earlier layout is made again: an example's index before and after `Task.fit`,
 # and the tokens of that piece that a layout has put into earlier rows.
 WHOLE, PIECE, OFFSET = "whole", "piece", "offset"
+# Also there: an example's index in the window as it was read, and the tokens before a stretch of it.
+FIRST, SKIP = "first", "skip"
+_MAX_UNPACKED_BYTES = 16 << 20
 
 _Count = Annotated[int, msgspec.Meta(ge=0, le=1 << 48)]
 
@@ -29,7 +33,7 @@ class Cutting(msgspec.Struct, frozen=True, omit_defaults=True):
     align_examples: _Count = 1
 
 
-class Given(msgspec.Struct, frozen=True, array_like=True):
+class Given(msgspec.Struct, frozen=True, array_like=True, tag=0):
     """The first rows of one layout of a window. Users keep these in checkpoints, as `WindowId.given`."""
 
     cutting: Cutting
@@ -42,18 +46,29 @@ class Given(msgspec.Struct, frozen=True, array_like=True):
     step_rows: Annotated[int, msgspec.Meta(ge=1, le=1 << 48)]
 
 
-_decoder = msgspec.msgpack.Decoder(Annotated[list[Given], msgspec.Meta(max_length=MOST_CHANGES)])
+class Rest(msgspec.Struct, frozen=True, array_like=True, tag=1):
+    """In place of a `Given` whose layout can't be made again, since a file has changed."""
+
+    # Compressed: a bit for each example that was given in whole or in part, and of the stretches that still
+    # wait, the examples, the first tokens and the lengths, as 32-bit numbers.
+    begun: bytes
+    stretches: bytes
+    # `digest_as_read`, or 0 to take the window as it is.
+    digest: int
 
 
-def load_given(data: bytes) -> list[Given]:
+_decoder = msgspec.msgpack.Decoder(Annotated[list[Given | Rest], msgspec.Meta(max_length=MOST_CHANGES)])
+
+
+def load_given(data: bytes) -> list[Given | Rest]:
     try:
-        given: list[Given] = _decoder.decode(data) if data else []
+        given: list[Given | Rest] = _decoder.decode(data) if data else []
     except msgspec.DecodeError as error:
-        raise SpecError("The state's position is damaged. Load it as state_dict() gave it.") from error
+        raise _damaged() from error
     return given
 
 
-def dump_given(given: list[Given]) -> bytes:
+def dump_given(given: list[Given | Rest]) -> bytes:
     return msgspec.msgpack.encode(given) if given else b""
 
 
@@ -79,8 +94,38 @@ def leftover(whole: Examples, given: Examples, waiting: Examples) -> Examples:
     owners, starts, lengths = pieces.values[WHOLE], pieces.tokens.starts, pieces.tokens.lengths
     firsts = np.flatnonzero(np.r_[True, (np.diff(owners) != 0) | (np.diff(starts) != lengths[:-1])])
     joined = sum_each(lengths, np.diff(firsts, append=len(pieces)))
-    stretches = whole.take(owners[firsts]).with_parts(Tokens(pieces.tokens.columns, starts[firsts], joined))
+    owners = owners[firsts]
+    stretches = _narrow(whole.take(owners), starts[firsts] - whole.tokens.starts[owners], joined)
     return concatenate([whole.take(~is_begun), stretches])
+
+
+def only_rest(whole: Examples, rest: Rest) -> Examples:
+    try:
+        begun, packed = (
+            zlib.decompressobj().decompress(one, _MAX_UNPACKED_BYTES) for one in (rest.begun, rest.stretches)
+        )
+        owners, skips, lengths = np.frombuffer(packed, "<u4").reshape(3, -1).astype(np.int64)
+    except (ValueError, zlib.error) as error:
+        raise _damaged() from error
+    untouched = whole.take(np.unpackbits(np.frombuffer(begun + b"\0", np.uint8), count=len(whole)) == 0)
+    if len(whole.parts) != 1 or not (fits := owners < len(whole)).any():
+        return untouched
+    fits[fits] = (skips + lengths)[fits] <= whole.tokens.lengths[owners[fits]]
+    return concatenate([untouched, _narrow(whole.take(owners[fits]), skips[fits], lengths[fits])])
+
+
+def digest_as_read(examples: Examples) -> int:
+    lengths = (part.lengths.astype("<i8").tobytes() for part in examples.parts)
+    return xxhash.xxh3_64_intdigest(b"".join(lengths)) or 1
+
+
+def _narrow(examples: Examples, skips: Ints, lengths: Ints) -> Examples:
+    narrowed = examples.with_parts(examples.tokens.narrow(skips, lengths))
+    return narrowed.with_values(**{SKIP: examples.values[SKIP] + skips})
+
+
+def _damaged() -> SpecError:
+    return SpecError("The state's position is damaged. Load it as state_dict() gave it.")
 
 
 def data_changed(order: Order, at: WindowId) -> SpecError:

@@ -1,6 +1,6 @@
 """Inside a window: cut to length, add noise, shuffle, lay out in rows, shuffle the rows."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -22,13 +22,18 @@ from batchwell_server.tasks.task import Task
 from batchwell_server.windows.content import Content
 from batchwell_server.windows.index import ROW_TOTALS, WindowFacts, WindowIndex
 from batchwell_server.windows.leftover import (
+    FIRST,
     OFFSET,
     PIECE,
+    SKIP,
     WHOLE,
     Given,
+    Rest,
     data_changed,
+    digest_as_read,
     leftover,
     load_given,
+    only_rest,
     with_offsets,
 )
 from batchwell_server.windows.payload import schema_of
@@ -50,9 +55,31 @@ class Window:
 
 def build_window(content: Content, task: Task[Any], layout: Layout, order: Order, at: WindowId) -> Window:
     following, left = order.after(at, content.reached), content.examples
-    for given in load_given(at.given):
-        left = _without_given(left, given, _Builder(content, order, at, following), task)
+    if at.given:
+        left = without_given(content, load_given(at.given), task, order, at, following)
+        left = replace(left, values={name: left.values[name] for name in content.examples.values})
     return _Builder(content, order, at, following).build(left, task, layout, order.sample(at))[0]
+
+
+def without_given(
+    content: Content,
+    given: Sequence[Given | Rest],
+    task: Task[Any],
+    order: Order,
+    at: WindowId,
+    following: WindowId,
+) -> Examples:
+    """What is left of a window. Each example says what it is of the content, as `FIRST` and `SKIP`."""
+    count = len(content.examples)
+    left = content.examples.with_values(**{FIRST: np.arange(count), SKIP: np.zeros(count, np.int64)})
+    for one in given:
+        if isinstance(one, Given):
+            left = _without_rows(left, one, _Builder(content, order, at, following), task)
+        elif one.digest in (0, digest_as_read(left)):
+            left = only_rest(left, one)
+        else:
+            raise data_changed(order, at)
+    return left
 
 
 @dataclass(frozen=True)
@@ -104,7 +131,7 @@ class _Builder:
         return examples.take(chosen)
 
 
-def _without_given(examples: Examples, given: Given, builder: _Builder, task: Task[Any]) -> Examples:
+def _without_rows(examples: Examples, given: Given, builder: _Builder, task: Task[Any]) -> Examples:
     """Lay the window out as it was, to see what its first rows held."""
     spec = replace(task.spec, **asdict(given.cutting))
     check_range("max_length", spec.max_length, 2, MAX_LENGTH)

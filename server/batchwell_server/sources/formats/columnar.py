@@ -12,7 +12,7 @@ import numpy as np
 from batchwell.errors import DataError
 from batchwell_server.core.arrays import Bools, Ints, sum_each
 from batchwell_server.sources.content import Stored
-from batchwell_server.sources.faults import Fault, bad_encoding, too_large
+from batchwell_server.sources.faults import Fault, bad_encoding, damaged, too_large
 from batchwell_server.sources.formats.blocks import Block, Parsed, Record, Scan, fold
 from batchwell_server.sources.limits import MAX_COPY_BYTES, MAX_RECORD_BYTES
 
@@ -46,9 +46,7 @@ def opened(scan: Scan, kind: str) -> Iterator[Any]:
             yield copy
     except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
         cause = " ".join(str(error).split())[:300]
-        raise DataError(
-            f"{scan.name}: the {kind} file is damaged or truncated ({cause}). Copy or download it again."
-        ) from None
+        raise damaged(scan.name, f"the {kind} file is damaged or truncated ({cause})") from None
 
 
 def needed_columns(scan: Scan, names: Sequence[str]) -> list[str]:

@@ -67,9 +67,15 @@ def fetch(file: File, start: int, stop: int) -> bytes:
         raise changed(file.name) from None
     except OSError as error:
         raise _unreadable(file.name, error) from None
-    if (_version(status), status.st_ino) != (file.version, file.inode) or len(data) != stop - start:
+    is_same = without_change_time(_version(status)) == without_change_time(file.version)
+    if not is_same or status.st_ino != file.inode or len(data) != stop - start:
         raise changed(file.name)
     return data
+
+
+def without_change_time(version: str) -> str:
+    """`chmod` moves that time. Cache keys still hold it, as it shows an edit that puts the other back."""
+    return version.rpartition("-")[0]
 
 
 def _describe(name: str, real: str) -> File | None:

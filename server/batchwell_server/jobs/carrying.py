@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 import msgspec
 from msgspec.structs import replace
@@ -14,6 +15,8 @@ from batchwell_server.jobs.changes import check_allowed
 from batchwell_server.jobs.fingerprint import entry_of, source_names, split_entry, stage_start
 from batchwell_server.orders.order import WindowId
 from batchwell_server.orders.passes import PASSES_PER_EPOCH, epoch_time, sample_of
+from batchwell_server.sources.differences import Differences
+from batchwell_server.sources.pin import EarlierPass
 from batchwell_server.steps.position import (
     Balance,
     Cursor,
@@ -44,20 +47,45 @@ _HARMLESS_ENTRIES = {
 }
 
 
-def carry_over(resume: Resume, spec: Spec, new: Mapping[str, str]) -> tuple[Position | None, list[str]]:
-    """The position to go on from, if the state has one, and a warning for each source that loses some."""
+@dataclass(frozen=True)
+class FileNews:
+    """What a source's pin says of its files."""
+
+    differences: Differences
+    # The open pass, if it began on other files than the present ones.
+    earlier: EarlierPass | None
+    # Whether the source can keep its place.
+    can_go_on: bool = True
+
+
+@dataclass(frozen=True)
+class Carried:
+    # None for the start of an epoch.
+    position: Position | None
+    # One for each source that loses some of its place.
+    warnings: list[str]
+    # The sources that go on in their pass, each with the name that it had.
+    continued: dict[str, str]
+
+
+def carry_over(resume: Resume, spec: Spec, new: Mapping[str, str], news: Mapping[str, FileNews]) -> Carried:
+    """The cursor of a source whose files differ is still that of its window as it was."""
     old = resume.fingerprint
+    of_files = {entry_of("data", name): str(one.differences) for name, one in news.items() if one.differences}
     if not resume.position:
-        check_allowed(resume, new, tokens=0)
-        return None, []
+        check_allowed(resume, new, 0, of_files)
+        return Carried(None, [], {})
     position = load_position(resume.position, len(source_names(old)))
-    changed = check_allowed(resume, new, position.tokens)
+    changed = check_allowed(resume, new, position.tokens, of_files)
     _check_numbers(resume, position)
     if not (changed or resume.allow_changes or resume.allow):
-        return position, []
+        return Carried(position, [], {name: name for name in source_names(new)})
     trusts_data = resume.allow_changes or bool({"files", "data", "ignore"}.intersection(resume.allow))
-    adapter = _Adapter(spec, old, new, changed, trusts_data)
-    return adapter.adapt(position), adapter.warnings
+    # From here on, the files of a source count as changed only if it can't go on among them.
+    going_on = {entry_of("data", name) for name, one in news.items() if one.can_go_on}
+    files = {entry: new[entry] if entry in going_on else "other files" for entry in of_files}
+    adapter = _Adapter(spec, {**old, **files}, new, changed, trusts_data, news)
+    return Carried(adapter.adapt(position), adapter.warnings, adapter.continued)
 
 
 def _check_numbers(resume: Resume, position: Position) -> None:
@@ -79,9 +107,17 @@ class _Adapter:
     """Fits a position to a changed spec. Each source keeps as much of its place as still has a meaning."""
 
     def __init__(
-        self, spec: Spec, old: Mapping[str, str], new: Mapping[str, str], changed: set[str], trusts_data: bool
+        self,
+        spec: Spec,
+        old: Mapping[str, str],
+        new: Mapping[str, str],
+        changed: set[str],
+        trusts_data: bool,
+        news: Mapping[str, FileNews],
     ) -> None:
         self.warnings: list[str] = []
+        self.continued: dict[str, str] = {}
+        self._news = news
         self._spec, self._old, self._new, self._trusts_data = spec, old, new, trusts_data
         of_shares = {
             entry
@@ -112,7 +148,7 @@ class _Adapter:
         for name in (name for name in old_names if name in known):
             kept = "and its position with it" if spec.is_legacy else "but the state keeps its position"
             self.warnings.append(f'The source "{name}" is gone, {kept}.')
-        parked = [replace(one, cursor=self._keep_up(one, one.epochs)[0]) for one in known.values()]
+        parked = list(map(self._park, known.values()))
         position = replace(
             position,
             cursors=tuple(cursors),
@@ -120,6 +156,12 @@ class _Adapter:
             other_tokens=position.tokens - sum(cursor.tokens for cursor in cursors),
         )
         return self._with_new_shares(position) if self._has_new_shares else position
+
+    def _park(self, source: Parked) -> Parked:
+        """Its pin goes with its name, so a place among earlier files will be taken for one in other data."""
+        is_lost = source.name in self._news and self._news[source.name].earlier
+        cursor = self._keep_up(source, source.epochs)[0]
+        return replace(source, cursor=cursor, digest="" if is_lost else source.digest)
 
     def _with_new_shares(self, position: Position) -> Position:
         """They count from here, so that no source has arrears to make up."""
@@ -146,6 +188,7 @@ class _Adapter:
                 f'The source "{source.name}" starts its epoch again: {_list(causes)} changed.'
             )
             return _restart(was, fresh, start)
+        self.continued[source.name] = was.name
         cursor, causes = self._keep_up(was, source.epochs)
         if causes:
             self.warnings.append(
@@ -159,7 +202,7 @@ class _Adapter:
         if self._new_order:
             return _restart(was, cursor, cursor.epoch), set()
         given = load_given(cursor.given)
-        if self._trusts_data:
+        if self._trusts_data and not (was.name in self._news and self._news[was.name].differences):
             given = [replace(one, digest=0) for one in given]
             cursor = replace(cursor, digest=0, given=dump_given(given))
         sample = sample_of(cursor.epoch, was.epochs)
@@ -174,7 +217,7 @@ class _Adapter:
         ):
             return replace(start, given=b"", reached=cursor.entered), causes
         if cursor.row:
-            cutting = _read_cutting(self._old)
+            cutting = read_cutting(self._old)
             given.append(Given(cutting, sample, cursor.row, cursor.digest, cursor.lead, cursor.step_rows))
         return replace(start, given=dump_given(given), entered=cursor.reached), set()
 
@@ -187,7 +230,7 @@ def _restart(was: Parked, fresh: Cursor, epoch: int) -> Cursor:
     return replace(start, tokens=old.tokens, examples=old.examples, passes=passes, entered=0, reached=0)
 
 
-def _read_cutting(fingerprint: Mapping[str, str]) -> Cutting:
+def read_cutting(fingerprint: Mapping[str, str]) -> Cutting:
     try:
         entries = {
             key: json.loads(fingerprint[key]) for key in Cutting.__struct_fields__ if key in fingerprint

@@ -1,0 +1,142 @@
+"""The files that a job started with, in about a dozen bytes each. Users keep pins in checkpoints."""
+
+import base64
+import zlib
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Annotated, Self
+
+import msgspec
+from msgspec.structs import replace
+
+from batchwell.errors import SpecError
+from batchwell_server.core.digests import digest
+from batchwell_server.sources.extents import File, Listing
+from batchwell_server.sources.marks import MOST_BYTES, mark_bytes_for, marks_of, time_mark
+
+# Over all sources. A job with more has no pin, since every state and every request would hold it.
+_MAX_FILES = 50_000
+_MAX_TEXT_BYTES = 800_000
+
+_MAX_UNPACKED_BYTES = 64 << 20
+_MAX_LONG_EXTENTS = 1 << 22
+
+_Size = Annotated[int, msgspec.Meta(ge=0, lt=1 << 43)]
+_Positive = Annotated[int, msgspec.Meta(ge=1, lt=1 << 43)]
+# A name, and how many files before it have the same one, under other data roots.
+FileKey = tuple[str, int]
+
+
+class Outline(msgspec.Struct, frozen=True, array_like=True):
+    """All that an order knows of a listing's files."""
+
+    names: tuple[str, ...]
+    sizes: tuple[_Size, ...]
+    # `File.extent_bytes`, or 0 for the whole file, `File.single_chunk` and `File.expansion`.
+    divisions: tuple[tuple[_Size, bool, Annotated[int, msgspec.Meta(ge=1, le=16)]], ...]
+
+    @classmethod
+    def of(cls, files: Sequence[File]) -> Self:
+        divisions = (
+            (file.extent_bytes * (file.extent_bytes != max(file.size, 1)), file.single_chunk, file.expansion)
+            for file in files
+        )
+        return cls(tuple(file.name for file in files), tuple(file.size for file in files), tuple(divisions))
+
+    def listing(self, chunk_bytes: int) -> Listing:
+        """Of files that can't be opened."""
+        files = (
+            File.undivided(name, "", size, "") for name, size in zip(self.names, self.sizes, strict=True)
+        )
+        return Listing(tuple(self.divide(file, number) for number, file in enumerate(files)), chunk_bytes)
+
+    def divide(self, file: File, number: int) -> File:
+        """The file, divided as the one with this number was."""
+        extent_bytes, single_chunk, expansion = self.divisions[number]
+        extent_bytes = extent_bytes or max(file.size, 1)
+        return replace(file, extent_bytes=extent_bytes, single_chunk=single_chunk, expansion=expansion)
+
+    def long_extents(self) -> int:
+        pairs = zip(self.sizes, self.divisions, strict=True)
+        return sum(-(-size // step) if step else 1 for size, (step, is_short, _) in pairs if not is_short)
+
+
+class EarlierPass(msgspec.Struct, frozen=True, array_like=True):
+    """A pass over the source that began before its files changed."""
+
+    # As `WindowId.epoch`.
+    number: int
+    outline: Outline
+    # Under "global": an `ExtentSize` for each long extent.
+    known: tuple[tuple[_Positive, _Size, _Size], ...] | None
+
+
+class Pin(msgspec.Struct, frozen=True, array_like=True):
+    outline: Outline
+    # See `marks.py`.
+    mark_bytes: Annotated[int, msgspec.Meta(ge=2, le=MOST_BYTES)]
+    marks: tuple[int, ...]
+    times: tuple[int, ...]
+    earlier: EarlierPass | None = None
+
+    @classmethod
+    def of(cls, files: Sequence[File], mark_bytes: int) -> Self:
+        marks = tuple(marks_of(files, mark_bytes))
+        return cls(Outline.of(files), mark_bytes, marks, tuple(map(time_mark, files)))
+
+    @property
+    def content_key(self) -> str:
+        """It is the same for a copy of the files, and under other permissions."""
+        return digest(self.outline.names, self.outline.sizes, self.marks)
+
+    def dump(self) -> str:
+        return base64.b64encode(zlib.compress(msgspec.msgpack.encode(self))).decode()
+
+
+_decoder = msgspec.msgpack.Decoder(Pin)
+
+
+def pin_files(listings: Sequence[Listing]) -> list[Pin]:
+    """One for each source of a job, or none if they would be too long."""
+    if (files := sum(len(listing.files) for listing in listings)) > _MAX_FILES:
+        return []
+    pins = [Pin.of(listing.files, mark_bytes_for(files)) for listing in listings]
+    return pins if sum(len(pin.dump()) for pin in pins) <= _MAX_TEXT_BYTES else []
+
+
+def load_pin(text: str) -> Pin:
+    try:
+        packed = base64.b64decode(text, validate=True)
+        unpacker = zlib.decompressobj()
+        pin = _decoder.decode(unpacker.decompress(packed, _MAX_UNPACKED_BYTES))
+    except (ValueError, zlib.error, msgspec.DecodeError) as error:
+        raise _damaged() from error
+    earlier = pin.earlier
+    is_whole = unpacker.eof and len(pin.marks) == len(pin.times) == len(pin.outline.names)
+    if not (is_whole and _is_sound(pin.outline) and (not earlier or _is_sound(earlier.outline))):
+        raise _damaged()
+    if earlier and earlier.known is not None and len(earlier.known) != earlier.outline.long_extents():
+        raise _damaged()
+    return pin
+
+
+def numbers_by_key(names: Iterable[str]) -> dict[FileKey, int]:
+    """
+    >>> numbers_by_key(["a", "a", "b"])
+    {('a', 0): 0, ('a', 1): 1, ('b', 0): 2}
+    """
+    seen: Counter[str] = Counter()
+    numbers = {}
+    for number, name in enumerate(names):
+        numbers[name, seen[name]] = number
+        seen[name] += 1
+    return numbers
+
+
+def _is_sound(outline: Outline) -> bool:
+    is_even = 0 < len(outline.names) == len(outline.sizes) == len(outline.divisions) <= _MAX_FILES
+    return is_even and outline.long_extents() <= _MAX_LONG_EXTENTS
+
+
+def _damaged() -> SpecError:
+    return SpecError("The state's list of files is damaged. Load a state exactly as state_dict() gave it.")
