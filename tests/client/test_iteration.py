@@ -121,6 +121,7 @@ def test_stats_follow_the_batches_handed_out_in_the_latest_iteration():
         "batches": 20,
         "waited_seconds": 0,
         "sources": {},
+        "skipped_files": [],
     }
 
 

@@ -1,6 +1,7 @@
 """Changing a run on purpose, and skipping steps."""
 
 import logging
+import time
 from collections import Counter
 from itertools import chain, islice
 
@@ -179,11 +180,22 @@ def test_a_seek_after_a_resume_counts_from_the_loaded_state(server, mixture):
     assert list(map(content, islice(dataset, 5))) == list(map(content, batches[5:10]))
 
 
+def test_a_seek_before_the_ranks_are_known_is_refused(server, files, monkeypatch):
+    dataset = BatchDataset(server.address, data=files["long"], batch_size=4, **FINITE)
+    dataset.seek(3)
+    monkeypatch.setenv("RANK", "1")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.raises(SpecError, match="world_size=1, and there are 2 ranks"):
+        iter(dataset)
+
+
 def test_a_seek_over_steps_that_were_served_needs_no_token(server, files):
     spec = FINITE | {"data": files["short"], "batch_size": 10, "seed": 77}
     batches = list(BatchDataset(server.address, **spec))
     dataset, chunks = BatchDataset(server.address, **spec), {"layer": "chunks", "result": "hit"}
-    before = server.metric("batchwell_cache_requests_total", **chunks)
+    before = -1
+    while before != (before := server.metric("batchwell_cache_requests_total", **chunks)):
+        time.sleep(0.5)  # The next epoch's first window is built ahead.
     dataset.seek(len(batches) - 1)
     assert server.metric("batchwell_cache_requests_total", **chunks) == before > 0
     assert list(map(content, chain(dataset))) == [content(batches[-1])]

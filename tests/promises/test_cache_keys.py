@@ -143,20 +143,23 @@ def test_another_template_option_or_added_token_is_never_served_from_an_old_entr
     assert sum(int((batch["input_ids"] == extended.vocab_size - 1).sum()) for batch in extended) == 200
 
 
-def test_a_state_is_refused_after_an_edit_of_equal_size(server, spec):
+@pytest.mark.parametrize("order", ["legacy", "streaming"])
+def test_a_state_is_refused_after_an_edit_of_equal_size(server, spec, order):
+    spec |= {"order": order}
     state = next(iter(BatchDataset(server.address, **spec))).info.state
     edit_in_place(spec["data"], "cat", "dog")
-    with pytest.raises(SpecError, match=r"data has changed.*chats\.jsonl.*strict=False"):
+    with pytest.raises(SpecError, match=r"changed.*chats\.jsonl(.|\n)*strict=False"):
         list(ranks(server.address, 1, state, **spec)[0])
 
     lenient = BatchDataset(server.address, **spec)
     lenient.load_state_dict(state, strict=False)
-    assert sum(len(batch.info.origins) for batch in lenient) == 200 - 8
+    # Every record is another one now, which only the later orders can tell.
+    assert sum(len(batch.info.origins) for batch in lenient) == (200 - 8 if order == "legacy" else 200)
 
 
 def test_a_state_is_refused_after_an_edit_of_labels_that_changes_the_rows(server, folder):
     records = [{"input_ids": [5, 6], "labels": [-100, label]} for label in (6, -100, 6)]
-    spec = {"tokenizer": GPT2, "task": "causal", "max_length": 8, "batch_size": 1}
+    spec = {"tokenizer": GPT2, "task": "causal", "max_length": 8, "batch_size": 1, "order": "legacy"}
     spec["data"] = write_jsonl(folder / "ids.jsonl", records)
     state = next(iter(BatchDataset(server.address, **spec))).info.state
     edit_in_place(spec["data"], "-100]", "1000]")
@@ -175,13 +178,20 @@ def test_a_run_that_stopped_at_a_bad_record_goes_on_by_skipping_it(server, folde
     assert 0 < len(before) < len(before) + len(list(resumed)) == 120
 
 
-def test_a_file_that_grows_between_epochs_is_named(server, folder):
+@pytest.mark.parametrize(
+    ("order", "words"),
+    [
+        ("legacy", r"text\.jsonl \(20 bytes\) and is now .*text\.jsonl \(40 bytes\)"),
+        ("streaming", r"changed: .*text\.jsonl"),
+    ],
+)
+def test_a_file_that_grows_between_epochs_is_named(server, folder, order, words):
     data = write_jsonl(folder / "text.jsonl", [{"text": "one two"}])
     dataset = BatchDataset(
-        server.address, data=data, tokenizer=GPT2, task="causal", max_length=8, batch_size=1
+        server.address, data=data, tokenizer=GPT2, task="causal", max_length=8, batch_size=1, order=order
     )
     assert len(list(dataset)) == 1
     write_jsonl(folder / "text.jsonl", [{"text": "one two"}] * 2)
     dataset.set_epoch(1)
-    with pytest.raises(DataError, match=r"text\.jsonl \(20 bytes\) and is now .*text\.jsonl \(40 bytes\)"):
+    with pytest.raises(DataError, match=words):
         list(dataset)

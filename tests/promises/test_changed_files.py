@@ -190,7 +190,7 @@ def test_a_rewrite_of_the_same_size_in_a_shard_that_was_not_reached_is_refused(s
 
 def test_a_copy_resumes_and_one_too_large_to_compare_is_named(server, folder, caplog):
     small = write(folder, "jsonl", 0)
-    (large := folder / "1.jsonl").write_bytes(small.read_bytes() * 2500)
+    (large := folder / "1.jsonl").write_bytes(small.read_bytes() * ((17 << 20) // small.stat().st_size))
     spec = SPEC | {"data": str(folder), "shuffle": False, "repeat": True}
     batches = list(islice(BatchDataset(server.address, **spec), 2))
     for path in (small, large):

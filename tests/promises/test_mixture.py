@@ -87,7 +87,7 @@ def test_a_mixture_is_reweighted_and_extended_only_with_strict_off(server, mixtu
 
 
 def test_with_strict_off_only_a_changed_source_starts_again(server, mixture, folder, caplog):
-    spec = SPEC | {"mixture": mixture(WEIGHTS), "batch_size": 4}
+    spec = SPEC | {"mixture": mixture(WEIGHTS), "batch_size": 4, "order": "legacy"}
     batches = list(islice(BatchDataset(server.address, **spec), 40))
     write_jsonl(folder / "code.jsonl", numbered_records(41, first_id=FIRST_IDS["code"]))
     from_the_start = list(islice(BatchDataset(server.address, **spec), 20))

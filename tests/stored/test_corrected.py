@@ -90,7 +90,9 @@ def test_a_state_of_a_later_order_is_refused_after_an_edit_beside_a_correction(c
     records = list(map(CASES["context"][0], range(RECORDS)))
     state = next(iter(dataset_of(copy, "context", records))).info.state
     dataset = dataset_of(copy, "context", [one | {"response": "Good."} for one in records])
-    dataset.load_state_dict(state)
+    # As for a file whose checksum doesn't show the edit.
+    fingerprint = {key: value for key, value in json.loads(state["fingerprint"]).items() if key != "listing"}
+    dataset.load_state_dict(state | {"fingerprint": json.dumps(fingerprint)})
     with pytest.raises(SpecError, match="The data has changed"):
         list(islice(dataset, 1))
 

@@ -14,7 +14,8 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 
 from batchwell import BatchDataset
 from tests.support.cli import output
-from tests.support.data import ROOT, SMOL, reference
+from tests.support.data import ROOT, SMOL, reference, write_jsonl
+from tests.support.tiny_models import CHATS
 from tests.support.training import EXAMPLES, run_plainly
 
 DATA = EXAMPLES / "data"
@@ -140,6 +141,37 @@ def test_a_recipe_trains_a_model_from_its_file(name, launch, tiny, tmp_path):
         assert 20_000 <= sum(int(tokens.replace(",", "")) for _, tokens, _ in accounts) < 20_512
     else:
         assert [passes for *_, passes in accounts] == ["1.00", "2.00", "1.00", "0.50"]
+
+
+def test_a_mixture_by_epochs_gives_a_loss_for_each_source(train, tiny, tmp_path):
+    parts = {"few": range(3), "more": range(3, 14)}
+    mixture = {
+        name: {
+            "data": write_jsonl(tmp_path / f"{name}.jsonl", [{"messages": CHATS[n]} for n in numbers]),
+            "epochs": 1,
+        }
+        for name, numbers in parts.items()
+    }
+    held_out = f"BatchDataset(mixture={mixture}, tokenizer=name, task='sft', max_length=256, batch_size=2)"
+    for run in train("trainer", {r"trainer\.train\((.|\n)*": f"report = trainer.evaluate({held_out})"}):
+        for key, numbers in {
+            "eval_few_loss": parts["few"],
+            "eval_more_loss": parts["more"],
+            "eval_loss": range(14),
+        }.items():
+            assert run.report[key] == pytest.approx(tiny.loss(None, numbers)[0], rel=1e-5)
+
+
+@pytest.mark.parametrize("script", ["trainer", "lightning"])
+def test_max_tokens_ends_a_training_that_was_resumed(script, train, tiny, examples_server):
+    spec = {"data": DATA / "chats.jsonl", "validation_share": 0.1, "split": "train", "tokenizer": tiny.folder}
+    spec |= {"task": "sft", "max_length": 256, "layout": "pack", "batch_size": 2}
+    wanted = list(BatchDataset(examples_server.address, repeat=True, max_tokens=5300, **spec))
+    edits = {'split="train"': 'split="train", repeat=True, max_tokens=5300'}
+    [first] = train(script, edits, ranks=1, output="run", crash_at=3)
+    [second] = train(script, edits, ranks=1, output="run")
+    rows = [row for step in first.steps[:2] + second.steps for row in step.rows]
+    assert len(wanted) > 8 and rows == [row for batch in wanted for row in batch["input_ids"].tolist()]
 
 
 def test_the_pretraining_guide_runs(examples_server, tmp_path, monkeypatch):

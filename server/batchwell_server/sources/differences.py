@@ -40,10 +40,9 @@ def compare(pin: Pin, files: Sequence[File]) -> Differences:
         pairs, marks_of([file for _, file in pairs], pin.mark_bytes), strict=True
     ):
         has_marks = NO_MARK not in (mark, pin.marks[number])
-        is_read_whole = has_marks and max(file.size, file.index.size if file.index else 0) <= pin.mark_bytes
         if file.size != pin.outline.sizes[number] or (has_marks and mark != pin.marks[number]):
             found.changed.append(file.name)
-        elif time_mark(file) != pin.times[number] and not is_read_whole:
+        elif time_mark(file, pin.mark_bytes) != pin.times[number]:
             found.doubtful.append(file.name)
     return found
 

@@ -44,10 +44,13 @@ def marks_of(files: Sequence[File], mark_bytes: int) -> list[int]:
     return marks
 
 
-def time_mark(file: File) -> int:
-    """Of its modification time or its ETag. A rewrite changes it, but so does a copy."""
+def time_mark(file: File, mark_bytes: int) -> int:
+    """Of its modification time or ETag, which a copy changes too. 0 if its mark is of all of it."""
+    index = time_mark(file.index, mark_bytes) if file.index else 0
+    if file.size <= mark_bytes and not scheme_of(file.url):
+        return index
     version = file.version if scheme_of(file.url) else local.without_change_time(file.version)
-    return (zlib.crc32(version.encode()) ^ (time_mark(file.index) if file.index else 0)) & 0xFFFF
+    return (zlib.crc32(version.encode()) ^ index) & 0xFFFF
 
 
 @lru_cache(maxsize=1 << 16)

@@ -82,7 +82,7 @@ class Pin(msgspec.Struct, frozen=True, array_like=True):
     @classmethod
     def of(cls, files: Sequence[File], mark_bytes: int) -> Self:
         marks = tuple(marks_of(files, mark_bytes))
-        return cls(Outline.of(files), mark_bytes, marks, tuple(map(time_mark, files)))
+        return cls(Outline.of(files), mark_bytes, marks, tuple(time_mark(file, mark_bytes) for file in files))
 
     @property
     def content_key(self) -> str:
