@@ -20,6 +20,7 @@ from torch.utils.data import get_worker_info
 from batchwell._ranks import Coordinates, Ranks, has_process_group
 from batchwell._state import State
 from batchwell.errors import SpecError
+from batchwell.v1.spec_pb2 import Spec
 
 _SWITCH = "BATCHWELL_CHECK_RANKS"
 _IF_MEANT = f"If that is meant, set {_SWITCH}=0."
@@ -31,14 +32,19 @@ _log = logging.getLogger("batchwell")
 class Agreement:
     """One dataset's check. It runs once for each place in the program that iterates the dataset."""
 
-    def __init__(self, ranks: Ranks, batch_size: int) -> None:
+    def __init__(self, ranks: Ranks, spec: Spec) -> None:
         self._ranks = ranks
-        self._batch_size = batch_size
+        self._batch_size = spec.batch_size
+        self._spec_digest = _digest(spec.SerializeToString(deterministic=True))
         self._checked: set[str] = set()
 
     def check(self, coordinates: Coordinates, start: State, fingerprint: Mapping[str, str]) -> None:
         """Call it when the first batch has come, in the thread that asked for it."""
-        if self._ranks.reads_alone or not _can_check() or (place := _place_in_program()) in self._checked:
+        if self._ranks.reads_alone or not _can_check():
+            return
+        # In a worker, all datasets are iterated from one line. So only those with one spec are compared.
+        place = self._spec_digest if get_worker_info() else _place_in_program()
+        if place in self._checked:
             return
         self._checked.add(place)
         store, processes = _store_for(place), dist.get_world_size()
@@ -51,7 +57,12 @@ class Agreement:
             "step": start.step,
             "position": f"#{_digest(start.position)}" if start.position else "the epoch's start",
         }
-        if (members := self._ranks.group_members) is None:
+        if get_worker_info():
+            # A rank that has looked at a batch is an iteration ahead, so only the files must be the same.
+            files = {name: value for name, value in fingerprint.items() if name.startswith("data")}
+            if difference := _compare_with_first(store, "all", files):
+                raise _disagreement(difference)
+        elif (members := self._ranks.group_members) is None:
             if difference := _compare_with_first(store, "all", facts):
                 raise _disagreement(difference)
             _check_share(store, coordinates, processes)
@@ -62,8 +73,11 @@ class Agreement:
 
 
 def _can_check() -> bool:
-    """A DataLoader worker shares its parent's connection to the store, so it must not use it."""
-    if os.environ.get(_SWITCH) == "0" or get_worker_info() or not has_process_group():
+    if os.environ.get(_SWITCH) == "0" or not has_process_group():
+        return False
+    if get_worker_info() and not hasattr(
+        dist.distributed_c10d._get_default_store(), "clone"
+    ):  # Before torch 2.8.
         return False
     return dist.get_world_size() > 1 and dist.get_backend() != "fake"
 
@@ -83,6 +97,8 @@ def _place_in_program() -> str:
 def _store_for(place: str) -> Any:
     """Keys of their own for this visit to the place. torchrun's store can outlive a restart."""
     store = dist.distributed_c10d._get_default_store()
+    if get_worker_info():  # It must not use the connection that it shares with its parent.
+        store = store.clone()  # type: ignore[attr-defined]
     prefix = f"batchwell/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{dist.get_world_size()}/{place}"
     visit = store.add(f"{prefix}/visits of {dist.get_rank()}", 1)
     return dist.PrefixStore(f"{prefix}/{visit}", store)  # type: ignore[attr-defined]

@@ -77,7 +77,7 @@ class BatchDataset(IterableDataset[Batch]):
         )
         self._spec = to_spec(spec, other_keywords=_CLIENT_KEYWORDS.split())
         self._ranks = Ranks(rank, world_size, group, mesh)
-        self._agreement = Agreement(self._ranks, self._spec.batch_size)
+        self._agreement = Agreement(self._ranks, self._spec)
         self._arrival = Arrival(_whole_number("prefetch", prefetch), _read_device(device), pin_memory)
         self._connection = Connection(address, auth_token=auth_token, tls=tls, timeout=timeout)
         self._cursor = Cursor(State(starts_legacy=self._spec.order == "legacy"))

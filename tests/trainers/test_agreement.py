@@ -4,6 +4,7 @@ import os
 
 import pytest
 import torch.distributed as dist
+from torch.utils.data import DataLoader
 
 from batchwell import BatchDataset, SpecError
 from tests.support.data import write_jsonl
@@ -48,6 +49,11 @@ def set_ups(folder, tokenizer):
         "epoch": attempt(later, lambda: later.set_epoch(1)),
         "share": attempt(BatchDataset(**spec, rank=0 if is_odd else rank, world_size=PROCESSES)),
         "files": attempt(BatchDataset(**spec), lambda: write_jsonl(folder / "b.jsonl", [{"text": "late"}])),
+        "a worker": attempt(DataLoader(BatchDataset(**spec), batch_size=None, num_workers=1)),
+        "files in a worker": attempt(
+            DataLoader(BatchDataset(**spec), batch_size=None, num_workers=1),
+            lambda: write_jsonl(folder / "c.jsonl", [{"text": "later"}]),
+        ),
     }
     os.environ["BATCHWELL_CHECK_RANKS"] = "0"
     return errors | {"turned off": attempt(BatchDataset(**spec, seed=rank))}
@@ -60,7 +66,9 @@ def errors(launch, tiny, tmp_path_factory):
     return launch(PROCESSES, set_ups, folder, tiny.folder)
 
 
-@pytest.mark.parametrize("set_up", ["right", "pairs that share a model", "each alone", "turned off"])
+@pytest.mark.parametrize(
+    "set_up", ["right", "pairs that share a model", "each alone", "a worker", "turned off"]
+)
 def test_a_sound_set_up_passes(set_up, errors):
     assert [own[set_up] for own in errors] == [""] * PROCESSES
 
@@ -74,6 +82,7 @@ def test_a_sound_set_up_passes(set_up, errors):
         ("epoch", "epoch is 1 here and 0 there"),
         ("share", "read as rank 0 of 4"),
         ("files", "b.jsonl"),
+        ("files in a worker", "c.jsonl"),
     ],
 )
 def test_the_process_that_differs_says_how(set_up, words, errors):
