@@ -10,6 +10,9 @@ Value = TypeVar("Value")
 class Lru(Generic[Value]):
     """The newest entry stays even when it alone is over the capacity.
 
+    That is how a window larger than `--memory` gets served. cachetools refuses such an entry, and can neither
+    report an eviction nor shrink on demand.
+
     >>> lru = Lru(capacity=5)
     >>> lru.put("a", "first", weight=3)
     >>> lru.put("b", "second", weight=3)

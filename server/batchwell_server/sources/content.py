@@ -62,17 +62,6 @@ COMPRESSIONS = (
     ),
 )
 
-# Wider encodings come first, since their marks begin like those of narrower ones.
-_MARKS = (
-    (rb"\xff\xfe\0\0|\0\0\xfe\xff", "utf-32"),
-    (rb"\xff\xfe|\xfe\xff", "utf-16"),
-    (rb"\xef\xbb\xbf", "utf-8"),
-    (rb"([^\0]\0\0\0){2}", "utf-32-le"),
-    (rb"(\0\0\0[^\0]){2}", "utf-32-be"),
-    (rb"([^\0]\0){2}", "utf-16-le"),
-    (rb"(\0[^\0]){2}", "utf-16-be"),
-)
-
 # What can't be decoded becomes a byte that is never valid in UTF-8, so that only its record fails.
 codecs.register_error("batchwell.mark", lambda error: ("\udcff", getattr(error, "end", 0)))
 
@@ -193,7 +182,11 @@ def encoding_of(head: bytes, given: str) -> tuple[str, bool]:
     >>> encoding_of("ÿþ is text".encode("cp1252"), "cp1252"), encoding_of("Text".encode("utf-16"), "cp1252")
     (('cp1252', True), ('utf-16', False))
     """
-    marked = next((encoding for mark, encoding in _MARKS if re.match(mark, head)), "")
+    marked = ""
+    if b"\0" in head[:4] or not head[:4].isascii():  # Most files can do without this import's 0.1 s.
+        from requests.utils import guess_json_utf
+
+        marked = "" if (found := guess_json_utf(head)) in (None, "utf-8") else found.removesuffix("-sig")
     given = codecs.lookup(given).name.removesuffix("-sig") if given else ""
     if marked and (not given or given.startswith("utf") or _is_plainly(marked, head)):
         return marked, False

@@ -161,6 +161,7 @@ def _count_merged(lines: list[str], values: list[str] | Fault, separator: str) -
 
 
 def _find_table(head: list[str], usual: str, scan: Scan) -> _Table:
+    """`csv.Sniffer` finds no separator, or the comma, in many tables of prose. Column names tell better."""
     declared = _DECLARED.fullmatch(head[0]) if head else None
     numbers = [column for column in scan.known if isinstance(column, int)]
     best: tuple[int, float] = (-1, 0)

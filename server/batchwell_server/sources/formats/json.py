@@ -1,4 +1,8 @@
-"""JSON documents, as a stream: an array of records, one under a key like "data", or one after another."""
+"""JSON documents, as a stream: an array of records, one under a key like "data", or one after another.
+
+ijson is faster, but can't stand in. It gives values and not their bytes, whose sizes decide the chunks and so
+the order of a saved run. It also fails the whole file on NaN, a raw tab or one byte that is not UTF-8.
+"""
 
 import io
 import json

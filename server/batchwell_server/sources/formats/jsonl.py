@@ -45,7 +45,10 @@ def _parse(text: bytes) -> Record | Fault:
 
 
 def _parse_leniently(text: bytes, parse_float: Callable[[str], Any] = float) -> Record | Fault:
-    """Also takes what Python itself writes or reads: NaN for a missing value, and a raw tab in a string."""
+    """Also takes what Python itself writes or reads: NaN for a missing value, and a raw tab in a string.
+
+    msgspec refuses both. It still goes first, because `json.loads` alone takes about three times as long.
+    """
     try:
         line = text.decode("utf-8-sig").rstrip()
         value = json.loads(line, strict=False, parse_float=parse_float, parse_constant=lambda _: None)
