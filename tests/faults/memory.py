@@ -51,8 +51,8 @@ WORDS = [
     "it.",
     "why?",
 ]
-# The fast engine leaves a text with a numeral such as this to `tokenizers`.
-OTHER_WORDS = [*WORDS, "déjà", "猫", "m²"]
+# The fast engine leaves a text with the last of these to `tokenizers`.
+OTHER_WORDS = [*WORDS, "déjà", "猫", "\u180e"]
 
 
 def reply(scale, words=WORDS):

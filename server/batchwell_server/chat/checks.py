@@ -5,6 +5,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from batchwell_server.chat.messages import Message, Rejected, functions_of, reasoning_of
+from batchwell_server.chat.searching import searchable
 from batchwell_server.chat.spans import Span, gaps
 
 _TAG_OR_WORDS = re.compile(r"<[^<>\s]*>|(\w+(?: \w+)*)")
@@ -42,6 +43,8 @@ def check_reply(text: str, reply: Reply, messages: list[Message]) -> bool:
     written = ""
     for start, stop in reply.spans:
         written += text[start:stop]
+    if len(reply.messages) > 1:
+        written = searchable(written)
     whole = True
     for index in reply.messages:
         message = messages[index]
@@ -59,12 +62,14 @@ def check_reply(text: str, reply: Reply, messages: list[Message]) -> bool:
 def check_context(text: str, spans: list[Span], messages: list[Message]) -> None:
     """Reject a conversation with a message of another role that is printed only in `spans`, or not at all."""
     context = ""
-    opening = spans[0][0] if spans else len(text)
+    opening = searchable(text[: spans[0][0]] if spans else text)
     for index, message in enumerate(messages):
         # Most messages stand, as they are, before the first span.
-        if message["role"] == "assistant" or text.find(message["content"], 0, opening) >= 0:
+        if message["role"] == "assistant" or message["content"] in opening:
             continue
-        context = context or "\0".join([text[start:stop] for start, stop in gaps(spans, len(text))])
+        context = context or searchable(
+            "\0".join([text[start:stop] for start, stop in gaps(spans, len(text))])
+        )
         if not _share_found(message["content"], context):
             raise _vanished(index, f'of the role "{message["role"][:50]}"')
 

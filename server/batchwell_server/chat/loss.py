@@ -117,12 +117,16 @@ def _train_all(
     if messages[-1]["role"] == "assistant" and template.ending == "":
         notes.append("no_stop_token")
     left_out: list[Span] = []
+    reply_spans: dict[int, list[Span]] = {}
     for index, message in enumerate(messages):
         if message.get("weight") != 0 and UNTRAINED not in message:
             continue
         spans = [(0, len(trace.text))]
         if message["role"] == "assistant":
-            spans = next(one.spans for one in template.replies(trace, messages) if index in one.messages)
+            reply_spans = reply_spans or {
+                at: one.spans for one in template.replies(trace, messages) for at in one.messages
+            }
+            spans = reply_spans[index]
         if UNTRAINED in message:
             left_out += find_untrained(trace.text, messages, index, spans, render) if spans else []
         elif message["role"] == "assistant":

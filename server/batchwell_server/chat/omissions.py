@@ -1,6 +1,6 @@
 """What a template leaves out of a conversation, beyond the messages and calls that `checks` insists on."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -23,10 +23,22 @@ class Omission(NamedTuple):
     note: str = ""
 
 
+_CALL_ID = Omission(".tool_calls.id", "")
+_CALL_ARGUMENTS = Omission(".tool_calls.function.arguments", "content")
+
+
 def omitted_of_message(
-    template: ChatTemplate, text: str, message: Message, trains_others: bool, weighs: bool = False
+    template: ChatTemplate,
+    text: str,
+    message: Message,
+    trains_others: bool,
+    weighs: bool = False,
+    known: Container[Omission] = (),
 ) -> Iterator[Omission]:
-    """`trains_others` is whether a weight of 1 is honoured on a message that is no reply."""
+    """`trains_others` is whether a weight of 1 is honoured on a message that is no reply.
+
+    It takes a search of the whole text to find something missing, so what is `known` already is not sought.
+    """
     for key, value in message.items():
         if key in _ACCOUNTED:
             continue
@@ -34,10 +46,10 @@ def omitted_of_message(
             if value != (key == "masked") and message["role"] != "assistant" and not trains_others:
                 yield Omission(f".{key}", "" if key == "masked" else "weight")
         elif key == "tool_calls":
-            yield from _omitted_of_calls(text, value)
+            yield from _omitted_of_calls(text, value, known)
         elif key in REASONING_FIELDS and type(value) is str:
-            yield from omitted_reasoning(template, text, value, f".{key}")
-        elif has_value(value) and not _is_used(template, text, key, value):
+            yield from omitted_reasoning(template, text, value, f".{key}", known)
+        elif has_value(value) and _omitted_key(key) not in known and not _is_used(template, text, key, value):
             yield _omitted_key(key)
 
 
@@ -47,11 +59,12 @@ def _omitted_key(key: str) -> Omission:
 
 
 def omitted_reasoning(
-    template: ChatTemplate, text: str, reasoning: str, path: str = ""
+    template: ChatTemplate, text: str, reasoning: str, path: str = "", known: Container[Omission] = ()
 ) -> Iterator[Omission]:
     """Many templates drop that of earlier turns on purpose."""
-    if not is_printed(reasoning, text):
-        yield Omission(path, "", "" if template.prints_reasoning else "reasoning_unprinted")
+    omission = Omission(path, "", "" if template.prints_reasoning else "reasoning_unprinted")
+    if omission not in known and not is_printed(reasoning, text):
+        yield omission
 
 
 def omitted_of_tool(template: ChatTemplate, text: str, tool: dict[str, Any]) -> list[Omission]:
@@ -78,12 +91,15 @@ def omitted_of_documents(template: ChatTemplate, text: str, documents: list[Any]
         yield Omission(path, "content" if path in (".text", ".content") else None)
 
 
-def _omitted_of_calls(text: str, calls: list[dict[str, Any]]) -> Iterator[Omission]:
+def _omitted_of_calls(
+    text: str, calls: list[dict[str, Any]], known: Container[Omission]
+) -> Iterator[Omission]:
     for call in calls:
-        if "id" in call and str(call["id"]) not in text:
-            yield Omission(".tool_calls.id", "")
-        if any(_unprinted(text, list(call["function"]["arguments"].values()), ".")):
-            yield Omission(".tool_calls.function.arguments", "content")
+        if "id" in call and _CALL_ID not in known and str(call["id"]) not in text:
+            yield _CALL_ID
+        arguments = list(call["function"]["arguments"].values())
+        if _CALL_ARGUMENTS not in known and any(_unprinted(text, arguments, ".")):
+            yield _CALL_ARGUMENTS
 
 
 def _is_used(template: ChatTemplate, text: str, key: str, value: Any) -> bool:

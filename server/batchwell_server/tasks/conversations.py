@@ -13,6 +13,7 @@ from batchwell_server.chat import omissions
 from batchwell_server.chat.chat import Chat, Rendered
 from batchwell_server.chat.checks import is_printed
 from batchwell_server.chat.omissions import Omission
+from batchwell_server.chat.searching import searchable
 from batchwell_server.chat.template import ChatTemplate
 from batchwell_server.sources.chunk import Chunk
 from batchwell_server.sources.columns import as_messages
@@ -100,12 +101,14 @@ class Account:
     ) -> None:
         values, name, trains_all = self._chunk.columns[role], self._chunk.names[role], self._chat.trains_all
         for index, template in templates.items():
+            text, known = searchable(rendered[index].text), defaultdict[str, set[Omission]](set)
             for message in values[index] if type(values[index]) is list else ():
                 if len(message) > 2:
                     column = message.column if type(message) is MovedMessage else name
                     for one in omissions.omitted_of_message(
-                        template, rendered[index].text, message, trains_all, self._weighs
+                        template, text, message, trains_all, self._weighs, known[column]
                     ):
+                        known[column].add(one)
                         self._omitted[column, one].add(index)
 
     def _find_in_context(

@@ -1,8 +1,10 @@
 """What the engines have in common."""
 
 import re
+from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 from itertools import chain
+from operator import itemgetter
 from typing import Protocol
 
 import numpy as np
@@ -46,7 +48,9 @@ def lay_end_to_end(spans: Sequence[Spans], sizes: Ints) -> Ints:
 
 
 def inside(start: int, stop: int, spans: Spans) -> bool:
-    return any(low <= start and stop <= high for low, high in spans)
+    """Of spans that don't overlap."""
+    begun = bisect_right(spans, start, key=itemgetter(0))
+    return begun > 0 and stop <= spans[begun - 1][1]
 
 
 def replace_sequences(tokens: Tokens, which: Sequence[int], others: Tokens) -> Tokens:
