@@ -60,6 +60,10 @@ def reply(scale, words=WORDS):
     return [{"role": "user", "content": "Go on."}, {"role": "assistant", "content": content}]
 
 
+def one_word(scale):
+    return [{"role": "user", "content": "Go on."}, {"role": "assistant", "content": "x" * scale * 5_000_000}]
+
+
 def chat(scale, words=WORDS, **fields):
     """`fields` go on each reply, with its number. The template prints none of them."""
     rng = random.Random(0)
@@ -99,6 +103,7 @@ def dense_mask(folder, scale):
 CASES = {
     "reply": partial(one_conversation, reply, {}),
     "reply-other-scripts": partial(one_conversation, partial(reply, words=OTHER_WORDS), {}),
+    "reply-one-word": partial(one_conversation, one_word, {}),
     "chat": partial(one_conversation, chat, {}),
     "chat-accents": partial(one_conversation, partial(chat, words=[*WORDS, "déjà"]), {}),
     "chat-other-scripts": partial(one_conversation, partial(chat, words=OTHER_WORDS), {}),

@@ -101,15 +101,16 @@ def test_the_tokens_that_overlap_a_span_of_real_text_are_trained(pair, corpus):
 
 @pytest.fixture
 def short_parts(monkeypatch):
-    for name, size in {"_LONG_TEXT": 1000, "_PART": 500, "_CONTEXT": 200}.items():
+    for name, size in {"_LONG_TEXT": 1000, "_PART": 480, "_CONTEXT": 240}.items():
         monkeypatch.setattr(long_texts, name, size)
 
 
 def test_a_long_text_is_encoded_in_parts_to_the_same_tokens(pair, short_parts, monkeypatch):
     ours, theirs = pair
     prose, rng = " ".join(sentences(60)), random.Random(5)
-    hard = ["".join(hard_texts(theirs, seed, 150)) for seed in range(3)]
-    texts = ["short", prose, "", *hard, "a" * 1500, "ab " * 500]
+    hard = ["".join(hard_texts(theirs, seed, 150)) for seed in range(2)]
+    genes = "".join(rng.choices("ACGTthe", k=2500))
+    texts = ["short", prose, "", *hard, "So " + "x" * 1500, "ab " * 500, genes]
     edges = [sorted(rng.choices(range(len(text) + 1), k=20)) for text in texts]
     spans = [list(zip(edge[::2], edge[1::2], strict=True)) for edge in edges]
     assert ours.encode(texts).tolist() == ids_of(theirs, texts)
@@ -119,7 +120,7 @@ def test_a_long_text_is_encoded_in_parts_to_the_same_tokens(pair, short_parts, m
     monkeypatch.setattr(
         ours._engine, "encode", lambda texts: lengths.extend(map(len, texts)) or encode(texts)
     )
-    ours.encode([prose])
+    ours.encode([prose, genes] if ours._is_bpe else [prose])
     assert max(lengths) < 1000 < len(prose) / 4
 
 

@@ -6,9 +6,9 @@ and a cut stands only if both give the same tokens there. Otherwise the text is 
 
 import re
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from itertools import islice
+from itertools import islice, product
 from operator import itemgetter
 
 import numpy as np
@@ -17,21 +17,27 @@ from batchwell_server.core.arrays import Array
 from batchwell_server.core.tokens import Tokens, concatenate
 from batchwell_server.tokenizer.engine import Spans, replace_sequences
 
-# Both in characters.
+# Sizes are in characters.
 _LONG_TEXT = 1 << 20
-_PART = 1 << 18
-# What is encoded on either side of a cut, and how many tokens before it must come out alike.
-_CONTEXT = 1 << 10
+# What is encoded on either side of a cut. Most lengths of a token divide it, which suits repeated letters.
+_CONTEXT = 1680
+_PART = 150 * _CONTEXT
+# How many tokens before a cut must come out alike.
 _AGREEING_TOKENS = 16
 _TRIED_CUTS = 16
 
-_WORD_END = re.compile(r"(?<=\w)(?=\W)")
+_WORD_END = re.compile(r"\w(?=\W)")
+# Under BPE, a word's tokens are right if each two neighbours are. Runs of digits or spaces are split by rules
+# that look further.
+_INSIDE_WORD = re.compile("[A-Za-z](?=[A-Za-z])")
 
 # Gives the one sequence of the text's characters from a start up to a stop.
 EncodeRange = Callable[[int, int], Tokens]
 
 
-def encode_texts(encode: Callable[..., Tokens], texts: Sequence[str], *ranges: Sequence[Spans]) -> Tokens:
+def encode_texts(
+    encode: Callable[..., Tokens], texts: Sequence[str], *ranges: Sequence[Spans], is_bpe: bool = False
+) -> Tokens:
     """What `encode(texts, *ranges)` gives. Each of `ranges` has the spans of every text, or is empty."""
     if max(map(len, texts), default=0) <= _LONG_TEXT:
         return encode(texts, *ranges)
@@ -45,21 +51,23 @@ def encode_texts(encode: Callable[..., Tokens], texts: Sequence[str], *ranges: S
         ["" if index in long else text for index, text in enumerate(texts)],
         *([() if index in long else one for index, one in enumerate(spans)] for spans in ranges),
     )
-    encoded = [_encode_in_parts(texts[index], partial(encode_range, index)) for index in long]
+    places = [_WORD_END, _INSIDE_WORD] if is_bpe else [_WORD_END]
+    encoded = [_encode_in_parts(texts[index], partial(encode_range, index), places) for index in long]
     return replace_sequences(short, long, concatenate(encoded))
 
 
-def _encode_in_parts(text: str, encode: EncodeRange) -> Tokens:
+def _encode_in_parts(text: str, encode: EncodeRange, places: Sequence[re.Pattern[str]]) -> Tokens:
     parts: list[Tokens] = []
     start, context = 0, np.zeros(0, np.uint32)
     while start < len(text):
-        stop, next_context = _find_cut(text, start + _PART, encode)
-        part = encode(max(start - _CONTEXT, 0), stop)
-        ids = part.flat("ids")
-        ends_alike = stop == len(text) or np.array_equal(
-            ids[-_AGREEING_TOKENS:], next_context[-_AGREEING_TOKENS:]
-        )
-        if not (ends_alike and np.array_equal(ids[: len(context)], context)):
+        first = max(start - _CONTEXT, 0)
+        for stop, next_context in islice(_find_cuts(text, start + _PART, encode, places), _TRIED_CUTS):
+            part = encode(first, stop)
+            if np.array_equal(part.flat("ids")[-_AGREEING_TOKENS:], next_context[-_AGREEING_TOKENS:]):
+                break
+        else:
+            stop, next_context, part = len(text), context, encode(first, len(text))
+        if not np.array_equal(part.flat("ids")[: len(context)], context):
             return encode(0, len(text))
         parts.append(part.narrow(len(context), part.lengths - len(context)))
         start, context = stop, next_context
@@ -67,16 +75,17 @@ def _encode_in_parts(text: str, encode: EncodeRange) -> Tokens:
     return Tokens.of(np.array([len(columns["ids"])]), **columns)
 
 
-def _find_cut(text: str, least: int, encode: EncodeRange) -> tuple[int, Array]:
-    """A place from `least` on that no token crosses, or else the text's end, and the ids of its context."""
-    for start in range(least, len(text) - _CONTEXT, _PART):
-        for found in islice(_WORD_END.finditer(text, start, start + _PART), _TRIED_CUTS):
-            cut = found.start()
+def _find_cuts(
+    text: str, least: int, encode: EncodeRange, places: Sequence[re.Pattern[str]]
+) -> Iterator[tuple[int, Array]]:
+    """The places from `least` on that no token crosses, each with the ids of the context before it."""
+    for start, pattern in product(range(least, len(text) - _CONTEXT, _PART), places):
+        for found in islice(pattern.finditer(text, start - 1, start + _PART), _TRIED_CUTS):
+            cut = found.end()
             before = encode(cut - _CONTEXT, cut).flat("ids")
             across = encode(cut - _CONTEXT, cut + _CONTEXT).flat("ids")
             if len(before) >= 2 * _AGREEING_TOKENS and np.array_equal(across[: len(before)], before):
-                return cut, before
-    return len(text), np.zeros(0, np.uint32)
+                yield cut, before
 
 
 def _within(spans: Spans, start: int, stop: int) -> Spans:

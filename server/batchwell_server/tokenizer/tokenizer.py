@@ -30,7 +30,7 @@ class Tokenizer:
         self._bundle = bundle
 
     def encode(self, texts: Sequence[str]) -> Tokens:
-        return encode_texts(lambda some: self._narrow(self._engine.encode(some)), texts)
+        return encode_texts(lambda some: self._narrow(self._engine.encode(some)), texts, is_bpe=self._is_bpe)
 
     def encode_spans(
         self, texts: Sequence[str], spans: Sequence[Spans], literal: Sequence[Spans] = ()
@@ -40,7 +40,7 @@ class Tokenizer:
         A special token that lies inside one of its text's `literal` ranges stays plain text.
         Both are sorted (start, stop) ranges of characters.
         """
-        return encode_texts(self._encode_spans, texts, spans, literal)
+        return encode_texts(self._encode_spans, texts, spans, literal, is_bpe=self._is_bpe)
 
     def _encode_spans(self, texts: Sequence[str], spans: Sequence[Spans], literal: Sequence[Spans]) -> Tokens:
         tokens = self._engine.encode_spans(texts, spans)
@@ -55,6 +55,11 @@ class Tokenizer:
 
     def _narrow(self, tokens: Tokens) -> Tokens:
         return tokens.with_columns(ids=tokens.flat("ids").astype(id_type(self.vocabulary.size)))
+
+    @property
+    def _is_bpe(self) -> bool:
+        """For certain, since `fastokens` runs no other model."""
+        return isinstance(self._engine, FastEngine)
 
     @cached_property
     def _engine(self) -> Engine:
