@@ -110,8 +110,8 @@ NOTES = {
     "skipped.undesirable": _Note(
         0,
         "the label is false",
-        'They are left out, as bad answers, which task="kto" trains on. If the label means something else, '
-        "name its column in ignore.",
+        "They are left out, as bad answers of a KTO dataset. If the label means something else, name its "
+        "column in ignore.",
     ),
 }
 

@@ -60,9 +60,6 @@ _CHOICES = {
         ("chat instruct instruction finetune supervised chat_template", "sft"),
         ("translation summarization text2text", "seq2seq"),
         ("masked_lm fill_mask bert", "mlm"),
-        ("text_classification sequence_classification seq_cls regression", "classification"),
-        ("ner pos tagging", "token_classification"),
-        ("retrieval contrastive sentence_similarity", "embedding"),
     ),
     "layout": _table(("packing packed bfd ffd", "pack"), ("wrapped", "concat"), ("longest padding", "pad")),
     "overlong": _table(

@@ -1,5 +1,6 @@
 """`train_on="each"`. tests/chat/test_corpus.py holds every template's examples to their prompts."""
 
+import json
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,7 @@ from transformers import AutoTokenizer
 from batchwell import SpecError
 from batchwell_server.chat.chat import Chat
 from batchwell_server.tasks.each_reply import encode_pairs
+from tests.support.cli import output
 from tests.support.data import SMOL, write_jsonl
 from tests.support.records import encode_file
 from tests.support.tasks import dataset_of
@@ -119,3 +121,12 @@ def test_a_replys_weight_and_its_records_are_on_its_own_example(server, folder):
     [batch] = dataset
     assert torch.equal(batch.info.loss_weights, (batch["labels"] != -100) * torch.tensor([[1.0], [2], [6]]))
     assert batch.info.loss_weight_sum == batch.info.loss_weights.sum() and not dataset.stats()["unused"]
+
+
+def test_preview_and_stats_show_an_example_per_reply(server, folder):
+    data = write_jsonl(folder / "chats.jsonl", [{"messages": long_chat(3)}])
+    spec = {"data": data, "tokenizer": SMOL, "task": "sft", "option": "train_on=each", "max_length": 128}
+    report = json.loads(output("stats", "--json", server=server.address, batch_size=1, **spec))
+    assert (report["delivered"], report["steps"]) == (1, 3)
+    shown = output("preview", server=server.address, batch_size=3, **spec)
+    assert [shown.count(f"assistant {turn}") for turn in range(3)] == [3, 2, 1]

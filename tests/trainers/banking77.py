@@ -18,7 +18,7 @@ def main():
         model = str(recipes.save_bert(Path(folder), width=64, dropout=0.1))
         settings = {"learning_rate": 3e-3, "logging_steps": 100}
         result = recipes.follow(
-            "Classifiers", model, str(data), folder, steps=700, shuffle=True, settings=settings
+            "Classifiers", model, str(data), folder, steps=1500, shuffle=True, settings=settings
         )
     print(f"Accuracy on held-out rows: {result.accuracy:.1%}. Chance is 1.3%.")
     sys.exit(bool(result.accuracy < 0.3))
