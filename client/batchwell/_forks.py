@@ -56,7 +56,8 @@ class _Channels:
                 time.sleep(seconds)
             raise Reconnect from None
         finally:
-            if has_threads_of(process):
+            # The garbage collector may get here with locks that a fork needs, and so must not wait for one.
+            if has_threads_of(process) and channel in self._open:
                 self._close(channel)
 
     def before_fork(self) -> None:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import threading
 import weakref
 from collections.abc import Mapping
 from typing import Any
@@ -15,6 +16,9 @@ from batchwell.errors import SpecError
 _CAPACITY = 2 << 20
 _LENGTH_BYTES = 4
 
+# A fork in another thread moves every note into shared memory, which must not lose a write.
+_lock = threading.RLock()
+
 
 class SharedNote:
     """A dict. A process that is no DataLoader worker, such as a forked rank, takes a copy of its own.
@@ -26,20 +30,23 @@ class SharedNote:
         self._text = b""
         self._memory: torch.Tensor | None = None
         self._owner = 0
-        _notes.add(self)
+        with _lock:
+            _notes.add(self)
 
     def read(self) -> Any:
-        memory = self._shared()
-        return json.loads(self._text if memory is None else _read(memory))
+        with _lock:
+            memory = self._shared()
+            return json.loads(self._text if memory is None else _read(memory))
 
     def write(self, note: Mapping[str, Any]) -> None:
         text = json.dumps(note).encode()
         if len(text) > (room := _CAPACITY - _LENGTH_BYTES):
             raise SpecError(f"The state takes {len(text):,} bytes of {room:,} allowed. Use fewer sources.")
-        if (memory := self._shared()) is None:
-            self._text = text
-        else:
-            _write(memory, text)
+        with _lock:
+            if (memory := self._shared()) is None:
+                self._text = text
+            else:
+                _write(memory, text)
 
     def share(self) -> torch.Tensor:
         if (memory := self._shared()) is None:
@@ -56,11 +63,13 @@ class SharedNote:
         return self._memory
 
     def __getstate__(self) -> tuple[torch.Tensor]:
-        return (self.share(),)
+        with _lock:
+            return (self.share(),)
 
     def __setstate__(self, state: tuple[torch.Tensor]) -> None:
         self._text, [self._memory], self._owner = b"", state, 0
-        _notes.add(self)
+        with _lock:
+            _notes.add(self)
 
 
 def _read(memory: torch.Tensor) -> bytes:
@@ -77,8 +86,9 @@ _notes: weakref.WeakSet[SharedNote] = weakref.WeakSet()
 
 def _share_all() -> None:
     """Or the workers of ranks that were themselves forked would all share their grandparent's note."""
+    _lock.acquire()
     for note in list(_notes):
         note.share()
 
 
-os.register_at_fork(before=_share_all)
+os.register_at_fork(before=_share_all, after_in_parent=_lock.release, after_in_child=_lock.release)

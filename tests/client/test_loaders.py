@@ -5,12 +5,14 @@ import itertools
 import multiprocessing
 import os
 import pickle
+import threading
 
 import pytest
 from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-from batchwell import BatchDataset, BatchwellError, DataError, SpecError
+from batchwell import BatchDataset, BatchwellError, DataError, SpecError, _shared
+from batchwell._shared import SharedNote
 from tests.faults.forks import Parent
 from tests.support.small_job import epoch_of, plain, write_job
 
@@ -137,3 +139,21 @@ def test_a_fork_closes_an_open_stream_which_then_goes_on(make, server, prefetch)
     os.waitpid(child, 0)
     assert got + plain(itertools.islice(batches, 98)) == expected
     assert server.log.count("goes on from a position") == before + 1
+
+
+def test_a_write_is_kept_when_another_thread_is_forking(monkeypatch):
+    (note := SharedNote()).write({"epoch": 0})
+    writer, write = threading.Thread(target=note.write, args=[{"epoch": 1}]), _shared._write
+
+    def write_slowly(memory, text):
+        if text == b'{"epoch": 0}':
+            writer.start()
+            writer.join(0.1)
+        write(memory, text)
+
+    monkeypatch.setattr(_shared, "_write", write_slowly)
+    if not (child := os.fork()):
+        os._exit(0)
+    os.waitpid(child, 0)
+    writer.join()
+    assert note.read() == {"epoch": 1}
