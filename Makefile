@@ -21,7 +21,7 @@ layered_environment = $(BIN)/python -m venv $(1) \
 	&& echo "import site; site.addsitedir('$$($(BIN)/python $(SITE))')" > "$$($(1)/bin/python $(SITE))/base.pth"
 LAYERED_PIP := bin/python -m pip install --quiet --no-compile
 
-.PHONY: test slow-test parallel-test oldest-test programs lint proto-check proto demo soak memory upgrade-test banking77 bench
+.PHONY: test slow-test parallel-test oldest-test programs lint proto-check proto demo soak cluster-test hang-test memory upgrade-test banking77 bench
 
 # Three at a time even on two cores, since many tests wait for servers.
 test:
@@ -57,8 +57,18 @@ demo: .venv/.demo
 	$(BIN)/python examples/demo.py $(ARGS)
 
 soak: .venv/.dev
-	scripts/programs.sh redis-server
+	scripts/programs.sh redis-server ip nginx
 	$(BIN)/python -m tests.faults.soak $(ARGS)
+
+# Like the soak, it needs root for its network namespaces.
+cluster-test: .venv/.dev
+	scripts/programs.sh redis-server ip nginx promtool munged slurmctld slurmd sbatch
+	$(BIN)/pytest tests/cluster $(ARGS)
+
+hang-test: .venv/.dev
+	scripts/programs.sh redis-server
+	$(BIN)/python -m tests.faults.hangs
+	$(BIN)/python -m tests.faults.forks $(ARGS)
 
 memory: .venv/.dev
 	$(BIN)/python -m tests.faults.memory $(ARGS)

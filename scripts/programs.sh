@@ -10,15 +10,28 @@ as_root() {
 }
 
 from_debian() {
-    case "$1" in redis-server | chromium | shellcheck) ;; *) return 1 ;; esac
+    local package=$1
+    case "$1" in
+        redis-server | chromium | shellcheck | slurmctld | slurmd) ;;
+        ip) package=iproute2 ;;
+        munged) package=munge ;;
+        nginx) package=nginx-light ;;
+        promtool) package=prometheus ;;
+        sbatch) package=slurm-client ;;
+        *) return 1 ;;
+    esac
     command -v apt-get >/dev/null && as_root true 2>/dev/null &&
         as_root apt-get update -qq &&
-        as_root env DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends "$1" >/dev/null
+        as_root env DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends "$package" >/dev/null
 }
 
 from_conda_forge() {
     local package=$1 verb=create conda
-    case "$1" in chromium) return 1 ;; minio) package=minio-server ;; esac
+    case "$1" in
+        chromium | ip | munged | sbatch | slurm*) return 1 ;;
+        minio) package=minio-server ;;
+        promtool) package=prometheus ;;
+    esac
     [ -d "$tools/conda-meta" ] && verb=install
     conda=$(command -v micromamba || command -v mamba || command -v conda) &&
         "$conda" "$verb" --yes --quiet --prefix "$tools" --override-channels --channel conda-forge "$package"

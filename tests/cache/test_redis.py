@@ -154,6 +154,17 @@ async def test_a_lease_that_nobody_renews_is_taken_over(redis, milliseconds):
 
 
 @asynchronous
+async def test_the_lease_of_a_replica_whose_work_has_stalled_is_taken_over():
+    with Redis() as redis:
+        async with replica(redis.url) as stalled, replica(redis.url) as other:
+            stalled.is_stalled = lambda: True
+            holding = asyncio.create_task(stalled.get_or_compute(["key"], giving(b"late", 3600)))
+            await eventually(lambda: redis.client.keys("batchwell:lease:*"))
+            assert await other.get_or_compute(["key"], giving(b"taken over")) == [b"taken over"]
+            holding.cancel()
+
+
+@asynchronous
 async def test_a_failed_computation_raises_and_frees_its_lease(redis):
     async def fail():
         raise KeyError("broken")

@@ -8,10 +8,11 @@ import time
 import grpc
 import pytest
 
-from batchwell import BatchDataset, BatchwellError, UnavailableError, _moves, _waiting
+from batchwell import BatchDataset, BatchwellError, UnavailableError, _failover, _moves, _waiting
 from batchwell._status import to_trailers
 from batchwell.errors import _SourceUnavailableError
 from batchwell.v1.service_pb2 import StreamBatchesResponse
+from tests.support.ports import free_port
 from tests.support.scripted import RESOLUTION, Scripted, counting, numbered_run, numbers
 from tests.support.waiting import wait_until
 
@@ -77,6 +78,13 @@ def test_the_time_that_a_server_spends_on_a_failing_host_counts_towards_the_time
         ):
             list(dataset)
     assert len(first.requests + second.requests + third.requests) <= 2
+
+
+def test_a_trainer_that_finds_no_server_says_so_before_it_gives_up(monkeypatch, caplog):
+    monkeypatch.setattr(_failover, "_LONGEST_PAUSE", 0.1)
+    with pytest.raises(UnavailableError):
+        list(BatchDataset(address := f"127.0.0.1:{free_port()}", timeout=1))
+    assert caplog.messages == [f"No server answers at {address}. Trying for up to 1 s."]
 
 
 def test_a_stream_that_a_proxy_resets_goes_on_and_a_fault_of_the_server_does_not():

@@ -33,8 +33,9 @@ class _Handler(SimpleHTTPRequestHandler):
     def do_GET(self):
         host, path = self.server, Path(self.translate_path(self.path))
         host.requests.append((self.path, dict(self.headers)))
-        host.answers.wait()
         fault = host.faults.pop(0) if host.faults else None
+        if host.read_fault and self.headers.get("Range") != "bytes=0-0":
+            fault = host.read_fault()
         if target := host.redirects.get(self.path.partition("?")[0]):
             return self._answer(302, b"", {"Location": target})
         if isinstance(fault, int):
@@ -67,10 +68,7 @@ class _Handler(SimpleHTTPRequestHandler):
 
 
 class WebHost(ThreadingHTTPServer):
-    """Each request uses up one of `faults`: None, an HTTP status, or "drop" for half of the body.
-
-    Requests hang while the event `answers` is cleared.
-    """
+    """Each request uses up one of `faults`: None, an HTTP status, or "drop" for half of the body."""
 
     request_queue_size = 64
 
@@ -78,15 +76,24 @@ class WebHost(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), partial(_Handler, directory=folder))
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.mode, self.faults, self.redirects, self.requests, self.sent = mode, [], {}, [], 0
-        self.answers = threading.Event()
-        self.answers.set()
+        self.read_fault = None
+
+    @contextmanager
+    def failing_reads(self, fault):
+        """Files can still be listed, but reads get this HTTP status, or "hang" until the block ends."""
+        over = threading.Event()
+        self.read_fault = (lambda: over.wait() and None) if fault == "hang" else lambda: fault
+        try:
+            yield
+        finally:
+            self.read_fault = None
+            over.set()
 
     def __enter__(self):
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
         return self
 
     def __exit__(self, *_):
-        self.answers.set()
         self.shutdown()
         self.server_close()
 
