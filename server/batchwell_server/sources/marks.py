@@ -1,9 +1,11 @@
 """Short checksums of files, by which a state knows their content wherever they are copied to."""
 
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
+
+import xxhash
 
 from batchwell_server.sources.extents import File
 from batchwell_server.sources.places import fetch, local
@@ -14,7 +16,7 @@ NO_MARK = 0
 
 # Every job reads so much before its first batch, or the least of each file if that is more.
 _BYTES_PER_JOB = 32 << 20
-_LEAST_BYTES, MOST_BYTES = 4 << 10, 16 << 20
+LEAST_BYTES, MOST_BYTES = 4 << 10, 16 << 20
 _PIECE_BYTES = 256 << 10
 _THREADS = 8
 
@@ -25,7 +27,7 @@ def mark_bytes_for(files: int) -> int:
     >>> mark_bytes_for(1) >> 20, mark_bytes_for(600) >> 10, mark_bytes_for(30_000) >> 10
     (16, 32, 4)
     """
-    return min(max(_BYTES_PER_JOB >> (files - 1).bit_length(), _LEAST_BYTES), MOST_BYTES)
+    return min(max(_BYTES_PER_JOB >> (files - 1).bit_length(), LEAST_BYTES), MOST_BYTES)
 
 
 def marks_of(files: Sequence[File], mark_bytes: int) -> list[int]:
@@ -57,10 +59,12 @@ def time_mark(file: File, mark_bytes: int) -> int:
 def _mark(file: File, mark_bytes: int) -> int:
     if scheme_of(file.url):
         return NO_MARK
-    mark = _mark(file.index, mark_bytes) if file.index else 0
-    pieces = max(mark_bytes // _PIECE_BYTES, 2) if file.size > mark_bytes else 1
-    size = min(mark_bytes // pieces, file.size)
-    for piece in range(pieces):
-        start = (file.size - size) * piece // max(pieces - 1, 1)
-        mark = zlib.crc32(fetch(file, start, start + size), mark)
-    return mark or 1
+    hasher = xxhash.xxh3_64(seed=_mark(file.index, mark_bytes) if file.index else 0)
+    size = min(mark_bytes // 2, _PIECE_BYTES)
+    starts: Iterable[int] = range(0, file.size, size)
+    if file.size > mark_bytes:
+        pieces = mark_bytes // size
+        starts = ((file.size - size) * piece // (pieces - 1) for piece in range(pieces))
+    for start in starts:
+        hasher.update(fetch(file, start, start + size))
+    return hasher.intdigest() >> 32 or 1

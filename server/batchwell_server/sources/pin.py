@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from batchwell.errors import SpecError
 from batchwell_server.core.digests import digest
 from batchwell_server.sources.extents import File, Listing
-from batchwell_server.sources.marks import MOST_BYTES, mark_bytes_for, marks_of, time_mark
+from batchwell_server.sources.marks import LEAST_BYTES, MOST_BYTES, mark_bytes_for, marks_of, time_mark
 
 # Over all sources. A job with more has no pin, since every state and every request would hold it.
 _MAX_FILES = 50_000
@@ -74,7 +74,7 @@ class EarlierPass(msgspec.Struct, frozen=True, array_like=True):
 class Pin(msgspec.Struct, frozen=True, array_like=True):
     outline: Outline
     # See `marks.py`.
-    mark_bytes: Annotated[int, msgspec.Meta(ge=2, le=MOST_BYTES)]
+    mark_bytes: Annotated[int, msgspec.Meta(ge=LEAST_BYTES, le=MOST_BYTES)]
     marks: tuple[int, ...]
     times: tuple[int, ...]
     earlier: EarlierPass | None = None
