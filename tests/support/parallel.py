@@ -6,13 +6,16 @@ dropping of masks are the frameworks' own.
 """
 
 import importlib.util
+import runpy
+import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.distributed.nn.functional as differentiable
 import torch.nn.functional as F
 
-from tests.support.training import run_script
+from tests.support.training import EXAMPLES, run_script
 
 
 def needs(package):
@@ -31,6 +34,12 @@ def run_with_deepspeed(*positional, **keywords):
     """Its collectives go through gloo, and not through an operator that it would first compile."""
     importlib.import_module("deepspeed.comm.torch").build_shm_op = lambda: None
     return run_as_on_gpus(*positional, **keywords)
+
+
+def torchtitan_loader():
+    """torchtitan's own collator imports all its models, and with them GPU libraries. The loader uses none."""
+    sys.modules["torchtitan.models.deepseek_v3.mtp"] = SimpleNamespace(get_mtp_token_counts=None)
+    return runpy.run_path(f"{EXAMPLES}/torchtitan_loader.py")["BatchwellLoader"]
 
 
 def places_of(piece_rank, pieces, length):

@@ -1,6 +1,5 @@
 """torch, Megatron and torchtitan cut the rows for context parallelism themselves."""
 
-import runpy
 from collections import Counter
 
 import pytest
@@ -8,7 +7,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
 from batchwell import BatchDataset
-from tests.support.parallel import needs
+from tests.support.parallel import needs, torchtitan_loader
 from tests.support.tiny_models import CHATS
 from tests.support.training import EXAMPLES
 
@@ -58,7 +57,7 @@ def cut_as_by_torchtitan(tokenizer, keywords):
 
     dist.init_process_group("gloo")
     mesh, steps = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "cp")), []
-    loader = runpy.run_path(f"{EXAMPLES}/torchtitan_loader.py")["BatchwellLoader"]
+    loader = torchtitan_loader()
     spec = {"data": SPEC["data"], "task": "sft", "tokenizer": tokenizer, **keywords}
     sizes = {"max_context_length": 256, "num_tokens_per_microbatch": 512}
     config = loader.Config(spec=spec, repeat=False)

@@ -1,13 +1,11 @@
 """The recipes for DeepSpeed, Megatron and torchtitan, against the examples taken one by one."""
 
-import runpy
-
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 import torch.nn.functional as F
 
-from tests.support.parallel import needs, run_with_deepspeed
+from tests.support.parallel import needs, run_with_deepspeed, torchtitan_loader
 from tests.support.tiny_models import CHATS
 from tests.support.training import EXAMPLES, flat, shape
 
@@ -71,7 +69,7 @@ def test_torchtitans_loader_gives_the_gradients_of_the_examples_and_resumes(
     examples_server, tiny, tmp_path, monkeypatch
 ):
     monkeypatch.setenv("BATCHWELL_ADDRESS", examples_server.address)
-    loader = runpy.run_path(f"{EXAMPLES}/torchtitan_loader.py")["BatchwellLoader"]
+    loader = torchtitan_loader()
     spec = {"data": EXAMPLES / "data/chats.jsonl", "tokenizer": tiny.folder, "task": "sft", "layout": "pack"}
 
     def build(rank, ranks):
