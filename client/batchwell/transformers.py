@@ -186,7 +186,10 @@ class TrainerMixin:
         parallelism = source.parallelism
         loss = WeighedLoss(self, batch, scale, source.weigher, is_cut=parallelism.context_size > 1)
         gather = partial(gather_real_rows, batch=batch, is_first_peer=parallelism.is_first_peer)
+        # Older releases of Trainer let accelerate divide the loss by the accumulation steps once more.
+        gradients = self.accelerator.gradient_state
         with (
+            _replaced(gradients, plugin_kwargs=gradients.plugin_kwargs | {"num_steps": 1}),
             _replaced(
                 self, compute_loss=loss, loss_is_scaled_for_ga=True, current_gradient_accumulation_steps=1
             ),
