@@ -7,25 +7,17 @@ from batchwell_server.orders.passes import sample_of
 from batchwell_server.steps.position import Position, dump_position
 
 
-def accounts_of(position: Position, spec: Spec) -> Accounts | None:
-    """None for the legacy order, whose positions have no room for them."""
-    if spec.is_legacy:
-        return None
-    cursors = position.cursors
-    return Accounts(
-        tokens=[cursor.tokens for cursor in cursors],
-        examples=[cursor.examples for cursor in cursors],
-        passes=[
-            cursor.passes + cursor.reached * sample_of(cursor.epoch, source.epochs)
-            for cursor, source in zip(cursors, spec.sources, strict=True)
-        ],
-    )
+def write_accounts(accounts: Accounts, position: Position, spec: Spec) -> None:
+    """Nothing for the legacy order, whose positions have no room for them."""
+    if not spec.is_legacy:
+        for cursor, source in zip(position.cursors, spec.sources, strict=True):
+            accounts.tokens.append(cursor.tokens)
+            accounts.examples.append(cursor.examples)
+            accounts.passes.append(cursor.passes + cursor.reached * sample_of(cursor.epoch, source.epochs))
 
 
 def place_of(position: Position, spec: Spec) -> Place:
-    return Place(
-        epoch=position.epoch(spec.has_epochs),
-        step=position.step,
-        position=dump_position(position, spec),
-        accounts=accounts_of(position, spec),
-    )
+    epoch = position.epoch(spec.has_epochs)
+    place = Place(epoch=epoch, step=position.step, position=dump_position(position, spec))
+    write_accounts(place.accounts, position, spec)
+    return place

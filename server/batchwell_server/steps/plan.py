@@ -10,7 +10,7 @@ import numpy as np
 from batchwell.v1.run_pb2 import Step
 from batchwell_server.core.arrays import Array, Ints
 from batchwell_server.core.spec import Spec
-from batchwell_server.steps.accounts import accounts_of
+from batchwell_server.steps.accounts import write_accounts
 from batchwell_server.steps.deal import FILLER, deal_steps
 from batchwell_server.steps.position import Position, dump_position
 from batchwell_server.steps.repeats import count_repeated, repeated_rows
@@ -156,12 +156,9 @@ def _take_counts(walks: Sequence[Walk]) -> Counter[str]:
 
 def _describe(end: Position, spec: Spec) -> Step:
     """The step that leads to `end`."""
-    return Step(
-        epoch=end.epoch(spec.has_epochs),
-        number=end.step - 1,
-        position=dump_position(end, spec),
-        accounts=accounts_of(end, spec),
-    )
+    step = Step(epoch=end.epoch(spec.has_epochs), number=end.step - 1, position=dump_position(end, spec))
+    write_accounts(step.accounts, end, spec)
+    return step
 
 
 def _add_totals(steps: Sequence[Step], totals: Array, step_rows: int) -> None:
