@@ -85,6 +85,9 @@ class BatchDataset(IterableDataset[Batch]):
         self._loaded = State()
         # The world size for which `seek` counted the steps to the next start.
         self._sought_for: int | None = None
+        # Where the latest `seek` led, and that place if a state was loaded before it was used.
+        self._sought: State | None = None
+        self._overruled_seek: State | None = None
         self._vocab_size: int | None = None
         self._counts: dict[tuple[int, bool, int], int] = {}
         self._tally = Tally()
@@ -111,7 +114,7 @@ class BatchDataset(IterableDataset[Batch]):
                 "Call it later, or pass rank= and world_size=."
             )
         self._tally = Tally(warns=coordinates.rank == 0, warned=self._tally.warned)
-        return Iteration(self._stream(coordinates), self._cursor, self._tally)
+        return Iteration(self._stream(coordinates), self._cursor, self._tally, self._seek_again)
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next iteration. A loaded position is kept only by its own epoch."""
@@ -160,8 +163,9 @@ class BatchDataset(IterableDataset[Batch]):
             state = State(state.epoch, starts_legacy=self._spec.order == "legacy")
         if state.fingerprint != self._cursor.start.fingerprint and self._cursor.start.fingerprint:
             self._counts.clear()
+        self._overruled_seek = self._unused_seek
         self._cursor.load(state)
-        self._loaded, self._sought_for = state, None
+        self._loaded, self._sought, self._sought_for = state, None, None
 
     def seek(self, step: int) -> None:
         """Make the next iteration start at that step of the current epoch, or of the endless stream.
@@ -183,7 +187,7 @@ class BatchDataset(IterableDataset[Batch]):
                 "Pass a smaller one."
             )
         cursor.load(place)
-        self._sought_for = self._coordinates.world_size
+        self._sought, self._sought_for = cursor.start, self._coordinates.world_size
 
     def count(self) -> int:
         """The exact steps of the current epoch. The server passes over the data once, and caches it."""
@@ -263,6 +267,10 @@ class BatchDataset(IterableDataset[Batch]):
     def _epoch(self) -> int:
         return 0 if self._spec.repeat else self._cursor.start.epoch
 
+    @property
+    def _unused_seek(self) -> State | None:
+        return self._sought if self._sought == self._cursor.start else None
+
     def _by_source(self) -> dict[str, "BatchDataset"]:
         """The examples of a finite mixture, as a dataset for each source. Empty for any other spec."""
         if self._spec.repeat or self._spec.max_tokens or len(self._spec.mixture) < 2:
@@ -278,6 +286,14 @@ class BatchDataset(IterableDataset[Batch]):
         rank, world_size = coordinates
         request = service_pb2.StreamBatchesRequest(spec=self._spec, rank=rank, world_size=world_size)
         return Stream(self._connection, request, self._arrival, partial(self._agreement.check, coordinates))
+
+    def _seek_again(self) -> None:
+        """A trainer loads its checkpoint after the user's `seek`, which holds if it leads further."""
+        sought, self._overruled_seek = self._overruled_seek, None
+        if sought and (self._spec.repeat or sought.epoch >= self._epoch):
+            self.set_epoch(sought.epoch)
+            if sought.step > self._cursor.start.step:
+                self.seek(sought.step)
 
     def _seek_from(self, start: State, step: int | None) -> State:
         """The place before that step, or at the end of the stream."""

@@ -80,8 +80,8 @@ class Stream:
 class Iteration(Iterator[Batch]):
     """It connects when the first batch is asked for. Nothing refers back to it, so dropping it ends it."""
 
-    def __init__(self, stream: Stream, cursor: Cursor, tally: Tally) -> None:
-        self._stream, self._cursor, self._tally = stream, cursor, tally
+    def __init__(self, stream: Stream, cursor: Cursor, tally: Tally, on_load: Callable[[], None]) -> None:
+        self._stream, self._cursor, self._tally, self._on_load = stream, cursor, tally, on_load
         self._batches = _batches(stream, cursor.begin(), cursor, tally)
         _open.add(self)
 
@@ -96,6 +96,7 @@ class Iteration(Iterator[Batch]):
         return {"in_dataset": True}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        self._on_load()
         self._batches = _batches(self._stream, self._cursor.settle_late_load(), self._cursor, self._tally)
 
 

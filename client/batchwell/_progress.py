@@ -38,7 +38,12 @@ class Progress:
 
     def load(self, state: Mapping[str, Any]) -> None:
         self.dataset.load_state_dict(state)
+        self.dataset._seek_again()
         self.place = State.from_dict(self.dataset.state_dict())
+
+    def follow_seek(self) -> None:
+        """For a `seek` that came after this was made."""
+        self.place = self.dataset._unused_seek or self.place
 
     def start_epoch(self, epoch: int) -> None:
         """Skip what is left of earlier epochs. An endless stream just goes on."""

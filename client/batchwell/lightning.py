@@ -50,6 +50,7 @@ class DataModule(LightningDataModule):
             _assign_ranks(dataset, self.trainer, trains=dataset is train)
         if stage == "fit" and self._progress:
             self.teardown(stage)  # A fit that failed had none.
+            self._progress.follow_seek()
             self.trainer.callbacks.insert(0, _Updates(self._progress))  # Before any that saves.
 
     def teardown(self, stage: str) -> None:

@@ -70,6 +70,17 @@ def test_a_stateful_loader_resumes_exactly(make, workers):
         assert list(restored(state, 2)) == [epochs[1]]
 
 
+@pytest.mark.parametrize("workers", FORKED[:2])
+def test_a_seek_beyond_a_stateful_loaders_state_holds(make, workers):
+    whole, loader = epoch_of(make(), 0), StatefulDataLoader(make(), batch_size=None, **workers)
+    list(itertools.islice(loader, 2))
+    for step, start in {4: 4, 1: 2}.items():
+        resumed = StatefulDataLoader(make(), batch_size=None, **workers)
+        resumed.load_state_dict(copy.deepcopy(loader.state_dict()))
+        resumed.dataset.seek(step)
+        assert plain(resumed) == whole[start:]
+
+
 def test_the_parent_of_a_worker_gives_no_stale_state(make):
     dataset = make()
     list(DataLoader(dataset, batch_size=None, **FORKED[1]))

@@ -131,6 +131,14 @@ def test_a_source_that_comes_back_goes_on_where_it_was(server, mixture):
     assert [account["examples"] for account in back.stats()["sources"].values()] == [80, 120]
 
 
+def test_another_loss_weight_for_a_whole_source_keeps_its_place(server, files):
+    spec = FINITE | {"data": files["long"], "batch_size": 4}
+    batches = list(islice(BatchDataset(server.address, **spec), 4))
+    for batch, wanted, weight in zip(batches, batches[1:], (2, 0.5), strict=False):
+        given = next(iter(go_on(server, batch.info.state, ["loss_weight"], loss_weight=weight, **spec)))
+        assert origins([given]) == origins([wanted]) and given.info.loss_weights.max() == weight
+
+
 def test_an_edited_step_or_epoch_is_refused(server, files):
     dataset = BatchDataset(server.address, data=files["long"], batch_size=4, **FINITE)
     state = next(iter(dataset)).info.state
@@ -163,6 +171,7 @@ def test_a_seek_gives_the_bytes_that_iterating_gives(server, mixture, name, layo
         dataset.seek(step)
         if step and name != "legacy":
             assert dataset.stats()["sources"] == batches[step - 1].info._place().ledger.report()
+            assert dataset.state_dict() == batches[step - 1].info.state
         wanted = batches[step : step + 2]
         assert list(map(content, islice(dataset, len(wanted)))) == list(map(content, wanted))
     if len(batches) < 120:

@@ -108,6 +108,17 @@ def test_raised_epochs_repeat_nothing_of_the_pass_under_way(server, mixture, fil
     assert sorted(trained_ids(before + list(raised))) == ids_in(files["long"])
 
 
+def test_a_pass_that_lowered_epochs_cut_short_stays_in_the_accounts(server, mixture):
+    def open_with(epochs):
+        return BatchDataset(
+            server.address, mixture=mixture("epochs", {"tiny": epochs}), batch_size=5, **FINITE
+        )
+
+    *_, last = islice(open_with(2), 6)
+    (dataset := open_with(1)).load_state_dict(last.info.state, allow=["epochs"])
+    assert not list(dataset) and dataset.stats()["sources"]["tiny"]["passes"] == 1.5
+
+
 def test_a_source_with_no_example_is_named(server, mixture, folder):
     sources = mixture("epochs", {"long": 1}) | {
         "none": {"data": write_jsonl(folder / "none.jsonl", []), "epochs": 1}

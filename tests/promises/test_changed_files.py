@@ -201,6 +201,38 @@ def test_a_copy_resumes_and_one_too_large_to_compare_is_named(server, folder, ca
     assert "1.jsonl" in warning and "0.jsonl" not in warning
 
 
+def test_a_repair_that_no_checksum_sees_costs_no_record_of_another_shard(server, folder):
+    def write_large(records):
+        """Checksums are of sixteen pieces of it, and the records lie between the first two."""
+        write(folder, "jsonl", 0, [filler(300_000), *records, filler(6_000_000)])
+
+    def filler(size):
+        return {"input_ids": [1, 2], "id": "x" * size}
+
+    write_all(folder, "jsonl")
+    write_large([{"input_ids": [1000] * 4}] * 50)
+    spec = SPEC | {"data": str(folder), "layout": "pack", "shuffle_window": 1 << 24}
+    given = list(islice(BatchDataset(server.address, **spec), 9))
+    write_large([{"input_ids": [10] * 6}] * 50)
+    with pytest.raises(SpecError, match=r'not in size(.|\n)*allow=\["files"\]'):
+        next(iter(resumed(server, given[-1].info.state, [], **spec)))
+    given += resumed(server, given[-1].info.state, **spec)
+    assert ids_in(given, range(1, SHARDS)) == all_ids(range(1, SHARDS))
+
+
+def test_a_paused_source_keeps_its_place_after_a_resume_that_changed_nothing(server, folder, caplog):
+    def spec(weight):
+        mixture = {"a": {"data": paths[0], "weight": 1}, "b": {"data": folder / "[1-7].*", "weight": weight}}
+        return SPEC | {"mixture": mixture, "repeat": True, "shuffle_window": 1 << 20}
+
+    paths, allow = write_all(folder, "jsonl.gz"), ["files", "weight"]
+    given = list(islice(BatchDataset(server.address, **spec(9)), 40))
+    given += islice(resumed(server, given[-1].info.state, allow, **spec(0)), 1)
+    paths[1].unlink()
+    given += islice(resumed(server, given[-1].info.state, allow, **spec(9)), 30)
+    assert max(ids_in(given, range(1, SHARDS)).values()) == 1 and "window again" not in caplog.text
+
+
 def test_a_new_file_and_a_chmod_change_nothing_for_a_live_job_across_a_failover(server, folder, caplog):
     paths = write_all(folder, "jsonl.gz")
     spec = SPEC | {"data": str(folder), "repeat": True, "batch_size": 256, "prefetch": 0}

@@ -47,6 +47,7 @@ def test_a_filter_keeps_the_same_records_in_every_format(tmp_path, suffix, where
         ("meta is defined and not meta.lang", "b"),
         ("meta.items | default(0) > 1", "a"),
         ("turns and turns[0].role is defined", "a"),
+        ("turns and turns | selectattr('role', 'eq', 'user')", "a"),
     ],
 )
 def test_a_null_and_an_absent_key_are_alike(tmp_path, suffix, where, kept):
@@ -56,6 +57,12 @@ def test_a_null_and_an_absent_key_are_alike(tmp_path, suffix, where, kept):
         {"text": "c"},
     ]
     assert read_texts(save(tmp_path / f"a.{suffix}", records), where=where) == list(kept)
+
+
+def test_what_a_filter_gives_item_by_item_prints_as_a_list(tmp_path):
+    data = save(tmp_path / "a.jsonl", [{"tags": ["a", "b"]}])
+    template = "{{ tags | map('upper') }} {{ tags | reverse }} {{ tags[0] | reverse }}"
+    assert read_texts(data, columns={"text": template}) == ["['A', 'B'] ['b', 'a'] a"]
 
 
 def test_a_date_compares_as_its_iso_text(tmp_path):
@@ -140,6 +147,7 @@ def test_records_that_are_left_out_have_no_say_in_the_shape(tmp_path, suffix):
         ({"columns": {"text": "{{ score }}!"}}, r'columns\["text"\] failed: .* no value for "score"'),
         ({"columns": {"text": "{{ [score] }}!"}}, ".* no value"),
         ({"columns": {"text": "{{ text ~ score }}"}}, ".* no value"),
+        ({"columns": {"text": "{{ text if n else (text | trim).upper }}!"}}, ".* print a function"),
     ],
 )
 def test_an_expression_that_fails_names_the_line_or_is_counted(tmp_path, keywords, cause):
@@ -215,6 +223,12 @@ def test_a_column_that_no_record_has_is_an_error(tmp_path, suffix, keywords):
     data = save(tmp_path / f"a.{suffix}", [{"text": "a", "meta": {"language": "en"}}])
     with pytest.raises(DataError, match=rf'(?s)No record of a.{suffix} has .*Did you mean "meta.language"'):
         check(data, on_error="skip", **keywords)
+
+
+def test_a_nested_key_that_is_always_null_is_not_taken_for_misspelt(tmp_path):
+    data = save(tmp_path / "a.jsonl", [{"text": "a", "meta": {"licence": None}}])
+    check(data, where="meta.licence is none")
+    assert read_texts(data, where="meta.licence is none") == ["a"]
 
 
 def test_a_rare_column_may_be_absent_from_whole_files(tmp_path):

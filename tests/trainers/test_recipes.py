@@ -163,15 +163,18 @@ def test_a_mixture_by_epochs_gives_a_loss_for_each_source(train, tiny, tmp_path)
 
 
 @pytest.mark.parametrize("script", ["trainer", "lightning"])
-def test_max_tokens_ends_a_training_that_was_resumed(script, train, tiny, examples_server):
+def test_max_tokens_ends_a_training_that_was_resumed_and_skipped_a_step(script, train, tiny, examples_server):
     spec = {"data": DATA / "chats.jsonl", "validation_share": 0.1, "split": "train", "tokenizer": tiny.folder}
     spec |= {"task": "sft", "max_length": 256, "layout": "pack", "batch_size": 2}
     wanted = list(BatchDataset(examples_server.address, repeat=True, max_tokens=5300, **spec))
     edits = {'split="train"': 'split="train", repeat=True, max_tokens=5300'}
     [first] = train(script, edits, ranks=1, output="run", crash_at=3)
+    dataset = "trainer.train_dataset" if script == "trainer" else "data._progress.dataset"
+    edits[r"trainer\.(?=train\(|fit\()"] = f"{dataset}.seek(5)\ntrainer."
+    del wanted[4]  # The checkpoint is after two updates of two batches.
     [second] = train(script, edits, ranks=1, output="run")
     rows = [row for step in first.steps[:2] + second.steps for row in step.rows]
-    assert len(wanted) > 8 and rows == [row for batch in wanted for row in batch["input_ids"].tolist()]
+    assert len(wanted) > 7 and rows == [row for batch in wanted for row in batch["input_ids"].tolist()]
 
 
 def test_the_pretraining_guide_runs(examples_server, tmp_path, monkeypatch):

@@ -103,7 +103,9 @@ class Training(TrainerCallback):
                 self.progress.start_epoch(int(state.epoch or 0))
         elif saved := state.stateful_callbacks.get(STATE_KEY):
             self.progress.load(saved["state"])
-            self._rows = saved["rows"]
+            place, was = self.progress.place, saved["state"]  # A seek may lie between them.
+            rows, step = (saved["rows"], was["step"]) if place.epoch == was["epoch"] else (0, 0)
+            self._rows = rows + (place.step - step) * self._step_rows
         else:
             raise SpecError(
                 f"{checkpoint} holds no position of a BatchDataset, so another trainer saved it. "

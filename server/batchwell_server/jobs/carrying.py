@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 
 import msgspec
@@ -57,6 +58,10 @@ class FileNews:
     # Whether the source can keep its place.
     can_go_on: bool = True
 
+    @property
+    def may_differ(self) -> bool:
+        return bool(self.differences or self.differences.doubtful)
+
 
 @dataclass(frozen=True)
 class Carried:
@@ -66,10 +71,12 @@ class Carried:
     warnings: list[str]
     # The sources that go on in their pass, each with the name that it had.
     continued: dict[str, str]
+    # Whether the user has allowed other tokens in the open windows.
+    trusts_data: bool = False
 
 
 def carry_over(resume: Resume, spec: Spec, new: Mapping[str, str], news: Mapping[str, FileNews]) -> Carried:
-    """The cursor of a source whose files differ is still that of its window as it was."""
+    """The cursor of a source whose files may differ is still that of its window as it was."""
     old = resume.fingerprint
     of_files = {entry_of("data", name): str(one.differences) for name, one in news.items() if one.differences}
     if not resume.position:
@@ -85,7 +92,7 @@ def carry_over(resume: Resume, spec: Spec, new: Mapping[str, str], news: Mapping
     going_on = {entry_of("data", name) for name, one in news.items() if one.can_go_on}
     files = {entry: new[entry] if entry in going_on else "other files" for entry in of_files}
     adapter = _Adapter(spec, {**old, **files}, new, changed, trusts_data, news)
-    return Carried(adapter.adapt(position), adapter.warnings, adapter.continued)
+    return Carried(adapter.adapt(position), adapter.warnings, adapter.continued, trusts_data)
 
 
 def _check_numbers(resume: Resume, position: Position) -> None:
@@ -202,11 +209,15 @@ class _Adapter:
         if self._new_order:
             return _restart(was, cursor, cursor.epoch), set()
         given = load_given(cursor.given)
-        if self._trusts_data and not (was.name in self._news and self._news[was.name].differences):
+        if self._trusts_data and not (was.name in self._news and self._news[was.name].may_differ):
             given = [replace(one, digest=0) for one in given]
             cursor = replace(cursor, digest=0, given=dump_given(given))
-        sample = sample_of(cursor.epoch, was.epochs)
-        causes = self._new_rows | ({"epochs"} if sample != sample_of(cursor.epoch, epochs) else set())
+        sample, new_sample = sample_of(cursor.epoch, was.epochs), sample_of(cursor.epoch, epochs)
+        causes = self._new_rows
+        if sample != new_sample:
+            causes = causes | {"epochs"}
+            # The accounts will count all of the open pass at its new share.
+            cursor = replace(cursor, passes=cursor.passes + cursor.reached * (sample - new_sample))
         if not causes:
             return cursor, set()
         start = cursor.at_start_of(cursor.at)
@@ -227,7 +238,7 @@ def _restart(was: Parked, fresh: Cursor, epoch: int) -> Cursor:
     old = was.cursor
     passes = old.passes + old.reached * sample_of(old.epoch, was.epochs)
     start = fresh.at_start_of(WindowId(epoch))
-    return replace(start, tokens=old.tokens, examples=old.examples, passes=passes, entered=0, reached=0)
+    return replace(start, tokens=old.tokens, examples=old.examples, passes=passes, entered=0.0, reached=0.0)
 
 
 def read_cutting(fingerprint: Mapping[str, str]) -> Cutting:
@@ -253,15 +264,24 @@ def _has_epochs(fingerprint: Mapping[str, str]) -> bool:
 
 
 def _digest(fingerprint: Mapping[str, str], source: str) -> str:
+    return digest(list(_reading(fingerprint, source).items()))[:12]
+
+
+def _reading(fingerprint: Mapping[str, str], source: str) -> dict[str, str]:
+    """The entries that decide which records a source gives. One loss weight for all of them doesn't."""
     entries = ((key, fingerprint.get(entry_of(key, source))) for key in sorted(SOURCE_KEYWORDS))
-    return digest([(key, value) for key, value in entries if value is not None])[:12]
+    reading = {key: value for key, value in entries if value is not None}
+    with suppress(KeyError, ValueError):
+        if float(reading["loss_weight"].strip('"')):
+            del reading["loss_weight"]
+    return reading
 
 
 def _differences(old: Mapping[str, str], was: str, new: Mapping[str, str], name: str) -> set[str]:
     """The keywords in which the old source `was` differs from the new source `name`."""
     if entry_of("data", was) not in old:
         return {"its data or how that is read"}
-    return {key for key in SOURCE_KEYWORDS if old.get(entry_of(key, was)) != new.get(entry_of(key, name))}
+    return {key for key, _ in _reading(old, was).items() ^ _reading(new, name).items()}
 
 
 def _list(entries: set[str]) -> str:

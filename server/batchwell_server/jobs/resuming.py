@@ -112,9 +112,9 @@ class Resumer:
             job = await self._resolver.resolve(spec, texts)
 
         async def settle(name: str, source: JobSource, cursor: Cursor) -> Cursor:
-            if name not in continued or not (found := news[continued[name]].differences):
+            if not (carried.trusts_data and name in continued and news[continued[name]].may_differ):
                 return cursor
-            if name in earlier:
+            if (found := news[continued[name]].differences) and name in earlier:
                 warnings.append(_describe(name, found))
             if (settled := await self._settle(job, source, cursor, pins[continued[name]])) is not None:
                 return settled
@@ -142,7 +142,9 @@ class Resumer:
                 window = build_window(content, job.task, job.layout, order, at)
             except SpecError:  # A layout in `given` doesn't fit it.
                 return False
-            return cursor.digest == window.index.facts.digest or not cursor.row
+            if cursor.digest or cursor.row:
+                return cursor.digest == window.index.facts.digest
+            return bool(_digests(cursor))  # Building it has checked them.
 
         if await asyncio.to_thread(is_as_it_was):
             return cursor if cursor.row else start

@@ -53,10 +53,10 @@ class Cursor(msgspec.Struct, frozen=True, array_like=True):
     # What the source has given to the stream. `passes` counts those before the open one.
     tokens: _Tokens = 0
     examples: _Count = 0
-    passes: _Amount = 0
+    passes: _Amount = 0.0
     # Estimates of the share of the open pass that lies before the window, and before the row.
-    entered: _Share = 0
-    reached: _Share = 0
+    entered: _Share = 0.0
+    reached: _Share = 0.0
     # `WindowId.given`.
     given: bytes = b""
 

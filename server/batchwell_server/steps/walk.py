@@ -81,8 +81,10 @@ class Walk:
     def missing(self, count: int) -> WindowId | None:
         """The next window to add, before `count` rows can be taken or the epoch is known to have fewer."""
         if not self.windows:
-            # The first step opens every source, so that one that can't be read fails at once.
-            return self.cursor.at if count or not self.cursor.step_rows else None
+            # The first step opens every source, so that one that can't be read fails at once. So does the
+            # first after a digest was waived, as a later resume among other files needs one.
+            is_known = self.cursor.step_rows and (self.cursor.digest or self._spec.is_legacy)
+            return self.cursor.at if count or not is_known else None
         if self._rows_ahead >= count or self.reaches_end:
             return None
         following = self.windows[-1].facts.following
@@ -101,6 +103,8 @@ class Walk:
             self._start_again(window)
         elif not self.cursor.step_rows:
             self._enter(lead=0, start=self.cursor.entered)
+        elif not self._spec.is_legacy:
+            self.cursor = replace(self.cursor, digest=window.facts.digest)
         self._rows_ahead = self.left
 
     def upcoming(self, rows_per_draw: int) -> Iterator[Draw]:

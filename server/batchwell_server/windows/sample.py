@@ -19,7 +19,7 @@ def sampled_origins(content: Content, share: float, seed: int, is_whole_source: 
     salts = np.array([derive(0, chunk.file_name) >> 1 for chunk in content.chunks], np.int64)
     lots = bits(derive(seed, "sample"), salts[chunks] ^ content.examples.records[firsts])
     if is_whole_source:
-        return origins[np.argsort(lots)[: max(round(share * len(origins)), 1)]]
+        return origins[np.argsort(lots)[: max(round(share * len(origins)), int(share > 0))]]
     by_lot, sizes = np.lexsort((lots, chunks)), np.unique(chunks, return_counts=True)[1]
     lowest = (lots[by_lot[np.cumsum(sizes) - sizes]] >> np.uint64(1)).astype(np.int64)
     rounding = bits(derive(seed, "rounding"), lowest) / 2.0**64

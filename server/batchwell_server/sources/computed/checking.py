@@ -95,7 +95,9 @@ def _blocks(file: File, reading: Reading, limit: int) -> Iterator[Block]:
 
 
 def _occurs(name: Column, records: list[Record], keys: list[Column]) -> bool:
-    return fold(name) in map(fold, keys) or any(one is not None for one in pick(records, keys, [name]))
+    """A key that is always null counts."""
+    has_value = any(one is not None for one in pick(records, keys, [name]))
+    return has_value or fold(name) in map(fold, _names(keys, records))
 
 
 def _names(keys: list[Column], records: list[Record]) -> Iterator[Column]:

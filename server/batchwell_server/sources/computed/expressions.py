@@ -6,7 +6,7 @@ whole block, in which the columns are local variables.
 
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, wraps
 from itertools import islice
 from typing import Any, NoReturn
 
@@ -16,7 +16,7 @@ from jinja2.parser import Parser
 from jinja2.visitor import NodeTransformer
 
 from batchwell.errors import DataError, SpecError
-from batchwell_server.core.sandbox import Budget, Sandbox, budget, through
+from batchwell_server.core.sandbox import Budget, Sandbox, budget, charge, through
 from batchwell_server.sources.columns import Column, pick
 from batchwell_server.sources.computed.operands import Cell, ConditionCell, Missing, is_missing, operands
 from batchwell_server.sources.faults import Fault
@@ -26,6 +26,18 @@ from batchwell_server.sources.formats.blocks import Record
 _STEPS = 200_000
 _LENGTH = 4_000_000
 _GUARDS = ("default", "d", "defined", "undefined", "none")
+_LAZY_FILTERS = (
+    "batch",
+    "items",
+    "map",
+    "reject",
+    "rejectattr",
+    "reverse",
+    "select",
+    "selectattr",
+    "slice",
+    "unique",
+)
 _ENDS_A_RECORD = "end of record"
 
 
@@ -47,6 +59,7 @@ class _RecordSandbox(Sandbox):
         self.undefined = Missing
         self.finalize = _printable
         self.tests["none"] = is_missing
+        self.filters |= {name: _listed(self.filters[name]) for name in _LAZY_FILTERS}
         self.filters[_ENDS_A_RECORD] = _end_record
 
     def getattr(self, owner: Any, name: str) -> Any:
@@ -61,7 +74,22 @@ class _RecordSandbox(Sandbox):
 def _printable(value: Any) -> Any:
     if value is None:
         raise ValueError("it would print None")
+    if callable(value) and not is_missing(value):
+        raise TypeError("it would print a function")
     return value
+
+
+def _listed(lazy_filter: Callable[..., Any]) -> Callable[..., Any]:
+    """An iterator is true even when it is empty, and prints as its address in memory."""
+
+    @wraps(lazy_filter)
+    def listed(*args: Any, **kwargs: Any) -> Any:
+        result = lazy_filter(*args, **kwargs)
+        if not isinstance(result, Iterator):
+            return result
+        return charge(list(islice(result, budget.get().length + 1)))
+
+    return listed
 
 
 def _end_record(value: Any, results: list[Any], spending: Budget) -> None:
