@@ -16,6 +16,7 @@ import torch
 from batchwell._batch import Batch, Info
 from batchwell._expand import Intervals, absent_keys, expand_run
 from batchwell._origins import Contents
+from batchwell._pixels import restore_pixels, restore_pixels_on_device
 from batchwell._state import State
 from batchwell.v1.run_pb2 import Run, Tensor
 
@@ -79,7 +80,8 @@ class Delivery:
             for step in run.steps
         ]
         masks = [tensor.name for tensor in run.tensors if tensor.HasField("intervals")]
-        run_bytes = run.ByteSize()
+        # Asking a message for its size would copy its pixels.
+        run_bytes = _pixel_bytes(run) if run.images else run.ByteSize()
         if self._pins or (self._arrival.prefetch and not self._arrival.hurried):
             for first in range(0, len(steps), _PORTION_BATCHES):
                 made, copied = self._make(islice(batches, _PORTION_BATCHES))
@@ -127,6 +129,10 @@ class Delivery:
         convert = self._place if self._pins or self._device else torch.from_numpy
         if tensor.HasField("intervals"):
             return (one._replace(firsts=convert(one.firsts), stops=convert(one.stops)) for one in values)
+        if tensor.HasField("pixels"):
+            if self._stream is not None:
+                return (restore_pixels_on_device(one, convert) for one in values)
+            values = map(restore_pixels, values)
         if tensor.dtype == "bfloat16":
             return (convert(one).bfloat16() for one in values)
         return values if tensor.dtype.startswith("python") else map(convert, values)
@@ -145,6 +151,10 @@ class Delivery:
             for part in value if isinstance(value, Intervals) else (value,):
                 if isinstance(part, torch.Tensor):
                     part.record_stream(stream)
+
+
+def _pixel_bytes(run: Run) -> int:
+    return sum(image.units for image in run.images) * max(one.pixels.unit_size for one in run.tensors)
 
 
 def _tensor_bytes(batch: Batch) -> int:

@@ -37,8 +37,17 @@ class Intervals(NamedTuple):
     dtype: str
 
 
+class PixelBytes(NamedTuple):
+    """`pixel_values` before they are looked up. See `Pixels` in run.proto."""
+
+    data: Array  # uint8 [units, 3, values]
+    table: Array  # float32 [3, 256]
+    units: list[int]
+    shape: list[int]
+
+
 def expand_run(run: run_pb2.Run, convert: Convert = lambda _, values: values) -> dict[str, Iterator[Any]]:
-    """For each key, its value in each batch in turn: an array, a plain int or bool, or `Intervals`.
+    """For each key, its value in each batch in turn: an array, an int, a bool, `Intervals` or `PixelBytes`.
 
     Each array is new, except that a key which is the `same_as` another has that one's.
     """
@@ -91,6 +100,11 @@ def _expand_tensor(tensor: run_pb2.Tensor, batches: int, wholes: dict[str, Array
     match encoding:
         case "intervals":
             return _split_intervals(tensor, batches)
+        case "pixels":
+            pixels, [shape] = tensor.pixels, _places_of(tensor, batches).shapes
+            data = np.frombuffer(pixels.data, np.uint8).reshape(-1, 3, pixels.unit_size // 3)
+            table = read_floats(pixels.table).reshape(3, 256)
+            return iter([PixelBytes(data, table, read_integers(pixels.units).tolist(), shape)])
         case "selection":
             return _split_selection(
                 tensor, wholes[tensor.selection.tensor], _places_of(tensor, batches), dtype

@@ -34,6 +34,11 @@ NOTES = {
         'Templates drop the reasoning of earlier turns, which the sft option train_on="each" trains, and '
         "words beside a tool call. Check them with batchwell preview.",
     ),
+    "noted.undecodable_image": _Note(
+        0,
+        "an image can't be decoded",
+        "Such an example keeps its place in the batch, with a grey image and no loss. Repair the image.",
+    ),
     "noted.replies_left_out": _Note(
         0, "there are more replies than max_replies", "The later ones are not trained: raise that option."
     ),

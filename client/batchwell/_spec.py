@@ -58,6 +58,12 @@ def _set(message: Message, field: Any, value: Any, where: str) -> None:
         _set_task(target, value)
     elif isinstance(target, Transform):
         _set_transform(target, value, where)
+    elif field.name == "processor":
+        if not isinstance(value, bool | Mapping):
+            raise _wrong(where, value, 'True, or options: {"max_pixels": 200704}')
+        if value is not False:
+            target.SetInParent()
+            target.update({} if value is True else _json(value, where))
     elif isinstance(target, Struct):
         target.update(_json(_mapping(value, where), where))
     elif field.name == "loss_weight" and not isinstance(value, str):

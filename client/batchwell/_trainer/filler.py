@@ -12,7 +12,8 @@ from batchwell._loss import holds_pairs, real_rows
 def without_filler_pairs(batch: Batch) -> Batch:
     """A filler pair has no label, and still adds to a mean over pairs. A rank with nothing else keeps one."""
     pairs, kept = len(batch.info.filler), max(real_rows(batch), 1)
-    if not holds_pairs(batch) or kept == pairs:
+    # With images, a filler pair may hold the blank one that keeps this rank's vision tower running.
+    if not holds_pairs(batch) or kept == pairs or "pixel_values" in batch:
         return batch
     shorter = batch.copy()
     shorter.update({key: torch.cat([rows[:kept], rows[pairs : pairs + kept]]) for key, rows in batch.items()})

@@ -6,7 +6,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Run(_message.Message):
-    __slots__ = ("steps", "tensors", "origins", "references", "counters", "last", "model_shifts")
+    __slots__ = ("steps", "tensors", "origins", "references", "counters", "last", "model_shifts", "images")
     class CountersEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -21,6 +21,7 @@ class Run(_message.Message):
     COUNTERS_FIELD_NUMBER: _ClassVar[int]
     LAST_FIELD_NUMBER: _ClassVar[int]
     MODEL_SHIFTS_FIELD_NUMBER: _ClassVar[int]
+    IMAGES_FIELD_NUMBER: _ClassVar[int]
     steps: _containers.RepeatedCompositeFieldContainer[Step]
     tensors: _containers.RepeatedCompositeFieldContainer[Tensor]
     origins: Origins
@@ -28,10 +29,27 @@ class Run(_message.Message):
     counters: _containers.ScalarMap[str, int]
     last: bool
     model_shifts: bool
-    def __init__(self, steps: _Optional[_Iterable[_Union[Step, _Mapping]]] = ..., tensors: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., origins: _Optional[_Union[Origins, _Mapping]] = ..., references: _Optional[_Iterable[str]] = ..., counters: _Optional[_Mapping[str, int]] = ..., last: bool = ..., model_shifts: bool = ...) -> None: ...
+    images: _containers.RepeatedCompositeFieldContainer[ImagePlace]
+    def __init__(self, steps: _Optional[_Iterable[_Union[Step, _Mapping]]] = ..., tensors: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., origins: _Optional[_Union[Origins, _Mapping]] = ..., references: _Optional[_Iterable[str]] = ..., counters: _Optional[_Mapping[str, int]] = ..., last: bool = ..., model_shifts: bool = ..., images: _Optional[_Iterable[_Union[ImagePlace, _Mapping]]] = ...) -> None: ...
+
+class ImagePlace(_message.Message):
+    __slots__ = ("row", "start", "end", "width", "height", "units")
+    ROW_FIELD_NUMBER: _ClassVar[int]
+    START_FIELD_NUMBER: _ClassVar[int]
+    END_FIELD_NUMBER: _ClassVar[int]
+    WIDTH_FIELD_NUMBER: _ClassVar[int]
+    HEIGHT_FIELD_NUMBER: _ClassVar[int]
+    UNITS_FIELD_NUMBER: _ClassVar[int]
+    row: int
+    start: int
+    end: int
+    width: int
+    height: int
+    units: int
+    def __init__(self, row: _Optional[int] = ..., start: _Optional[int] = ..., end: _Optional[int] = ..., width: _Optional[int] = ..., height: _Optional[int] = ..., units: _Optional[int] = ...) -> None: ...
 
 class Step(_message.Message):
-    __slots__ = ("epoch", "number", "tokens", "loss_tokens", "records", "position", "rows", "filler_rows", "counters", "firsts", "loss_weight_sum", "loss_weights", "accounts", "real_rows")
+    __slots__ = ("epoch", "number", "tokens", "loss_tokens", "records", "position", "rows", "filler_rows", "counters", "firsts", "loss_weight_sum", "loss_weights", "accounts", "real_rows", "image_tokens")
     class CountersEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -60,6 +78,7 @@ class Step(_message.Message):
     LOSS_WEIGHTS_FIELD_NUMBER: _ClassVar[int]
     ACCOUNTS_FIELD_NUMBER: _ClassVar[int]
     REAL_ROWS_FIELD_NUMBER: _ClassVar[int]
+    IMAGE_TOKENS_FIELD_NUMBER: _ClassVar[int]
     epoch: int
     number: int
     tokens: int
@@ -74,7 +93,8 @@ class Step(_message.Message):
     loss_weights: Floats
     accounts: Accounts
     real_rows: int
-    def __init__(self, epoch: _Optional[int] = ..., number: _Optional[int] = ..., tokens: _Optional[int] = ..., loss_tokens: _Optional[int] = ..., records: _Optional[int] = ..., position: _Optional[bytes] = ..., rows: _Optional[int] = ..., filler_rows: _Optional[int] = ..., counters: _Optional[_Mapping[str, int]] = ..., firsts: _Optional[_Mapping[str, str]] = ..., loss_weight_sum: _Optional[float] = ..., loss_weights: _Optional[_Union[Floats, _Mapping]] = ..., accounts: _Optional[_Union[Accounts, _Mapping]] = ..., real_rows: _Optional[int] = ...) -> None: ...
+    image_tokens: int
+    def __init__(self, epoch: _Optional[int] = ..., number: _Optional[int] = ..., tokens: _Optional[int] = ..., loss_tokens: _Optional[int] = ..., records: _Optional[int] = ..., position: _Optional[bytes] = ..., rows: _Optional[int] = ..., filler_rows: _Optional[int] = ..., counters: _Optional[_Mapping[str, int]] = ..., firsts: _Optional[_Mapping[str, str]] = ..., loss_weight_sum: _Optional[float] = ..., loss_weights: _Optional[_Union[Floats, _Mapping]] = ..., accounts: _Optional[_Union[Accounts, _Mapping]] = ..., real_rows: _Optional[int] = ..., image_tokens: _Optional[int] = ...) -> None: ...
 
 class Accounts(_message.Message):
     __slots__ = ("tokens", "examples", "passes")
@@ -115,7 +135,7 @@ class File(_message.Message):
     def __init__(self, source: _Optional[str] = ..., name: _Optional[str] = ...) -> None: ...
 
 class Tensor(_message.Message):
-    __slots__ = ("name", "dtype", "dimensions", "shapes", "integers", "ramps", "scatter", "selection", "intervals", "same_as", "floats", "absent")
+    __slots__ = ("name", "dtype", "dimensions", "shapes", "integers", "ramps", "scatter", "selection", "intervals", "same_as", "floats", "pixels", "absent")
     NAME_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     DIMENSIONS_FIELD_NUMBER: _ClassVar[int]
@@ -127,6 +147,7 @@ class Tensor(_message.Message):
     INTERVALS_FIELD_NUMBER: _ClassVar[int]
     SAME_AS_FIELD_NUMBER: _ClassVar[int]
     FLOATS_FIELD_NUMBER: _ClassVar[int]
+    PIXELS_FIELD_NUMBER: _ClassVar[int]
     ABSENT_FIELD_NUMBER: _ClassVar[int]
     name: str
     dtype: str
@@ -139,8 +160,21 @@ class Tensor(_message.Message):
     intervals: Intervals
     same_as: str
     floats: Floats
+    pixels: Pixels
     absent: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, name: _Optional[str] = ..., dtype: _Optional[str] = ..., dimensions: _Optional[int] = ..., shapes: _Optional[_Union[Integers, _Mapping]] = ..., integers: _Optional[_Union[Integers, _Mapping]] = ..., ramps: _Optional[_Union[Ramps, _Mapping]] = ..., scatter: _Optional[_Union[Scatter, _Mapping]] = ..., selection: _Optional[_Union[Selection, _Mapping]] = ..., intervals: _Optional[_Union[Intervals, _Mapping]] = ..., same_as: _Optional[str] = ..., floats: _Optional[_Union[Floats, _Mapping]] = ..., absent: _Optional[_Iterable[int]] = ...) -> None: ...
+    def __init__(self, name: _Optional[str] = ..., dtype: _Optional[str] = ..., dimensions: _Optional[int] = ..., shapes: _Optional[_Union[Integers, _Mapping]] = ..., integers: _Optional[_Union[Integers, _Mapping]] = ..., ramps: _Optional[_Union[Ramps, _Mapping]] = ..., scatter: _Optional[_Union[Scatter, _Mapping]] = ..., selection: _Optional[_Union[Selection, _Mapping]] = ..., intervals: _Optional[_Union[Intervals, _Mapping]] = ..., same_as: _Optional[str] = ..., floats: _Optional[_Union[Floats, _Mapping]] = ..., pixels: _Optional[_Union[Pixels, _Mapping]] = ..., absent: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Pixels(_message.Message):
+    __slots__ = ("data", "table", "unit_size", "units")
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    TABLE_FIELD_NUMBER: _ClassVar[int]
+    UNIT_SIZE_FIELD_NUMBER: _ClassVar[int]
+    UNITS_FIELD_NUMBER: _ClassVar[int]
+    data: bytes
+    table: Floats
+    unit_size: int
+    units: Integers
+    def __init__(self, data: _Optional[bytes] = ..., table: _Optional[_Union[Floats, _Mapping]] = ..., unit_size: _Optional[int] = ..., units: _Optional[_Union[Integers, _Mapping]] = ...) -> None: ...
 
 class Floats(_message.Message):
     __slots__ = ("data", "repeats")

@@ -7,7 +7,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Spec(_message.Message):
-    __slots__ = ("data", "columns", "format", "encoding", "split", "validation_share", "mixture", "tokenizer", "added_tokens", "pad_token_id", "task", "max_length", "overlong", "layout", "isolate", "dense_mask", "position_offset", "batch_size", "padding_side", "pad_to_multiple_of", "shuffle", "seed", "shuffle_window", "repeat", "last_step", "on_error", "order", "ignore", "keep", "where", "transform", "loss_weight", "weight_by", "stages", "max_tokens", "exclude", "shift_labels", "align_examples", "flatten", "keys")
+    __slots__ = ("data", "columns", "format", "encoding", "split", "validation_share", "mixture", "tokenizer", "added_tokens", "pad_token_id", "task", "max_length", "overlong", "layout", "isolate", "dense_mask", "position_offset", "batch_size", "padding_side", "pad_to_multiple_of", "shuffle", "seed", "shuffle_window", "repeat", "last_step", "on_error", "order", "ignore", "keep", "where", "transform", "loss_weight", "weight_by", "stages", "max_tokens", "exclude", "shift_labels", "align_examples", "flatten", "keys", "processor")
     class MixtureEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -55,6 +55,7 @@ class Spec(_message.Message):
     ALIGN_EXAMPLES_FIELD_NUMBER: _ClassVar[int]
     FLATTEN_FIELD_NUMBER: _ClassVar[int]
     KEYS_FIELD_NUMBER: _ClassVar[int]
+    PROCESSOR_FIELD_NUMBER: _ClassVar[int]
     data: _containers.RepeatedScalarFieldContainer[str]
     columns: _struct_pb2.Struct
     format: str
@@ -95,7 +96,8 @@ class Spec(_message.Message):
     align_examples: int
     flatten: bool
     keys: str
-    def __init__(self, data: _Optional[_Iterable[str]] = ..., columns: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ..., format: _Optional[str] = ..., encoding: _Optional[str] = ..., split: _Optional[str] = ..., validation_share: _Optional[float] = ..., mixture: _Optional[_Mapping[str, Source]] = ..., tokenizer: _Optional[str] = ..., added_tokens: _Optional[_Iterable[str]] = ..., pad_token_id: _Optional[int] = ..., task: _Optional[_Union[Task, _Mapping]] = ..., max_length: _Optional[int] = ..., overlong: _Optional[str] = ..., layout: _Optional[str] = ..., isolate: bool = ..., dense_mask: _Optional[str] = ..., position_offset: _Optional[int] = ..., batch_size: _Optional[int] = ..., padding_side: _Optional[str] = ..., pad_to_multiple_of: _Optional[int] = ..., shuffle: bool = ..., seed: _Optional[int] = ..., shuffle_window: _Optional[int] = ..., repeat: bool = ..., last_step: _Optional[str] = ..., on_error: _Optional[str] = ..., order: _Optional[str] = ..., ignore: _Optional[_Iterable[str]] = ..., keep: _Optional[_Iterable[str]] = ..., where: _Optional[str] = ..., transform: _Optional[_Union[Transform, _Mapping]] = ..., loss_weight: _Optional[str] = ..., weight_by: _Optional[str] = ..., stages: _Optional[_Iterable[_Union[Stage, _Mapping]]] = ..., max_tokens: _Optional[int] = ..., exclude: _Optional[_Iterable[str]] = ..., shift_labels: bool = ..., align_examples: _Optional[int] = ..., flatten: bool = ..., keys: _Optional[str] = ...) -> None: ...
+    processor: _struct_pb2.Struct
+    def __init__(self, data: _Optional[_Iterable[str]] = ..., columns: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ..., format: _Optional[str] = ..., encoding: _Optional[str] = ..., split: _Optional[str] = ..., validation_share: _Optional[float] = ..., mixture: _Optional[_Mapping[str, Source]] = ..., tokenizer: _Optional[str] = ..., added_tokens: _Optional[_Iterable[str]] = ..., pad_token_id: _Optional[int] = ..., task: _Optional[_Union[Task, _Mapping]] = ..., max_length: _Optional[int] = ..., overlong: _Optional[str] = ..., layout: _Optional[str] = ..., isolate: bool = ..., dense_mask: _Optional[str] = ..., position_offset: _Optional[int] = ..., batch_size: _Optional[int] = ..., padding_side: _Optional[str] = ..., pad_to_multiple_of: _Optional[int] = ..., shuffle: bool = ..., seed: _Optional[int] = ..., shuffle_window: _Optional[int] = ..., repeat: bool = ..., last_step: _Optional[str] = ..., on_error: _Optional[str] = ..., order: _Optional[str] = ..., ignore: _Optional[_Iterable[str]] = ..., keep: _Optional[_Iterable[str]] = ..., where: _Optional[str] = ..., transform: _Optional[_Union[Transform, _Mapping]] = ..., loss_weight: _Optional[str] = ..., weight_by: _Optional[str] = ..., stages: _Optional[_Iterable[_Union[Stage, _Mapping]]] = ..., max_tokens: _Optional[int] = ..., exclude: _Optional[_Iterable[str]] = ..., shift_labels: bool = ..., align_examples: _Optional[int] = ..., flatten: bool = ..., keys: _Optional[str] = ..., processor: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ...) -> None: ...
 
 class Stage(_message.Message):
     __slots__ = ("after_tokens", "weights", "ramp_tokens")

@@ -9,6 +9,7 @@ import numpy as np
 from batchwell.v1.run_pb2 import File, Origins, Run
 from batchwell.v1.service_pb2 import StreamBatchesResponse
 from batchwell_server.batches.finished import FinishedRun
+from batchwell_server.batches.images import BatchImages, Decoded
 from batchwell_server.batches.keys import batch_tensors
 from batchwell_server.batches.weights import add_loss_weights
 from batchwell_server.core.arrays import Bools, Ints, round_up, starts_of, sum_each
@@ -45,17 +46,31 @@ def row_needs(rows: Rows, task: Task[Any]) -> list[Ints]:
 
 
 def build_run(
-    plan: Plan, rank: int, groups: Sequence[Rows], task: Task[Any], listings: Sequence[Listing]
+    plan: Plan,
+    rank: int,
+    groups: Sequence[Rows],
+    task: Task[Any],
+    listings: Sequence[Listing],
+    decoded: Decoded | None = None,
 ) -> FinishedRun:
     """`groups` are the rows that `plan.rows_of(rank)` names."""
     response = StreamBatchesResponse()
     response.run.SetInParent()
-    tokens, pads = _fill(response.run, plan, rank, groups, task, listings)
-    return FinishedRun(response.SerializeToString(), plan.end, tokens, pads)
+    images = BatchImages(task.images, decoded) if task.images and decoded else None
+    tokens, pads = _fill(response.run, plan, rank, groups, task, listings, images)
+    return FinishedRun(
+        images.serialize(response) if images else response.SerializeToString(), plan.end, tokens, pads
+    )
 
 
 def _fill(
-    run: Run, plan: Plan, rank: int, groups: Sequence[Rows], task: Task[Any], listings: Sequence[Listing]
+    run: Run,
+    plan: Plan,
+    rank: int,
+    groups: Sequence[Rows],
+    task: Task[Any],
+    listings: Sequence[Listing],
+    images: BatchImages | None,
 ) -> tuple[int, int]:
     """Write into `run`, which saves a copy of it. Gives its tokens and pads."""
     run.counters.update(plan.counts)
@@ -79,6 +94,8 @@ def _fill(
     if filler.any():
         groups = [_filler(window.facts.schema, int(filler.sum()), task.pad_id), *groups]
     rows, layout = _in_order(groups, row_windows), window.layout
+    if images:
+        rows = images.mend(rows, run.steps[0])
     frame = Frame(
         examples=rows.examples,
         batch_rows=plan.batch_rows,
@@ -87,7 +104,10 @@ def _fill(
         row_examples=rows.sizes if layout.packed else None,
         isolate=task.spec.isolate,
     )
-    for name, tensor in batch_tensors(task, frame).items():
+    tensors = batch_tensors(task, frame)
+    if images:
+        images.add_tensors(tensors, run, packed=frame.packed, flat=frame.padding.flat)
+    for name, tensor in tensors.items():
         tensor.name = name
         run.tensors.add().CopyFrom(tensor)
     add_loss_weights(run, frame, task)

@@ -24,6 +24,7 @@ Compute = Callable[[], Awaitable[list[bytes]]]
 # Seconds between two looks at a value that another replica is computing. They grow from one to the other.
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.004, 0.1
 _KEYS_KNOWN_TO_BE_STORED = 1 << 16
+_LARGE_SECONDS = 3600
 
 
 def pauses() -> Iterator[float]:
@@ -82,6 +83,18 @@ class Cache:
     async def put_batches(self, key: str, value: bytes, ttl: float) -> None:
         """As `put`, but only into room that no other value needs. The key must start with "run:"."""
         await self._fast.put_batches(key, value, ttl)
+
+    async def get_large(self, key: str) -> memoryview | None:
+        if self._store:
+            return (await self._store.get_each([key]))[0]
+        return await self._fast.get(f"run:{key}")
+
+    async def put_large(self, key: str, value: bytes) -> None:
+        """It must not push tokens out of the cache, so it goes to the store, or else into spare room."""
+        if self._store:
+            await self._store.put(key, value)
+        else:
+            await self._fast.put_batches(f"run:{key}", value, _LARGE_SECONDS)
 
     async def get_or_compute(
         self, keys: Sequence[str], compute: Compute, wait: bool = True, ttl: float | None = None

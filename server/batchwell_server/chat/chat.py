@@ -9,6 +9,7 @@ from batchwell.errors import SpecError
 from batchwell_server.chat.bulk import render_in_bulk
 from batchwell_server.chat.checks import check_printed
 from batchwell_server.chat.choice import TemplateChoice
+from batchwell_server.chat.images import expand_markers
 from batchwell_server.chat.inference import AnsweredPrompt, after_prompt
 from batchwell_server.chat.loss import find_loss, find_other_turns, template_notes
 from batchwell_server.chat.messages import Arguments, Message, Rejected, Tools
@@ -16,8 +17,10 @@ from batchwell_server.chat.quoting import Quotes
 from batchwell_server.chat.spans import Rendered as Rendered
 from batchwell_server.chat.spans import without
 from batchwell_server.chat.template import ChatTemplate
+from batchwell_server.core.images import images_in
 from batchwell_server.core.spec import check_choice
 from batchwell_server.core.tokens import Tokens, constant, join
+from batchwell_server.processors import family_of
 from batchwell_server.sources.weights import factor_of
 from batchwell_server.tokenizer.tokenizer import Tokenizer
 from batchwell_server.tokenizer.vocabulary import Vocabulary
@@ -61,6 +64,7 @@ class Chat:
         self._train_on = train_on
         self._escapes = escape_special_tokens
         self._quotes = Quotes(vocabulary)
+        self._family = family_of(vocabulary.processor) if vocabulary.processor else None
 
     def check(self, *, spans: bool = True) -> None:
         """Refuse a template that fails or, if `spans` are needed, one whose spans can't be trusted."""
@@ -91,9 +95,9 @@ class Chat:
             return template.trace(others, tools, False, arguments).text
 
         spans, notes = find_loss(template, trace, messages, render, self._train_on, first)
-        return self._with_quotes(
-            Rendered(trace.text, spans, [], notes), template, messages, tools, arguments, False
-        )
+        rendered = Rendered(trace.text, spans, [], notes)
+        rendered = self._with_quotes(rendered, template, messages, tools, arguments, False)
+        return expand_markers(rendered, messages, self._family)
 
     def render_most(self, records: Iterable[Conversation]) -> dict[int, Rendered]:
         """By index, what `render` gives for the records that can be rendered together, which is quicker."""
@@ -103,7 +107,7 @@ class Chat:
         by_template = defaultdict[ChatTemplate, list[tuple[int, list[Message], int]]](list)
         for index, (prompt, response, system, tools, arguments) in enumerate(records):
             messages, first = self._messages(prompt, response, system)
-            if tools or self._quotes.occur_in(messages, None):
+            if tools or self._quotes.occur_in(messages, None) or (self._family and images_in(messages)):
                 continue
             if not arguments:
                 plain.append((index, messages, first))
@@ -134,7 +138,8 @@ class Chat:
         text = template.trace(messages, tools, True, arguments).text
         check_printed(text, messages)
         rendered = Rendered(text, [], [], template_notes(template, messages))
-        return self._with_quotes(rendered, template, messages, tools, arguments, True)
+        rendered = self._with_quotes(rendered, template, messages, tools, arguments, True)
+        return expand_markers(rendered, messages, self._family)
 
     def render_each(
         self,
@@ -191,7 +196,8 @@ class Chat:
         template, own = self._choice.choose(tools, arguments)
         try:
             trace = template.trace(messages, tools, False, own)
-            spans = without(whole.spans, find_other_turns(template, trace, messages, first))
+            others = Rendered(trace.text, find_other_turns(template, trace, messages, first))
+            spans = without(whole.spans, expand_markers(others, messages, self._family).spans)
         except (SpecError, Rejected):
             # Where a template's turns can't be traced, at least their words can be found.
             silent = [one if one["role"] == "assistant" else one | {"weight": 0} for one in completion]

@@ -6,6 +6,7 @@ from itertools import count
 from typing import Any
 
 from batchwell_server.chat.messages import Message, reasoning_of
+from batchwell_server.core.images import TextWithImages
 from batchwell_server.sources.weights import UNTRAINED
 
 
@@ -36,7 +37,12 @@ class Dialect:
         if (reasoning := reasoning_of(message)) is not None:
             # As in `transformers`: templates read either name.
             message = {"thinking": reasoning, **message, "reasoning_content": reasoning}
-        if self.reasoning_part and reasoning:
+        if isinstance(message["content"], TextWithImages):
+            message["content"] = [
+                {"type": "text", "text": part} if isinstance(part, str) else {"type": "image"}
+                for part in message["content"].parts
+            ]
+        elif self.reasoning_part and reasoning:
             words = [{"type": "text", "text": message["content"]}] if message["content"] else []
             message["content"] = [{"type": "thinking", "thinking": reasoning}, *words]
         elif self.parts:

@@ -56,6 +56,7 @@ _HELP = {
     "max_tokens": "End with the step that reaches this many tokens.",
     "last_step": "fill (default) or drop a short last step.",
     "on_error": "raise (default) or skip a record that can't be read.",
+    "processor": "Read images: true, or the processor's options as JSON.",
     "order": "streaming (default), global or legacy.",
 }
 _SCALARS = {
@@ -74,6 +75,8 @@ def spec_flags() -> Iterator[Parameter]:
             yield _flag("option", list[str], "KEY=VALUE")
         elif field.message_type is Transform.DESCRIPTOR:
             yield _flag(name, str, "NAME")
+        elif name == "processor":
+            yield _flag(name, str, "true|JSON")
         elif field.message_type is Stage.DESCRIPTOR:
             yield _flag(name, list[str], "JSON")
         elif field.message_type:
@@ -93,8 +96,8 @@ def override(keywords: Mapping[str, Any], flags: Mapping[str, Any]) -> dict[str,
     given = {name: value for name, value in flags.items() if value not in (None, [])}
     task, options = given.pop("task", None), given.pop("option", [])
     result = dict(keywords)
-    if "transform" in given:
-        result["transform"] = _read_value(given.pop("transform"))
+    for name in given.keys() & {"transform", "processor"}:
+        result[name] = _read_value(given.pop(name))
     if stages := given.pop("stages", None):
         result["stages"] = list(map(_read_value, stages))
     for name, value in given.items():

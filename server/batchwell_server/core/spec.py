@@ -99,6 +99,8 @@ class Spec:
     stages: tuple[Stage, ...] = ()
     # 0: no limit.
     max_tokens: int = 0
+    # The options of the model's processor, as JSON. Empty: no images.
+    processor: str = ""
 
     @property
     def is_legacy(self) -> bool:
@@ -132,12 +134,13 @@ def read_spec(message: spec_pb2.Spec) -> Spec:
     ):
         if keyword not in given:
             raise SpecError(f"The spec has no {keyword}. Pass one, such as {keyword}={example}.")
-    apart = (*SOURCE_KEYWORDS, "mixture", "task", "added_tokens", "stages")
+    apart = (*SOURCE_KEYWORDS, "mixture", "task", "added_tokens", "stages", "processor")
     sources = _read_sources(message, given)
     check_shares(message)
     spec = Spec(
         sources=sources,
         stages=read_stages(message),
+        processor=json.dumps(_read_struct(message.processor)) if message.HasField("processor") else "",
         task=message.task.name,
         options=_read_struct(message.task.options),
         added_tokens=tuple(message.added_tokens),

@@ -68,6 +68,8 @@ def encode_chunks(recipe: Recipe, reading: Reading, wanted: Sequence[tuple[Exten
 
 def tokenize(chunk: Chunk, task: Task[Any], tokenizer: Tokenizer) -> TokenizedChunk:
     examples = task.encode(chunk, tokenizer) if len(chunk) else NO_EXAMPLES
+    if task.images and len(examples):
+        examples = task.images.attach(examples, chunk)
     if chunk.values and len(examples):
         indices = chunk.records.searchsorted(examples.records)
         examples = examples.with_values(**{name: values[indices] for name, values in chunk.values.items()})

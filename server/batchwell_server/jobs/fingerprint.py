@@ -46,6 +46,8 @@ def take_fingerprint(task: Task[Any], listings: Sequence[Listing]) -> dict[str, 
     fingerprint = {name: _show(value) for name, value in values.items()}
     # By what it does and not by its name, so that a copy of it resumes.
     fingerprint["tokenizer"] = f"#{task.vocabulary.behaviour_digest[:12]}"
+    if processor := task.vocabulary.processor:
+        fingerprint["processor's settings"] = f"#{processor.behaviour_digest[:12]}"
     for source, listing in zip(spec.sources, listings, strict=True):
         for keyword, value in _given(source, but=("name", "data", "exclude", "ignore", "keep", "transform")):
             fingerprint[entry_of(keyword, source.name)] = _show(value)

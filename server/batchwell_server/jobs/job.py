@@ -19,6 +19,7 @@ from batchwell_server.orders import chunk_sizes
 from batchwell_server.orders.order import Order
 from batchwell_server.sources.chunk import Reading
 from batchwell_server.sources.extents import ChunkSizes, Extent, Listing
+from batchwell_server.sources.images.files import ImageRoots
 from batchwell_server.sources.listing import empty_files
 from batchwell_server.sources.pin import Pin, pin_files
 from batchwell_server.tasks import make_task
@@ -78,7 +79,11 @@ class OrderedSource:
 
 
 def make_job(
-    spec: Spec, tokenizer: LoadedTokenizer, listings: Sequence[Listing], pins: Sequence[Pin] | None
+    spec: Spec,
+    tokenizer: LoadedTokenizer,
+    listings: Sequence[Listing],
+    pins: Sequence[Pin] | None,
+    images: ImageRoots | None = None,
 ) -> Job:
     """`pins` are those of a job under way."""
     vocabulary = tokenizer.vocabulary
@@ -86,7 +91,7 @@ def make_job(
     layout = choose_layout(task)
     files = [file for listing in listings for file in listing.files]
     pins = pins or (() if spec.is_legacy else pin_files(listings))
-    sources = [_open_source(*source, task) for source in zip_longest(spec.sources, listings, pins)]
+    sources = [_open_source(*source, task, images) for source in zip_longest(spec.sources, listings, pins)]
     pinned = {entry_of(PIN, one.name): pin.dump() for one, pin in zip(spec.sources, pins, strict=False)}
     recipe_name = digest(keys.tokens_key(task), spec.options)
     return Job(
@@ -115,7 +120,9 @@ def _skipped(source: JobSource) -> set[str]:
     return {*source.listing.excluded, *empty_files(source.listing), *removed}
 
 
-def _open_source(source: Source, listing: Listing, pin: Pin | None, task: Task[Any]) -> JobSource:
+def _open_source(
+    source: Source, listing: Listing, pin: Pin | None, task: Task[Any], images: ImageRoots | None
+) -> JobSource:
     reading = Reading(
         shapes=task.shapes,
         settings=task.source_settings(source.name),
@@ -131,14 +138,16 @@ def _open_source(source: Source, listing: Listing, pin: Pin | None, task: Task[A
         loss_weight=source.loss_weight,
         on_error=task.spec.on_error,
         takes_weights=task.weighs_labels or task.generate,
+        images=images,
         sizes=chunk_sizes(task.spec, listing),
     )
+    windows_key = keys.windows_key(task, source, listing, pin.earlier if pin else None)
     unsized = replace(reading, sizes=ChunkSizes(0))
     return JobSource(
         listing=listing,
         reading=reading,
         reading_keys={False: keys.reading_key(task, reading), True: keys.reading_key(task, unsized)},
-        windows_key=keys.windows_key(task, source, listing, pin.earlier if pin else None),
+        windows_key=digest(windows_key, images) if images else windows_key,
         epochs=source.epochs,
         pin=pin,
         files_key=pin.content_key if pin else "",

@@ -21,6 +21,8 @@ from batchwell_server.tasks.task import Task
 TOKENS_VERSION = 7
 # Of all that is made from them: orders, windows, runs and surveys.
 BATCHES_VERSION = 8
+# Of decoded images.
+PIXELS_VERSION = 1
 
 
 def tokens_key(task: Task[Any]) -> str:

@@ -23,10 +23,12 @@ from batchwell_server.sources.differences import some_of
 from batchwell_server.sources.division import fit_to_row_groups, sample_of
 from batchwell_server.sources.extents import Listing
 from batchwell_server.sources.formats.parquet import row_group_bytes
+from batchwell_server.sources.images.files import ImageRoots
 from batchwell_server.sources.listing import empty_files, list_pinned, list_source
 from batchwell_server.sources.pin import Pin, load_pin
 from batchwell_server.sources.roots import DataRoots
 from batchwell_server.tasks import TASKS
+from batchwell_server.tasks.images import check_keywords
 from batchwell_server.workers.pool import WorkerPool
 
 _KEPT_CHECKS = 1024
@@ -57,6 +59,7 @@ class Resolver:
     async def _resolve(self, asked: Hashable, message: spec_pb2.Spec, texts: Mapping[str, str]) -> Job:
         spec = read_spec(message)
         check_choice("task", spec.task, TASKS)
+        check_keywords(spec)
         if any(source.transform for source in spec.sources):
             spec = await asyncio.to_thread(self._with_code, spec)
         chunk_bytes, names = chunk_bytes_for(spec.shuffle_window), [source.name for source in spec.sources]
@@ -81,7 +84,8 @@ class Resolver:
     ) -> Job:
         if not (spec.is_legacy or pins):
             listings = await gather(map(self._fit_extents, listings))
-        job = await asyncio.to_thread(make_job, spec, tokenizer, listings, pins)
+        images = ImageRoots(self._roots.roots, self._roots.unrestricted) if spec.processor else None
+        job = await asyncio.to_thread(make_job, spec, tokenizer, listings, pins, images)
         await gather(self._check_source(source, job.key) for source in job.sources)
         if job.task.scans:
             scan = await asyncio.to_thread(make_job, spec_to_scan(spec), tokenizer, listings, None)

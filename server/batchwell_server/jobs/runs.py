@@ -2,7 +2,9 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Callable, Sequence
+from contextlib import aclosing
 from dataclasses import dataclass
+from functools import partial
 from weakref import WeakValueDictionary
 
 from batchwell_server.batches.finished import FinishedRun, dump_run, load_run
@@ -12,7 +14,9 @@ from batchwell_server.cache.convoys import Convoys
 from batchwell_server.cache.memo import Memo
 from batchwell_server.core.digests import digest
 from batchwell_server.jobs import metrics
+from batchwell_server.jobs.ahead import Work, work_ahead
 from batchwell_server.jobs.concurrency import Background, abandon
+from batchwell_server.jobs.images import ImageDecoder, WantedImage, wanted_images
 from batchwell_server.jobs.job import Job, OrderedSource
 from batchwell_server.jobs.planner import Planner, Planning
 from batchwell_server.jobs.windows import Windows
@@ -28,6 +32,8 @@ _CONVOY_SIZE = 16
 _STREAMS_THAT_FETCH_AHEAD = 128
 # A stream that keeps missing looks up one run in this many.
 _LOOK_EVERY = 8
+# So many batches with images are decoded ahead for a stream, until their pixels have so many bytes.
+_IMAGE_RUNS_AHEAD, _PIXEL_BYTES_AHEAD = 8, 128 << 20
 
 
 @dataclass
@@ -47,10 +53,11 @@ class _Stream:
 
 
 class Runs:
-    def __init__(self, cache: Cache, windows: Windows, memory_bytes: int) -> None:
+    def __init__(self, cache: Cache, windows: Windows, images: ImageDecoder, memory_bytes: int) -> None:
         """`memory_bytes` is for plans."""
         self._cache = cache
         self._windows = windows
+        self._images = images
         self._streams = 0
         self._background = Background()
         self._store_turns = asyncio.Semaphore(_STORING)
@@ -74,15 +81,18 @@ class Runs:
         self._streams += 1
         planner.streams[rank] += 1
         try:
+            if job.task.images:
+                works = self._plan_with_images(stream, start)
+                async with aclosing(work_ahead(works, _IMAGE_RUNS_AHEAD, _PIXEL_BYTES_AHEAD)) as runs:
+                    async for run in runs:
+                        start = run.end
+                        yield _counted(run)
             while start:
                 run = await (coming or self._get(stream, start))
                 start = run.end
                 fetches_ahead = start and self._streams <= _STREAMS_THAT_FETCH_AHEAD
                 coming = asyncio.ensure_future(self._get(stream, start)) if fetches_ahead else None
-                metrics.SERVED_TOKENS.inc(run.tokens)
-                metrics.SERVED_PADDING.inc(run.pads)
-                metrics.SERVED_BYTES.inc(len(run.message))
-                yield run
+                yield _counted(run)
         finally:
             self._streams -= 1
             planner.streams[rank] -= 1
@@ -105,11 +115,7 @@ class Runs:
         metrics.CACHE_REQUESTS.labels("runs", "miss" if found is None else "hit").inc()
         if found is not None:
             return load_run(found)
-        shared = await stream.planner.get(stream.sources, start)
-        plan = shared.plan
-        wanted = [(*plan.windows[number], rows) for number, rows in plan.rows_of(stream.rank).items()]
-        makers = await self._windows.rows([(stream.sources[n], index, rows) for n, index, rows in wanted])
-        stream.planner.note_served(shared)
+        plan, makers = await self._plan(stream, start)
         run = await self._threads.run(metrics.timed("batch", _build), plan, stream.rank, makers, stream.job)
         if stream.planner.shares_windows:
             return run  # Its tokens have been through Redis once already, and would double the writes.
@@ -117,6 +123,44 @@ class Runs:
         storing = self._background.start(self._cache.put_batches(key, dump_run(run), _TIME_TO_LIVE))
         storing.add_done_callback(lambda _: self._store_turns.release())
         return run
+
+    async def _plan(self, stream: _Stream, start: bytes) -> tuple[Plan, Sequence[Callable[[], Rows]]]:
+        """The run's plan, and what makes the rank's rows of each window."""
+        shared = await stream.planner.get(stream.sources, start)
+        plan = shared.plan
+        wanted = [(*plan.windows[number], rows) for number, rows in plan.rows_of(stream.rank).items()]
+        makers = await self._windows.rows([(stream.sources[n], index, rows) for n, index, rows in wanted])
+        stream.planner.note_served(shared)
+        return plan, makers
+
+    async def _plan_with_images(self, stream: _Stream, start: bytes) -> AsyncGenerator[Work[FinishedRun]]:
+        """Such runs are not cached. Their pixels are, image by image, which serves any order."""
+        job, listings = stream.job, [source.listing for source in stream.job.sources]
+
+        def gather_rows(
+            plan: Plan, makers: Sequence[Callable[[], Rows]]
+        ) -> tuple[list[Rows], list[WantedImage], int]:
+            groups = [make() for make in makers]
+            sources = (plan.windows[number][0] for number in plan.rows_of(stream.rank))
+            return groups, *wanted_images(job, list(zip(sources, groups, strict=True)))
+
+        async def finish(plan: Plan, groups: list[Rows], wanted: list[WantedImage]) -> FinishedRun:
+            decoded = await self._images.decode(job, wanted)
+            build = metrics.timed("batch", build_run)
+            return await self._threads.run(build, plan, stream.rank, groups, job.task, listings, decoded)
+
+        while start:
+            plan, makers = await self._plan(stream, start)
+            groups, wanted, size = await self._threads.run(gather_rows, plan, makers)
+            yield size, partial(finish, plan, groups, wanted)
+            start = plan.end
+
+
+def _counted(run: FinishedRun) -> FinishedRun:
+    metrics.SERVED_TOKENS.inc(run.tokens)
+    metrics.SERVED_PADDING.inc(run.pads)
+    metrics.SERVED_BYTES.inc(len(run.message))
+    return run
 
 
 def _build(plan: Plan, rank: int, makers: Sequence[Callable[[], Rows]], job: Job) -> FinishedRun:

@@ -13,6 +13,7 @@ from batchwell_server.core.digests import digest
 from batchwell_server.core.spec import Spec
 from batchwell_server.jobs import metrics
 from batchwell_server.jobs.encoding import prepare_tokenizer
+from batchwell_server.processors.loading import load_with_processor
 from batchwell_server.sources.roots import DataRoots
 from batchwell_server.tokenizer.bundle import Locator
 from batchwell_server.tokenizer.loading import load_pickled
@@ -58,11 +59,14 @@ class Tokenizers:
             added_tokens=spec.added_tokens,
             trust_remote_code=self._trust_remote_code,
         )
-        key = digest(spec.tokenizer, str(folder), versions, spec.added_tokens)
-        return await self._loaded.get(key, lambda: self._load(key, locator))
+        key = digest(spec.tokenizer, str(folder), versions, spec.added_tokens, spec.processor)
+        return await self._loaded.get(key, lambda: self._load(key, locator, spec.processor))
 
-    async def _load(self, key: str, locator: Locator) -> LoadedTokenizer:
-        vocabulary, pickled = await self._loader.run(load_pickled, locator, job=key)
+    async def _load(self, key: str, locator: Locator, processor: str) -> LoadedTokenizer:
+        if processor:
+            vocabulary, pickled = await self._loader.run(load_with_processor, locator, processor, job=key)
+        else:
+            vocabulary, pickled = await self._loader.run(load_pickled, locator, job=key)
         # A new name each time, so that a worker never holds a stale one.
         path = self._scratch / secrets.token_hex(16)
         loaded = LoadedTokenizer(vocabulary, path)

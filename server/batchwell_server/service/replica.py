@@ -18,6 +18,7 @@ from prometheus_client import REGISTRY
 from batchwell_server.cache.cache import open_cache
 from batchwell_server.jobs.chunks import Chunks
 from batchwell_server.jobs.contents import Contents
+from batchwell_server.jobs.images import ImageDecoder
 from batchwell_server.jobs.indexing import Indexer
 from batchwell_server.jobs.resolver import Resolver
 from batchwell_server.jobs.resuming import Resumer
@@ -123,7 +124,7 @@ async def _assemble(
     indexer = Indexer(cache, chunks, settings.workers)
     for_plans = (memory - cached) // 16
     windows = Windows(cache, chunks, memory - cached - for_plans)
-    runs = Runs(cache, windows, for_plans)
+    runs = Runs(cache, windows, ImageDecoder(cache, workers), for_plans)
     surveys = Surveys(cache, chunks, indexer)
     for part in (windows, runs, surveys):
         stack.callback(part.close)

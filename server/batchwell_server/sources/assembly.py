@@ -9,6 +9,7 @@ from typing import Any, cast
 import numpy as np
 
 from batchwell_server.core.examples import LOSS_WEIGHT
+from batchwell_server.core.images import StoredImage
 from batchwell_server.sources.chunk import Chunk, Reading
 from batchwell_server.sources.columns import (
     Column,
@@ -28,6 +29,8 @@ from batchwell_server.sources.faults import Fault
 from batchwell_server.sources.findings import Findings
 from batchwell_server.sources.formats.blocks import Block, Parsed, Record
 from batchwell_server.sources.ignoring import is_ignored, remove_ignored
+from batchwell_server.sources.images.files import ImageFinder
+from batchwell_server.sources.images.marks import listed_images, place_images
 from batchwell_server.sources.keeping import kept_values
 from batchwell_server.sources.remarks import Remarks
 from batchwell_server.sources.roles import ROLES
@@ -57,10 +60,15 @@ class FileShape:
 
 
 def assemble(
-    block: Block, prepared: Prepared, shape: FileShape, reading: Reading, computed_from: Sequence[Column]
+    block: Block,
+    prepared: Prepared,
+    shape: FileShape,
+    reading: Reading,
+    computed_from: Sequence[Column],
+    finder: ImageFinder | None = None,
 ) -> Chunk:
     """`computed_from` are the columns that expressions have read."""
-    return _Assembly(prepared.parsed, shape, reading).chunk(block, prepared, computed_from)
+    return _Assembly(prepared.parsed, shape, reading).chunk(block, prepared, computed_from, finder)
 
 
 class _Assembly:
@@ -78,9 +86,12 @@ class _Assembly:
         self._names: dict[str, str] = {}
         self._remarks: dict[int, Remarks] = defaultdict(list)
         self._uses: list[Use] = []
+        self._images: list[list[StoredImage]] = []
         self._findings = Findings(shape.setting, reading.ignore)
 
-    def chunk(self, block: Block, prepared: Prepared, computed_from: Sequence[Column]) -> Chunk:
+    def chunk(
+        self, block: Block, prepared: Prepared, computed_from: Sequence[Column], finder: ImageFinder | None
+    ) -> Chunk:
         parsed = self._parsed
         self._findings.counts["read"] = len(self._records) + len(prepared.filtered)
         if len(prepared.filtered):
@@ -92,6 +103,8 @@ class _Assembly:
             self._findings.counts["merged_lines"] = sum(parsed.merged_lines.values())
         for field in self._shape.fields:
             self._read(field)
+        if finder:
+            self._place_images(prepared, finder)
         self._find_marked_media()
         if not self._reading.takes_weights:
             graded = (index for index, remarks in self._remarks.items() if GRADED in remarks)
@@ -107,6 +120,7 @@ class _Assembly:
             records=parsed.numbers,
             output_bits=OUTPUT_BITS if self._reading.transform else 0,
             values=values,
+            images=self._images,
             last=block.last,
             progress=block.progress,
             size=block.size,
@@ -130,7 +144,25 @@ class _Assembly:
         columns = {role: list(compress(values, kept)) for role, values in self._columns.items()}
         mask = np.array(kept, bool)
         values = {name: one[mask] for name, one in chunk.values.items()}
-        return replace(chunk, columns=columns, records=parsed.numbers[mask], values=values)
+        images = list(compress(self._images, kept))
+        return replace(chunk, columns=columns, records=parsed.numbers[mask], values=values, images=images)
+
+    def _place_images(self, prepared: Prepared, finder: ImageFinder) -> None:
+        columns = self._reading.image_columns
+        self._images = [[] for _ in self._records]
+        self._use_first(columns, None)
+        for index, value in enumerate(pick(self._records, self._keys, columns)):
+            if index in self._faults:
+                continue
+            roles = {role: values[index] for role, values in self._columns.items()}
+            try:
+                sources = listed_images(value), prepared.part_images[index]
+                changed, self._images[index] = place_images(roles, *sources, finder.read)
+            except Fault as fault:
+                self._faults[index] = fault
+            else:
+                for role, messages in changed.items():
+                    self._columns[role][index] = messages
 
     def _read(self, field: Field) -> None:
         records, keys = self._records, self._keys
@@ -204,7 +236,7 @@ class _Assembly:
             others = [
                 index
                 for index, judge in self._judges_of_split(chunk)
-                if in_validation(self._columns, judge, reading.validation_share) == held_out
+                if in_validation(self._columns, judge, reading.validation_share, self._images) == held_out
             ]
             if others:
                 self._findings.add("skipped.other_split", int(chunk.records[others[0]]), len(others))

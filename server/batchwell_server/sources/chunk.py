@@ -1,15 +1,18 @@
 """A chunk: consecutive records of one file, by role."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from batchwell.errors import DataError
 from batchwell_server.core.arrays import Array, Ints
+from batchwell_server.core.images import StoredImage
 from batchwell_server.core.transform import Transform
 from batchwell_server.sources.extents import ChunkSizes
 from batchwell_server.sources.findings import Findings
+from batchwell_server.sources.images.files import ImageRoots
+from batchwell_server.sources.parts import IMAGE_KEYS
 
 
 @dataclass(frozen=True)
@@ -46,7 +49,15 @@ class Reading:
     on_error: str = "raise"
     # Whether a message may have a weight other than 0 and 1.
     takes_weights: bool = True
+    # Where images may be read. None: a record with one is refused.
+    images: ImageRoots | None = None
     sizes: ChunkSizes
+
+    @property
+    def image_columns(self) -> tuple[str | int, ...]:
+        if not self.images:
+            return ()
+        return (self.columns["images"],) if "images" in self.columns else IMAGE_KEYS
 
     @property
     def templates(self) -> tuple[tuple[str, str], ...]:
@@ -91,6 +102,8 @@ class Chunk:
     output_bits: int = 0
     # What each record's examples get as `Examples.values`. A task need not pass them on.
     values: Mapping[str, Array] = field(default_factory=dict)
+    # Under `Reading.images`, each record's in their order. A content that has some is a `TextWithImages`.
+    images: Sequence[Sequence[StoredImage]] = ()
     # Whether the extent has no further chunk.
     last: bool
     # As in `Block`.

@@ -10,9 +10,10 @@ from typing import Any
 from batchwell_server.sources.faults import Fault, quoted
 from batchwell_server.sources.formats.blocks import Record, fold
 from batchwell_server.sources.messages import Message, moved, read_messages
-from batchwell_server.sources.parts import MEDIA_KEYS
+from batchwell_server.sources.parts import IMAGE_KEYS, MEDIA_KEYS
 from batchwell_server.sources.remarks import Remarks
 from batchwell_server.sources.roles import ROLES
+from batchwell_server.sources.suspects import marks_place_of
 from batchwell_server.sources.values import parsed
 
 Column = str | int
@@ -179,6 +180,10 @@ def find_attachments(field: Field, records: list[Record], keys: Collection[Colum
 def attachment_fault(field: Field, name: str, reason: str) -> Fault:
     ignore, alone = json.dumps([name], ensure_ascii=False), json.dumps({field.role: field.columns[0]})
     remedy = f"to allow it, pass ignore={ignore} or columns={alone}"
+    if name in IMAGE_KEYS:
+        remedy += "; to read images, pass processor=True"
+    elif marks_place_of(name, "<image>"):
+        remedy += f"; to read images, pass processor=True and columns={json.dumps({'images': name})}"
     return Fault(f'its "{name}" would be left out of the {field.role} ({remedy})', reason)
 
 

@@ -92,7 +92,7 @@ def _check(source: Source) -> None:
     if source.format:
         check_choice("format", source.format, FORMATS)
     for role in source.columns:
-        check_choice("role in columns", role, (*ROLES, *EXTRA_ROLES))
+        check_choice("role in columns", role, (*ROLES, *EXTRA_ROLES, "images"))
     if source.encoding:
         try:
             "a".encode(source.encoding)

@@ -4,7 +4,8 @@ from typing import Any, NamedTuple
 
 from batchwell_server.sources.faults import Fault, kind_of, quoted
 
-MEDIA_KEYS = ("image", "images", "image_url", "image_path", "audio", "audios", "video", "videos")
+IMAGE_KEYS = ("image", "images", "image_url", "image_path")
+MEDIA_KEYS = (*IMAGE_KEYS, "audio", "audios", "video", "videos")
 # The names that reasoning goes by, the standard one first.
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 
@@ -43,4 +44,6 @@ def read_part(part: Any, role: str) -> Part:
 
 
 def not_text(kind: Any) -> Fault:
-    return Fault(f"holds a part of type {quoted([str(kind)])}, and only text can be read", "not_text")
+    cause = f"holds a part of type {quoted([str(kind)])}, and only text can be read"
+    remedy = " (with processor=True, sft and preference read the images in a message's content)"
+    return Fault(cause + remedy * ("image" in str(kind)), "not_text")

@@ -21,6 +21,7 @@ from batchwell_server.sources.form import Form
 from batchwell_server.sources.formats import FORMATS
 from batchwell_server.sources.formats.blocks import Block, Parsed, Record, Scan, fold
 from batchwell_server.sources.ignoring import is_ignored, remove_ignored
+from batchwell_server.sources.images.files import ImageFinder
 from batchwell_server.sources.limits import MAX_RECORD_BYTES
 from batchwell_server.sources.pool import Pool, Reader
 from batchwell_server.sources.remarks import has_value
@@ -47,7 +48,7 @@ def read_chunk(extent: Extent, index: int, reading: Reading) -> Chunk:
     check_unchanged(file)
     form = sniff(file, reading.format, reading.encoding)
     _check_division(file, form)
-    given = tuple(reading.columns.items())
+    given = _given(reading)
     preparer = preparer_of(reading)
     shape = _detect(file, form, reading.shapes, given, reading.ignore, reading.on_error, preparer)
     scan = Scan(
@@ -55,7 +56,7 @@ def read_chunk(extent: Extent, index: int, reading: Reading) -> Chunk:
         form=form,
         sizes=ChunkSizes(MAX_RECORD_BYTES) if file.single_chunk else reading.sizes,
         known=known_to(reading),
-        needed=shape.needed | tops_read_by(preparer.templates.values()),
+        needed=shape.needed | tops_read_by(preparer.templates.values()) | _image_tops(reading),
         extras=shape.extra_columns.union(tops_read_by(preparer.expressions), *map(tops_of, reading.keep)),
         all_but=reading.ignore if reading.transform else None,
     )
@@ -67,11 +68,25 @@ def read_chunk(extent: Extent, index: int, reading: Reading) -> Chunk:
         # The start of the file was all left out, so each chunk shows its own shape.
         sample = _as_sample(scan, records, prepared.parsed, reading.ignore)
         shape = _shape_of(sample, scan, reading.shapes, given, reading.ignore, preparer)
-    return assemble(block, prepared, shape, reading, preparer.columns)
+    finder = ImageFinder(file, reading.images) if reading.images else None
+    return assemble(block, prepared, shape, reading, preparer.columns, finder)
+
+
+def _given(reading: Reading) -> tuple[tuple[str, Column], ...]:
+    """The columns that the spec names for the roles of a shape."""
+    return tuple(one for one in reading.columns.items() if one[0] != "images")
+
+
+def _image_tops(reading: Reading) -> frozenset[Column]:
+    return frozenset(
+        top for one in reading.image_columns if not is_ignored(one, reading.ignore) for top in tops_of(one)
+    )
 
 
 def preparer_of(reading: Reading) -> Preparer:
-    return _preparer(reading.transform, reading.where, reading.templates, reading.loss_weight)
+    return _preparer(
+        reading.transform, reading.where, reading.templates, reading.loss_weight, reading.image_columns
+    )
 
 
 _preparer = lru_cache(maxsize=1024)(Preparer)
@@ -79,7 +94,7 @@ _preparer = lru_cache(maxsize=1024)(Preparer)
 
 def known_to(reading: Reading) -> frozenset[Column]:
     """As `Scan.known`."""
-    known = _known(tuple(reading.columns.items()), reading.shapes)
+    known = _known(_given(reading), reading.shapes) | _image_tops(reading)
     return known | tops_read_by(preparer_of(reading).expressions)
 
 
@@ -144,6 +159,11 @@ def _shape_of(
     )
     extras = find_extras(sample, shape, fields, columns)
     fields, extras = _without_computed(fields, extras, columns, preparer)
+    if read := set(map(fold, preparer.image_columns)):
+        fields = tuple(
+            replace(one, attachments=tuple(name for name in one.attachments if name not in read))
+            for one in fields
+        )
     needed = frozenset(top for field in fields for top in field.tops)
     harmless = frozenset[str]()
     if FORMATS[form.format].magic and not preparer.transform:

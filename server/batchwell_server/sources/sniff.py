@@ -34,7 +34,6 @@ _NOT_DATA = (
     (rb"MMIDIDX\0\0", "Megatron's index, not the data. Put its .bin beside it, and leave out format"),
     (rb"/annex/objects/", "a git-annex pointer, not the data. Run `git annex get` in its repository"),
     (rb"PK\x03\x04", "a zip archive or a spreadsheet. Unpack it, or save it as CSV"),
-    (rb"(?s).{257}ustar(\0|  \0)", "a tar archive. Unpack it"),
     (
         rb"\x89PNG|\xff\xd8\xff|%PDF-\d|\xd0\xcf\x11\xe0|7z\xbc\xaf|Rar!\x1a"
         rb"|\x04\x22\x4d\x18|\x93NUMPY|SQLite format 3\0",

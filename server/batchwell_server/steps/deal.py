@@ -4,6 +4,7 @@ import numpy as np
 
 from batchwell_server.core.arrays import Array, Ints
 from batchwell_server.core.spec import Spec
+from batchwell_server.steps.images import work_with_images
 
 FILLER = -1
 
@@ -21,6 +22,8 @@ def deal_steps(totals: Array, spec: Spec, world_size: int) -> tuple[Ints, Ints]:
         return np.arange(count)[None], batch_rows
     costs = np.full(len(starts) * step_rows, -1)
     costs[:count] = totals["cost" if spec.is_legacy else "attention"]
+    if spec.processor:
+        costs[:count] = work_with_images(totals, spec.max_length)
     dearest_first = np.argsort(-costs.reshape(-1, step_rows), axis=1, kind="stable") + starts[:, None]
     hands = dearest_first.reshape(-1, rounds, world_size)
     hands = _forth_and_back(hands) if spec.is_legacy else _to_least_loaded(hands, costs)

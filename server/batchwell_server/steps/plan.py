@@ -12,6 +12,7 @@ from batchwell_server.core.arrays import Array, Ints
 from batchwell_server.core.spec import Spec
 from batchwell_server.steps.accounts import write_accounts
 from batchwell_server.steps.deal import FILLER, deal_steps
+from batchwell_server.steps.images import needs_further_row
 from batchwell_server.steps.position import Position, dump_position
 from batchwell_server.steps.repeats import count_repeated, repeated_rows
 from batchwell_server.steps.stepper import Stepper
@@ -57,6 +58,8 @@ class Plan:
 
 def steps_per_run(spec: Spec, walks: Sequence[Walk]) -> int:
     """Where rows are short, a run has more steps. Their padding may be as wide as ever, hence a limit."""
+    if spec.processor:  # One batch's pixels are many megabytes.
+        return 1
     steps = min(max(_RUN_SLOTS // (spec.batch_size * spec.max_length), 1), _RUN_STEPS)
     costs = [window.mean_cost for walk in walks for window in walk.windows if len(window)]
     room = spec.max_length / max(costs, default=spec.max_length)
@@ -104,6 +107,10 @@ def plan_run(start: Position, walks: Sequence[Walk], spec: Spec, world_size: int
     _add_totals(steps, totals, step_rows)
     _add_weight_sums(steps, totals, step_rows, spec)
     dealt, batch_rows = deal_steps(totals, spec, world_size)
+    if spec.processor and steps:
+        steps[0].image_tokens = int(totals["image_tokens"].sum())
+        if needs_further_row(totals, dealt):
+            dealt, batch_rows = np.pad(dealt, ((0, 0), (0, 1)), constant_values=FILLER), batch_rows + 1
     repeated = repeated_rows([window for _, window in windows], row_windows, rows, step_rows)
     if repeated is not None:
         count_repeated(steps, totals, repeated, step_rows)

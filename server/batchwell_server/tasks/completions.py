@@ -34,7 +34,7 @@ class Completions(Task[CompletionOptionsT]):
     def configure(self) -> None:
         options = self.options
         template = options.chat_template
-        self.wraps_strings = bool(template or options.system or options.template_args)
+        self.wraps_strings = bool(template or options.system or options.template_args or self.images)
         if template is None:
             template = self.wraps_strings or "default" in self.vocabulary.chat_templates
         self.chat = None

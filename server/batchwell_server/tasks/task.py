@@ -14,6 +14,7 @@ from batchwell_server.core.examples import Examples
 from batchwell_server.core.spec import Spec, check_choice, check_range
 from batchwell_server.sources.chunk import Chunk, Shape
 from batchwell_server.tasks import overlong
+from batchwell_server.tasks.images import ImageExamples
 from batchwell_server.tensors.frame import Frame
 from batchwell_server.tensors.packed import segment_borders
 from batchwell_server.tokenizer.tokenizer import Tokenizer
@@ -83,6 +84,10 @@ class Task(ABC, Generic[OptionsT]):
                 f"The task {spec.task} can't use loss_weight: {reason}. Leave it out. To favour some "
                 "records, put them in a source of their own, with a larger weight in a mixture."
             )
+        self.images = ImageExamples(spec, vocabulary, vocabulary.processor) if vocabulary.processor else None
+        if self.images:
+            self.why_not_packed = self.why_not_packed or self.images.family.why_not_packed
+            self.why_not_cut = "it would cut inside an image"
         self.configure()
         self.overlong = spec.overlong or self.overlong_choices[0]
         if self.overlong not in self.overlong_choices:

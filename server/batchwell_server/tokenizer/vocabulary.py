@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from batchwell_server.core.images import Processor
+
 # In a `Pattern`, the id that stands for a text's own tokens.
 TEXT = -1
 # What a tokenizer makes of its texts, as ids with their token types: BERT's for one is 101, TEXT, 102.
@@ -42,6 +44,8 @@ class Vocabulary:
     pair: Pattern = ()
     # Whether it gives its model `token_type_ids`.
     has_token_types: bool = False
+    # Only for a spec that asks for it.
+    processor: Processor | None = None
 
     def special_id(self, role: str) -> int | None:
         """The id of "eos", "pad", "mask" and so on, where the tokenizer has one."""

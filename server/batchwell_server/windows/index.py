@@ -19,7 +19,7 @@ from batchwell_server.windows.repeats import arrange_apart
 # has a loss weight other than 1, and only then is `loss_weight` the sum of its labels' weights.
 ROW_TOTALS = np.dtype(
     [(name, np.int64) for name in ("cost", "attention", "tokens", "loss_tokens", "records", "examples")]
-    + [("weighted", np.int64), ("loss_weight", np.float64)]
+    + [("weighted", np.int64), ("loss_weight", np.float64), ("image_tokens", np.int64)]
 )
 
 _KEPT_ARRANGEMENTS = 4
@@ -100,6 +100,8 @@ def dump_index(index: WindowIndex) -> bytes:
         if (narrow != index.totals[name]).any():  # It holds fractions.
             narrow = index.totals[name]
         columns[name] = narrow.dtype.str, narrow.tobytes()
+    if not index.totals["image_tokens"].any():
+        del columns["image_tokens"]
     if index.texts is not None:
         columns["texts"] = index.texts.dtype.str, index.texts.tobytes()
     return msgspec.msgpack.encode((index.facts, len(index), columns))
@@ -107,7 +109,7 @@ def dump_index(index: WindowIndex) -> bytes:
 
 def load_index(data: bytes | memoryview, layout: Layout) -> WindowIndex:
     facts, rows, columns = _decoder.decode(data)
-    totals, texts = np.empty(rows, ROW_TOTALS), None
+    totals, texts = np.zeros(rows, ROW_TOTALS), None
     if stored := columns.pop("texts", None):
         texts = np.frombuffer(stored[1], stored[0]).reshape(rows, -1)
     for name, (dtype, values) in columns.items():

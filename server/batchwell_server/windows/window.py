@@ -11,6 +11,7 @@ from msgspec.structs import asdict
 from batchwell_server.core.arrays import Array, Ints, sum_each
 from batchwell_server.core.counts import Counts, identities_of, origins_of
 from batchwell_server.core.examples import Examples
+from batchwell_server.core.images import IMAGE_COUNT, IMAGE_TOKENS
 from batchwell_server.core.randomness import derive, permutation
 from batchwell_server.core.spec import MAX_LENGTH, check_choice, check_range
 from batchwell_server.core.tokens import id_type
@@ -18,6 +19,7 @@ from batchwell_server.layouts import LAYOUTS, adapted
 from batchwell_server.layouts.layout import Layout, Rows
 from batchwell_server.orders.order import Order, WindowId
 from batchwell_server.orders.strata import interleave
+from batchwell_server.tasks.images import drop_cut_images
 from batchwell_server.tasks.task import Task
 from batchwell_server.windows.content import Content
 from batchwell_server.windows.index import ROW_TOTALS, WindowFacts, WindowIndex
@@ -109,6 +111,9 @@ class _Builder:
             rows = _without_unlabelled(rows, totals, counts)
             totals = _row_totals(rows, task, layout)
         counts["tokens"] = int(totals["tokens"].sum())
+        if task.images and len(rows.sizes):
+            counts["images"] = int(rows.examples.values[IMAGE_COUNT].sum())
+            counts["image_tokens"] = int(totals["image_tokens"].sum())
         facts = WindowFacts(
             at=at,
             following=self.following,
@@ -165,8 +170,10 @@ def _digest(read: Examples, kept: Examples, task: Task[Any]) -> int:
 
 def _fit(examples: Examples, task: Task[Any], layout: Layout, counts: Counts) -> Examples:
     encoded = examples
+    if task.images:
+        examples = drop_cut_images(examples, task.spec.max_length, task.overlong, counts)
     # A layout that cuts does the splitting itself, at the ends of its rows.
-    if not (layout.cuts and task.overlong == "split"):
+    if len(examples) and not (layout.cuts and task.overlong == "split"):
         examples = task.fit(examples, counts)
     fitting = len(_first_of_each_record(examples))
     if fitting < len(encoded):
@@ -233,6 +240,8 @@ def _row_totals(rows: Rows, task: Task[Any], layout: Layout) -> Array:
     totals["attention"] = squares if task.spec.isolate else totals["cost"] ** 2
     totals["tokens"] = sum_each(_lengths(examples), rows.sizes)
     totals["examples"] = rows.sizes
+    if task.images:
+        totals["image_tokens"] = len(examples.parts) * sum_each(examples.values[IMAGE_TOKENS], rows.sizes)
     totals["records"] = sum_each(first, rows.sizes)
     if not task.generate:
         totals["loss_tokens"] = sum_each(task.count_labels(examples, leading), rows.sizes)

@@ -31,6 +31,8 @@ REASONS = {
     "unreadable": Reason("can't be parsed"),
     "wrong_shape": Reason("columns missing or of another type"),
     "not_text": Reason("an image or the like, where text is read"),
+    "bad_image": Reason("an image is missing, unreadable or above a limit"),
+    "image_markers": Reason("the markers in the text don't match the images"),
     "too_large": Reason("above a limit"),
     "bad_ids": Reason("ids outside the vocabulary, or labels that don't line up"),
     "sentinel": Reason("a sentinel token stands in the text"),

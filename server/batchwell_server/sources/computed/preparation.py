@@ -19,6 +19,7 @@ from batchwell_server.sources.computed.transforms import OUTPUT_BITS, load_trans
 from batchwell_server.sources.faults import Fault, kind_of
 from batchwell_server.sources.formats.blocks import Parsed, Record
 from batchwell_server.sources.ignoring import remove_ignored
+from batchwell_server.sources.images.marks import mark_parts
 
 # Why a record that could be read is skipped all the same.
 COMPUTING_REASONS = ("expression", "transform")
@@ -34,14 +35,22 @@ class Prepared:
     filtered: Ints
     # One for each record, if the source has a `loss_weight`.
     loss_weights: Array | None = None
+    # For each record, if images are read: those that its messages held, as `mark_parts` gives them.
+    part_images: Sequence[Sequence[Any]] = ()
 
 
 class Preparer:
     def __init__(
-        self, transform: Transform | None, where: str, templates: Sequence[tuple[str, str]], loss_weight: str
+        self,
+        transform: Transform | None,
+        where: str,
+        templates: Sequence[tuple[str, str]],
+        loss_weight: str,
+        image_columns: tuple[Column, ...] = (),
     ) -> None:
         """`templates` are pairs of a role and its template."""
         self.transform = transform
+        self.image_columns = image_columns
         self.where = compile_expression("where", where) if where else None
         self.templates = {
             text: compile_expression(f'columns["{role}"]', text, is_template=True) for role, text in templates
@@ -78,6 +87,12 @@ class Preparer:
         return Prepared(made, numbers[counts == 0])
 
     def prepare(self, parsed: Parsed, ignore: Collection[str]) -> Prepared:
+        prepared = self._computed(parsed, ignore)
+        if not self.image_columns:
+            return prepared
+        return replace(prepared, part_images=list(map(mark_parts, _without_faults(prepared.parsed.records))))
+
+    def _computed(self, parsed: Parsed, ignore: Collection[str]) -> Prepared:
         prepared = self.transformed(parsed, ignore)
         if not self.expressions:
             return prepared

@@ -3,7 +3,16 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from batchwell_server.sources.formats import arrow, delimited, json, jsonl, megatron, parquet, text
+from batchwell_server.sources.formats import (
+    arrow,
+    delimited,
+    json,
+    jsonl,
+    megatron,
+    parquet,
+    text,
+    webdataset,
+)
 from batchwell_server.sources.formats.blocks import Block, Scan
 
 
@@ -30,6 +39,8 @@ FORMATS = {
     "parquet": Format(parquet.read, (".parquet", ".pq", ".parq"), magic=rb"PAR1[\x00-\x19]", row_groups=True),
     "arrow": Format(arrow.read, (".arrow", ".arrows", ".feather", ".ipc"), magic=rb"ARROW1\0\0|\xff{4}"),
     "megatron": Format(megatron.read, indexed=True),
+    # It has no suffix here, so that an archive in a folder of other data files is not read with them.
+    "webdataset": Format(webdataset.read, magic=rb"(?s).{257}ustar(\0|  \0)"),
     "csv": Format(delimited.read_csv, (".csv",)),
     "tsv": Format(delimited.read_tsv, (".tsv", ".tab")),
     "text": Format(text.read_lines, (".txt", ".text"), prose=True, lines=True),

@@ -1,0 +1,152 @@
+"""The keys that images add to a batch. A run with a processor has one step."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from batchwell._expand import expand_run
+from batchwell.v1.run_pb2 import Floats, ImagePlace, Pixels, Run, Step, Tensor
+from batchwell.v1.service_pb2 import StreamBatchesResponse
+from batchwell_server.core.arrays import Ints, weave
+from batchwell_server.core.images import IMAGES, ImagePlan, load_images
+from batchwell_server.core.tokens import Tokens, concatenate
+from batchwell_server.layouts.layout import Rows
+from batchwell_server.processors.family import Family, ImageBatch
+from batchwell_server.tasks.images import ImageExamples
+from batchwell_server.tensors.encodings import integers, ramps, tensor
+
+# The byte of a blank image. Black could become all zeros, which some models take for padding.
+_GREY = b"\x80"
+
+
+@dataclass(frozen=True)
+class Decoded:
+    """The images of a rank's rows."""
+
+    # By `StoredImage.location`, or else its name. One that can't be decoded is missing.
+    pixels: Mapping[str, bytes | memoryview] = field(default_factory=dict)
+    # The records that have such a one, in words.
+    failed: Sequence[str] = ()
+
+
+class BatchImages:
+    """Call `mend`, then `add_tensors`, then `serialize`."""
+
+    def __init__(self, examples: ImageExamples, decoded: Decoded) -> None:
+        self._family: Family = examples.family
+        self._placeholder_id = examples.placeholder_id
+        self._decoded = decoded
+        # For each row of the batch: its images, each with its width and height and its pixels.
+        self._rows: list[list[tuple[ImagePlan, tuple[int, int], bytes | memoryview]]] = []
+        self._pixel_values: Tensor | None = None
+
+    def mend(self, rows: Rows, step: Step) -> Rows:
+        """Take the labels off an example whose image failed, and add a blank image if one is needed."""
+        examples, pixels = rows.examples, self._decoded.pixels
+        self._rows = [[] for _ in rows.sizes]
+        sound = np.ones(len(examples), bool)
+        for at, row in enumerate(np.repeat(np.arange(len(rows.sizes)), rows.sizes).tolist()):
+            for image, plan in load_images(examples.values[IMAGES][at]):
+                found = pixels.get(image.location or image.name)
+                sound[at] &= found is not None
+                self._rows[row].append((plan, (image.width, image.height), found or self._blank(plan)))
+        parts = examples.parts
+        if failed := self._decoded.failed:
+            step.counters["noted.undecodable_image"] = len(failed)
+            step.firsts["noted.undecodable_image"] = failed[0]
+            parts = tuple(
+                part.with_columns(trained=part.flat("trained") & sound.repeat(part.lengths)) for part in parts
+            )
+        if step.image_tokens and not any(self._rows):
+            assert step.filler_rows
+            self._rows[-1].append((self._family.smallest, (0, 0), self._blank(self._family.smallest)))
+            parts = tuple(map(self._with_blank_last, parts))
+        self._rows *= len(parts)  # The rejected rows of a batch of pairs follow the chosen ones.
+        return Rows(replace(examples, parts=parts), rows.sizes)
+
+    def add_tensors(self, tensors: dict[str, Tensor], run: Run, *, packed: bool, flat: bool) -> None:
+        family = self._family
+        if flat:
+            self._rows = [[image for row in self._rows for image in row]]
+        batch = ImageBatch(
+            placeholders=_dense(tensors["input_ids"]) == self._placeholder_id,
+            positions=_dense(tensors["position_ids"]) if packed else None,
+            rows=[[plan for plan, _, _ in row] for row in self._rows],
+        )
+        counted = [sum(plan.tokens for plan in row) for row in batch.rows]
+        assert batch.placeholders.sum(axis=1).tolist() == counted
+        for key in (*family.unwanted_keys, *family.unwanted_in_flat_rows * flat):
+            tensors.pop(key, None)
+        for key, values in family.further_keys(batch).items():
+            tensors[key] = _tensor("int64", values.shape, integers=integers(values.ravel()))
+        if batch.images:
+            self._add_pixels(tensors, batch)
+            self._add_places(run, batch)
+
+    def serialize(self, response: StreamBatchesResponse) -> bytes:
+        """Protobuf would copy the pixels at each level. So they follow as a message that it merges."""
+        pieces: list[bytes | memoryview] = []
+        if whole := self._pixel_values:
+            pieces = [pixels for row in self._rows for _, _, pixels in row]
+            pieces = _as_field(Tensor.PIXELS_FIELD_NUMBER, _as_field(Pixels.DATA_FIELD_NUMBER, pieces))
+            pieces = [whole.SerializeToString(), *pieces]
+            pieces = _as_field(response.RUN_FIELD_NUMBER, _as_field(Run.TENSORS_FIELD_NUMBER, pieces))
+        return b"".join([response.SerializeToString(), *pieces])
+
+    def _add_pixels(self, tensors: dict[str, Tensor], batch: ImageBatch) -> None:
+        family = self._family
+        units = np.array([sum(plan.units for plan in row) for row in batch.rows])
+        leading, stretches = [int(units.sum())], np.array([units.sum(), 0])
+        if family.pads_rows:
+            leading, stretches = [len(units), int(units.max())], weave(units, units.max() - units)
+            real = np.arange(len(stretches)) % 2 == 0
+            mask = ramps(stretches * (family.unit_bytes // 3), real * 1, np.zeros_like(stretches))
+            tensors["pixel_attention_mask"] = _tensor("int64", [*leading, *family.unit_shape[1:]], ramps=mask)
+        pixels = Pixels(
+            table=Floats(data=family.processor.table), unit_size=family.unit_bytes, units=integers(stretches)
+        )
+        self._pixel_values = _tensor("float32", [*leading, *family.unit_shape], pixels=pixels)
+        self._pixel_values.name = "pixel_values"
+
+    def _add_places(self, run: Run, batch: ImageBatch) -> None:
+        for row, images in enumerate(self._rows):
+            places, before = np.flatnonzero(batch.placeholders[row]).tolist(), 0
+            for plan, (width, height), _ in images:
+                start, end = places[before], places[before + plan.tokens - 1] + 1
+                run.images.append(
+                    ImagePlace(row=row, start=start, end=end, width=width, height=height, units=plan.units)
+                )
+                before += plan.tokens
+
+    def _blank(self, plan: ImagePlan) -> bytes:
+        return _GREY * (plan.units * self._family.unit_bytes)
+
+    def _with_blank_last(self, tokens: Tokens) -> Tokens:
+        """The last example is filler. After its pad token, it gets the placeholders of a blank image."""
+        last = tokens.take(np.array([-1] * (1 + self._family.smallest.tokens))).compact()
+        ids = np.where(np.arange(len(last)) > 0, self._placeholder_id, last.flat("ids"))
+        blank = Tokens.of(np.array([len(ids)]), **{**last.columns, "ids": ids.astype(np.uint32)})
+        return concatenate([tokens.take(np.arange(len(tokens) - 1)), blank])
+
+
+def _dense(one: Tensor) -> Ints:
+    run = Run(steps=[Step()], tensors=[one])
+    values: Ints = next(expand_run(run)[one.name])
+    return values
+
+
+def _tensor(dtype: str, shape: Sequence[int], **encoding: object) -> Tensor:
+    return tensor(dtype, *(np.array([size]) for size in shape), **encoding)
+
+
+def _as_field(number: int, pieces: list[bytes | memoryview]) -> list[bytes | memoryview]:
+    """
+    >>> _as_field(2, [bytes(300)])[0].hex()
+    '12ac02'
+    """
+    return [_varint(number << 3 | 2) + _varint(sum(map(len, pieces))), *pieces]
+
+
+def _varint(value: int) -> bytes:
+    return bytes([value]) if value < 0x80 else bytes([value & 0x7F | 0x80]) + _varint(value >> 7)

@@ -1,0 +1,93 @@
+"""The pixels of a rank's rows: from the cache or the store, or else from the workers."""
+
+import asyncio
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from batchwell.errors import SpecError
+from batchwell_server.batches.images import Decoded
+from batchwell_server.cache.cache import Cache
+from batchwell_server.core.counts import origins_of
+from batchwell_server.core.digests import digest
+from batchwell_server.core.images import IMAGES, ImagePlan, StoredImage, load_images
+from batchwell_server.jobs import metrics
+from batchwell_server.jobs.concurrency import gather
+from batchwell_server.jobs.job import Job
+from batchwell_server.jobs.keys import PIXELS_VERSION
+from batchwell_server.layouts.layout import Rows
+from batchwell_server.processors.pixels import decode_image
+from batchwell_server.sources.chunk import record_error
+from batchwell_server.sources.faults import Fault
+from batchwell_server.sources.images.files import find_image
+from batchwell_server.sources.limits import MAX_BATCH_PIXEL_BYTES
+from batchwell_server.workers.pool import WorkerPool
+
+
+@dataclass(frozen=True)
+class WantedImage:
+    image: StoredImage
+    plan: ImagePlan
+    # Its record, in words.
+    record: str
+
+    @property
+    def name(self) -> str:
+        return self.image.location or self.image.name
+
+
+def wanted_images(job: Job, groups: Sequence[tuple[int, Rows]]) -> tuple[list[WantedImage], int]:
+    """Of rows, each group with the index of its source. Also gives the bytes of their pixels in a message."""
+    assert job.task.images
+    wanted = []
+    for source, rows in groups:
+        name, listing = job.spec.sources[source].name, job.sources[source].listing
+        for origin, stored in zip(
+            origins_of(rows.examples).tolist(), rows.examples.values[IMAGES], strict=True
+        ):
+            wanted += [WantedImage(*one, listing.name_record(name, origin)) for one in load_images(stored)]
+    copies = len(groups[0][1].examples.parts) if groups else 1
+    size = copies * sum(one.plan.units for one in wanted) * job.task.images.family.unit_bytes
+    if size > MAX_BATCH_PIXEL_BYTES:
+        raise SpecError(
+            f"A batch has {size:,} pixel values, and the limit is {MAX_BATCH_PIXEL_BYTES:,}. Lower "
+            "batch_size or max_length, or the size of the images in processor."
+        )
+    return wanted, size
+
+
+class ImageDecoder:
+    def __init__(self, cache: Cache, workers: WorkerPool) -> None:
+        self._cache = cache
+        self._workers = workers
+
+    async def decode(self, job: Job, wanted: Sequence[WantedImage]) -> Decoded:
+        distinct = {one.name: one for one in wanted}
+        results = dict(
+            zip(distinct, await gather(self._get(job, one) for one in distinct.values()), strict=True)
+        )
+        causes = {one.record: cause for one in wanted if isinstance(cause := results[one.name], str)}
+        if causes and job.spec.on_error == "raise":
+            raise record_error(*next(iter(causes.items())))
+        return Decoded({name: one for name, one in results.items() if not isinstance(one, str)}, list(causes))
+
+    async def _get(self, job: Job, wanted: WantedImage) -> bytes | memoryview | str:
+        """Its pixels, or why it has none."""
+        processor, roots, image = job.task.vocabulary.processor, job.sources[0].reading.images, wanted.image
+        assert processor and roots
+        try:
+            # Looked up anew, since it may have changed, and its record may come from another replica's cache.
+            file = await asyncio.to_thread(find_image, image.location, roots) if image.location else None
+        except Fault as fault:
+            return fault.cause
+        identity = (file.url, file.size, file.version) if file else image.name
+        key = (
+            f"pixels:{digest(PIXELS_VERSION, processor.content_digest, identity, image.width, image.height)}"
+        )
+        found = await self._cache.get_large(key)
+        metrics.CACHE_REQUESTS.labels("images", "miss" if found is None else "hit").inc()
+        if found is not None:
+            return found
+        result = await self._workers.run(decode_image, processor, image, wanted.plan, file, job=job.key)
+        if isinstance(result, bytes):
+            await self._cache.put_large(key, result)
+        return result

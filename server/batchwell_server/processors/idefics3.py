@@ -1,0 +1,54 @@
+"""Idefics3 and SmolVLM: square tiles row by row, and then the whole image as one more."""
+
+import math
+from typing import Any, ClassVar
+
+import numpy as np
+
+from batchwell_server.core.images import ImagePlan
+from batchwell_server.processors.family import Family
+
+
+class Idefics3(Family):
+    image_classes = ("Idefics3ImageProcessor", "SmolVLMImageProcessor")
+    options = ("size", "max_image_size", "do_resize", "do_image_splitting", "resample")
+    call_options: ClassVar[dict[str, Any]] = {"do_pad": False}
+    pads_rows = True
+
+    def configure(self) -> None:
+        settings, images = self.processor.settings, self.processor.image_settings
+        self.marker = self.placeholder = settings.get("image_token", "<image>")
+        self._border = settings.get("fake_image_token", "<fake_token_around_image>")
+        self._whole = settings.get("global_image_token", "<global-img>")
+        self._side = images["max_image_size"]["longest_edge"]
+        self.unit_shape = (3, self._side, self._side)
+        self.smallest = ImagePlan(units=1, tokens=settings.get("image_seq_len", 169))
+
+    def plan(self, width: int, height: int) -> ImagePlan:
+        from transformers.models.idefics3.image_processing_pil_idefics3 import get_resize_output_image_size
+
+        # The processor's own `get_number_of_image_patches` rounds otherwise than its resizing does.
+        settings = self.processor.image_settings
+        if not settings["do_image_splitting"]:
+            return self.smallest
+        if settings["do_resize"]:
+            no_pixels = np.empty((0, height, width))
+            height, width = get_resize_output_image_size(no_pixels, settings["size"]["longest_edge"])
+        along = math.ceil(max(width, height) / self._side)
+        longer, aspect = along * self._side, width / height
+        across = math.ceil(int(longer / aspect if width >= height else longer * aspect) / self._side)
+        if not across:
+            raise ValueError("it is too narrow")
+        if along == 1:
+            return self.smallest
+        rows, columns = (across, along) if width >= height else (along, across)
+        return ImagePlan(rows * columns + 1, (rows * columns + 1) * self.smallest.tokens, rows, columns)
+
+    def expand(self, image: ImagePlan) -> str:
+        tile = self.placeholder * self.smallest.tokens
+        lines = [
+            "".join(f"{self._border}<row_{row}_col_{column}>{tile}" for column in range(1, image.columns + 1))
+            for row in range(1, image.rows + 1)
+        ]
+        whole = f"{self._border}{self._whole}{tile}{self._border}"
+        return "\n".join([*lines, "", whole]) if lines else whole

@@ -1,0 +1,1 @@
+"""A record's images: where they stand in its conversation, where their files are, and their sizes."""

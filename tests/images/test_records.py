@@ -1,0 +1,229 @@
+"""Records with images as they are published, and as they go wrong."""
+
+import base64
+import io
+import json
+import struct
+import tarfile
+import zlib
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import torch
+from PIL import Image
+
+from batchwell.errors import DataError
+from tests.support.images import chat, picture, records, reference, save_parquet, text
+
+ONE, TWO = picture(1), picture(2, format="JPEG")
+REPLY = {"role": "assistant", "content": "Noise."}
+
+
+def save_lines(path, lines):
+    path.parent.mkdir(exist_ok=True)
+    path.write_text("".join(json.dumps(line) + "\n" for line in lines))
+    return path
+
+
+def save_tar(path, members, mode="w"):
+    with tarfile.open(path, mode) as archive:
+        for name, content in members.items():
+            (member := tarfile.TarInfo(name)).size = len(content)
+            archive.addfile(member, io.BytesIO(content))
+    return path
+
+
+def asking(*content, **columns):
+    return {"messages": [{"role": "user", "content": list(content)}, REPLY], **columns}
+
+
+def data_url(data):
+    return "data:image/png;base64," + base64.b64encode(data).decode()
+
+
+def assert_holds(batch, vlm, files):
+    """Each row has its images, and then asks "What?"."""
+    reply = {"role": "assistant", "content": [text("Noise.")]}
+    chats = [
+        [{"role": "user", "content": [{"type": "image"}] * len(one) + [text("What?")]}, reply]
+        for one in files
+    ]
+    for key, value in reference(vlm.processor, chats, files).items():
+        assert torch.equal(batch[key], value), key
+
+
+def test_every_published_form_gives_the_same_batch(server, tiny, dataset, folder):
+    (folder / "one.png").write_bytes(ONE)
+    (folder / "two.jpg").write_bytes(TWO)
+    what, slot = text("What?"), {"type": "image"}
+    turns = [{"from": "human", "value": "<image><image>What?"}, {"from": "gpt", "value": "Noise."}]
+    urls = [{"type": "image_url", "image_url": {"url": data_url(one), "detail": "low"}} for one in (ONE, TWO)]
+    names = ["one.png", "two.jpg"]
+    forms = {
+        "parts": asking(slot, slot, what, images=names),
+        "unmarked": asking(what, images=names),
+        "sharegpt": {"conversations": turns, "image": names},
+        "openai": asking(*urls, what),
+        "mixed": asking({"type": "image", "image": "one.png"}, slot, what, image="two.jpg"),
+        "prompt": {"prompt": "What?", "response": "Noise.", "images": names},
+        "absolute": asking(what, images=[str(folder / names[0]), (folder / names[1]).as_uri()]),
+        "deeper/up": asking(what, images=[f"../{name}" for name in names]),
+        "deeper/root": asking(what, images=[f"{folder.name}/{name}" for name in names]),
+    }
+    paths = [save_lines(folder / f"{name}.jsonl", [record]) for name, record in forms.items()]
+    pq.write_table(
+        pa.Table.from_pylist([{"conversations": turns, "images": [ONE, TWO]}]), folder / "bytes.parquet"
+    )
+    members = {"a/7.0.png": ONE, "a/7.1.jpg": TWO, "a/7.json": json.dumps({"conversations": turns}).encode()}
+    paths += [
+        folder / "bytes.parquet",
+        save_tar(folder / "0.tar", members),
+        save_tar(folder / "1.tar.gz", members, "w:gz"),
+    ]
+    [batch] = (all_forms := dataset(data=paths, batch_size=len(paths)))
+    assert_holds(batch, tiny("qwen2_5_vl"), [[ONE, TWO]] * len(paths))
+    assert all_forms.stats()["unused"] == {}
+
+
+def test_columns_name_the_images_and_a_webdatasets_caption(tiny, dataset, folder):
+    struct = {"photo": {"bytes": ONE, "path": None}, "prompt": "<image>What?", "response": "Noise."}
+    pq.write_table(pa.Table.from_pylist([struct]), path := folder / "photos.parquet")
+    with pytest.raises(DataError, match='columns={"images": "photo"}|columns={"images": ...}'):
+        list(dataset(data=path))
+    assert_holds(*dataset(data=path, columns={"images": "photo"}), tiny("qwen2_5_vl"), [[ONE]])
+
+    path = save_tar(folder / "0.tar", {"0.png": ONE, "0.txt": b"Noise.", "1.txt": b"Noise.", "1.jpg": TWO})
+    [batch] = dataset(data=path, columns={"prompt": "{{ 'What?' }}", "response": "txt"})
+    assert_holds(batch, tiny("qwen2_5_vl"), [[ONE], [TWO]])
+
+
+def test_rotation_and_colour_modes_are_as_transformers_has_them(tiny, dataset, folder):
+    files = [picture(3, mode=mode) for mode in ("L", "P", "RGBA", "LA", "1")]
+    files += [picture(4, None, "JPEG", "CMYK"), picture(5, None, "GIF", "P", transparency=3)]
+    for orientation, format in [(3, "JPEG"), (6, "JPEG"), (8, "PNG"), (5, "WEBP"), (6, "TIFF")]:
+        (exif := Image.Exif())[0x0112] = orientation
+        files.append(picture(6, (100, 40), format, exif=exif))
+    path = save_parquet(
+        folder / "modes.parquet",
+        [{"prompt": "What?", "response": "Noise.", "images": [one]} for one in files],
+    )
+    assert_holds(*dataset(data=path, batch_size=len(files)), tiny("qwen2_5_vl"), [[one] for one in files])
+
+
+def claiming(width, height):
+    """A small PNG whose header says that it is so large."""
+    header = b"IHDR" + struct.pack(">II", width, height) + ONE[24:29]
+    return ONE[:12] + header + struct.pack(">I", zlib.crc32(header)) + ONE[33:]
+
+
+def test_a_bad_record_is_named_or_skipped(dataset, folder, tmp_path):
+    files = {"one.png": ONE, "text.png": b"Not found", "wide.png": claiming(10_000, 9_000)}
+    files |= {"vast.png": claiming(60_000, 60_000), "thin.png": picture(0, (603, 3))}
+    for name, content in files.items():
+        (folder / name).write_bytes(content)
+    with (folder / "heavy.png").open("wb") as file:
+        file.truncate(49 << 20)
+    (outside := tmp_path / "outside.png").write_bytes(ONE)
+    (folder / "link.png").symlink_to(outside)
+    what = text("What?")
+    cases = [
+        (asking(what, image="gone.png"), '"gone.png" is not found beside the data file or at the data root'),
+        (asking(what, image="text.png"), "is damaged, or none of JPEG"),
+        (asking(what, image="wide.png"), "10,000 x 9,000, more than the limit of 80,000,000 pixels"),
+        (asking(what, image="vast.png"), "more than the limit of 80,000,000 pixels"),
+        (asking(what, image="heavy.png"), "the limit is 48 MiB"),
+        (asking(what, image="thin.png"), "can't take an image of 603 x 3"),
+        (asking(what, image=7), "an image is a number"),
+        (asking(what, image=str(outside)), "outside the server's data roots"),
+        (asking(what, image="../" * 20 + str(outside)), "outside the server's data roots"),
+        (asking(what, image="link.png"), "outside the server's data roots"),
+        (asking(text("<image> and <image>"), image="one.png"), "2 <image> markers and 1 image "),
+        (asking({"type": "image"}, what), "1 <image> marker and 0 images"),
+        (asking(text("<|image_pad|>")), "don't have the same number"),
+        (asking(text("<|image_pad|>"), image="one.png"), "2 times, for 1 images"),
+        (
+            {
+                "messages": [{"role": "user", "content": "Draw."}, REPLY | {"content": "<image>"}],
+                "image": "one.png",
+            },
+            "a reply marks",
+        ),
+    ]
+    good = asking(what, image="one.png")
+    for number, (record, words) in enumerate(cases):
+        with pytest.raises(DataError, match=f"bad-{number}.jsonl, line 2: .*{words}"):
+            list(dataset(data=save_lines(folder / f"bad-{number}.jsonl", [good, record])))
+    path = save_lines(folder / "all.jsonl", [good, *(record for record, _ in cases), good])
+    [batch] = (skipping := dataset(data=path, on_error="skip"))
+    assert len(batch["image_grid_thw"]) == 2
+    assert skipping.stats()["skipped"] == {"bad_image": 10, "image_markers": 5}
+
+
+def test_a_damaged_archive_is_named(dataset, folder):
+    members = {f"{at}.{suffix}": one for at in range(2) for suffix, one in (("png", ONE), ("txt", b"Noise."))}
+    whole = save_tar(folder / "whole.tar", members).read_bytes()
+    for length in (700, whole.index(b"1.png")):
+        (path := folder / f"{length}.tar").write_bytes(whole[:length])
+        with pytest.raises(DataError, match=f"{length}.tar: the tar archive is damaged or truncated"):
+            list(dataset(data=path, columns={"prompt": "txt", "response": "txt"}))
+
+
+def test_an_image_that_fails_at_decoding_changes_no_other_row(dataset, folder, caplog):
+    data = records([1] * 8)
+    sound = save_parquet(folder / "sound.parquet", data)
+    data[2]["images"] = [data[2]["images"][0][:200]]
+    broken = save_parquet(folder / "broken.parquet", data)
+    with pytest.raises(DataError, match=r"broken.parquet @2: an image is truncated or damaged"):
+        list(dataset(data=broken))
+    for rank in range(2):
+        shape = {"rank": rank, "world_size": 2, "batch_size": 2}
+        skipping = dataset(data=broken, on_error="skip", **shape)
+        for batch, expected in zip(skipping, dataset(data=sound, **shape), strict=True):
+            patches = expected["pixel_values"].split(expected["image_grid_thw"].prod(1).tolist())
+            for row, origin in enumerate(batch.info.origins):
+                if origin.record == 2:
+                    expected["labels"][row] = -100
+                    patches[row][:] = batch["pixel_values"].split(list(map(len, patches)))[row]
+                    assert skipping.stats()["noted"] == {"undecodable_image": 1}
+            assert all(torch.equal(batch[key], expected[key]) for key in expected)
+    assert "an image can't be decoded" in caplog.text
+
+
+def test_a_replaced_image_is_never_served_from_the_cache(tiny, dataset, folder):
+    path = save_lines(folder / "chats.jsonl", [asking(text("What?"), image="a.png")])
+    for seed in range(2):
+        (folder / "a.png").write_bytes(content := picture(seed, (50, 60)))
+        assert_holds(*dataset(data=path), tiny("qwen2_5_vl"), [[content]])
+    (folder / "a.png").write_bytes(picture(0, (60, 50)))
+    with pytest.raises(DataError, match="@0: an image is 60 x 50, and was 50 x 60"):
+        list(dataset(data=path))
+
+
+@pytest.mark.parametrize(
+    "record",
+    [asking(text("What?"), image="a.png"), asking({"type": "image_url", "image_url": {"url": "a.png"}})],
+)
+def test_without_the_keyword_an_image_is_refused_and_the_keyword_is_named(record, dataset, folder):
+    with pytest.raises(DataError, match="processor=True"):
+        list(
+            dataset(
+                data=save_lines(folder / "chats.jsonl", [record]),
+                processor=False,
+                task={"sft": {"chat_template": "{{ messages }}", "train_on": "all"}},
+            )
+        )
+
+
+def test_one_question_about_many_images_is_split_by_image(dataset, folder):
+    data = [{"messages": chat(0, 1), "images": [picture(seed, (16, 16))]} for seed in range(24)]
+    path = save_parquet(folder / "chats.parquet", data)
+    sides = [
+        {
+            origin.record
+            for batch in dataset(data=path, split=split, validation_share=0.5, batch_size=24)
+            for origin in batch.info.origins
+        }
+        for split in ("train", "validation")
+    ]
+    assert all(sides) and sorted([*sides[0], *sides[1]]) == list(range(24))
