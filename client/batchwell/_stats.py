@@ -52,7 +52,7 @@ class Tally:
                 self.counters[key] += number
                 if firsts and key in firsts:
                     self.firsts.setdefault(key, firsts[key])
-        for key, problem, remedy in self._findings() if self.warns else ():
+        for key, problem, remedy in self._findings() if self.warns else self._own_findings():
             if key not in self.warned:
                 self.warned.add(key)
                 first = f" (first: {self.firsts[key]})" if key in self.firsts else ""
@@ -67,6 +67,11 @@ class Tally:
             "batches": self.batches,
             "waited_seconds": self.waiting.seconds,
         }
+
+    def _own_findings(self) -> Iterator[Finding]:
+        """Only the rank that an image goes to learns that it can't be decoded."""
+        own = {key: self.counters[key] for key in self.counters.keys() & {"noted.undecodable_image"}}
+        return find_notes(own, self.counters["read"])
 
     def _findings(self) -> Iterator[Finding]:
         # The plain counters "read" and "tokens" cover the same windows as the losses, delivered or not.

@@ -48,6 +48,7 @@ def _show(text: str) -> str:
 def _positions_of(piece: Piece, line: Line) -> str:
     """Such as "7", "7 8" for two tokens that share a character, or "7:1" for two rows of positions."""
     columns = line.positions[:, piece.column : piece.column + len(piece.ids)].T.tolist()
+    columns = columns[:1] if piece.thumbnail else columns
     return " ".join(":".join(map(str, column)) for column in columns)
 
 

@@ -20,6 +20,8 @@ class Piece:
     has_label: bool
     # The text of its label, where the input does not show that.
     target: str = ""
+    # For all the tokens from an image's first placeholder to its last: a small copy of it, as a data URL.
+    thumbnail: str = ""
 
     @property
     def text(self) -> str:

@@ -10,6 +10,7 @@ import numpy as np
 from batchwell._expand import Intervals
 from batchwell._origins import Contents, Example, Origin
 from batchwell.v1.service_pb2 import DecodeResponse
+from batchwell_server.cli.preview.images import ShownImage, with_images
 from batchwell_server.cli.preview.pieces import Piece, read_pieces
 from batchwell_server.cli.terminal import printable
 from batchwell_server.core.arrays import Ints
@@ -71,6 +72,7 @@ def read_rows(
     batch: int,
     decoding: DecodeResponse,
     notes: Mapping[str, Sequence[str]],
+    images: Sequence[ShownImage] = (),
 ) -> list[Row]:
     """`notes` are by `name_origin`."""
     if "tokens" in tensors:
@@ -82,7 +84,11 @@ def read_rows(
         starts = [span.start for span in spans if span.row == row]
         lines = [
             # Origins give the length of a row's first line alone.
-            _read_input(own, index, name, examples, starts, decoding, has_lengths=not number)
+            _with_images(
+                _read_input(own, index, name, examples, starts, decoding, has_lengths=not number),
+                index,
+                images,
+            )
             for number, (name, own, index) in enumerate(_lines_of(tensors, row, count, decoding))
         ]
         if decoding.separate_labels and "labels" in tensors:
@@ -94,6 +100,13 @@ def read_rows(
             Row(lines, references[row] if references else "", _values_of(tensors, row, count, decoding))
         )
     return rows
+
+
+def _with_images(line: Line, row: int, images: Sequence[ShownImage]) -> Line:
+    own = [image for image in images if image.row == row]
+    return replace(
+        line, segments=[replace(one, pieces=with_images(one.pieces, own)) for one in line.segments]
+    )
 
 
 def _from_megatron(tensors: Tensors) -> Tensors:
@@ -155,7 +168,10 @@ def _read_input(
         _segment(range(start, start + length), example.origin, ids, labels, decoding)
         for example, start, length in zip(examples, starts, lengths, strict=True)
     ]
-    positions = tensors["position_ids"][index] if "position_ids" in tensors else np.arange(len(ids))
+    positions = tensors.get("position_ids")
+    if positions is not None and "mm_token_type_ids" in tensors:
+        positions = positions[0]  # Qwen's further planes are for the rows and columns of images.
+    positions = np.arange(len(ids)) if positions is None else positions[index]
     padded = list(_with_padding(segments, len(ids)))
     return Line(name=name, segments=padded, positions=np.atleast_2d(positions), sight=sight)
 

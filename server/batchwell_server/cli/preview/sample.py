@@ -9,18 +9,19 @@ from typing import Any
 import numpy as np
 
 from batchwell._connection import Connection
-from batchwell._expand import Intervals, absent_keys, expand_run, read_integers
+from batchwell._expand import Intervals, PixelBytes, absent_keys, expand_run, read_integers
 from batchwell._origins import Contents
 from batchwell._stats import Tally, group_counters
 from batchwell.errors import DataError, SpecError
 from batchwell.v1.run_pb2 import Step
 from batchwell.v1.service_pb2 import DecodeRequest, Record, SeekRequest, StreamBatchesRequest
 from batchwell.v1.spec_pb2 import Spec
+from batchwell_server.cli.preview.images import ShownImage, read_images
 from batchwell_server.cli.preview.rows import Row, has_label_ids, name_origin, read_rows
 from batchwell_server.cli.stats.advice import explain, meaning_of
 from batchwell_server.cli.terminal import count, printable
 
-# The histogram reads on until it has either.
+# The histogram reads on until it has either, unless that would decode images.
 _ENOUGH_EXAMPLES, _ENOUGH_TOKENS = 2000, 4_000_000
 
 
@@ -71,6 +72,7 @@ def take_sample(connection: Connection, spec: Spec, choice: Choice, *, with_leng
         _seek(connection, request, choice.step)
     fetched: list[tuple[dict[str, Any], Contents, int]] = []
     ranks: list[int] = []
+    images: list[list[ShownImage]] = []
     lengths: Counter[int] = Counter()
     for request.rank in choice.ranks:
         wanted = len(fetched) + choice.steps
@@ -83,8 +85,11 @@ def take_sample(connection: Connection, spec: Spec, choice: Choice, *, with_leng
                         del tensors[key]
                     fetched.append((tensors, contents, index))
                     ranks.append(request.rank)
+                    images.append(read_images(run.images, tensors))
                 lengths.update(read_integers(run.origins.lengths).tolist())
-                if len(fetched) == wanted and (not with_lengths or _is_enough(lengths)):
+                if len(fetched) == wanted and (
+                    not with_lengths or _is_enough(lengths) or spec.HasField("processor")
+                ):
                     break
     if not fetched and choice.step:
         raise _too_few_steps(choice.step, choice.step)
@@ -121,9 +126,9 @@ def take_sample(connection: Connection, spec: Spec, choice: Choice, *, with_leng
             contents.step(index),
             rank if choice.world_size > 1 else None,
             _describe(tensors),
-            read_rows(tensors, contents, index, decoding, notes),
+            read_rows(tensors, contents, index, decoding, notes, shown),
         )
-        for (tensors, contents, index), rank in zip(fetched, ranks, strict=True)
+        for (tensors, contents, index), rank, shown in zip(fetched, ranks, images, strict=True)
     ]
     batches.sort(key=lambda batch: batch.step.number)
     tally = Tally()
@@ -163,6 +168,8 @@ def _describe(tensors: Mapping[str, Any]) -> dict[str, str]:
     def describe(value: Any) -> str:
         if isinstance(value, Intervals):
             return f"{value.dtype}[{len(value.firsts)},1,{value.keys},{value.keys}]"
+        if isinstance(value, PixelBytes):
+            return f"float32[{','.join(map(str, value.shape))}]"
         if isinstance(value, np.ndarray):
             return f"{value.dtype}[{','.join(map(str, value.shape))}]"
         return str(value)

@@ -77,6 +77,8 @@ def _totals(report: Report) -> Lines:
     yield "examples", f"{report['examples']:,}", _dim(_spread(report["lengths"]))
     yield "tokens", f"{report['tokens']:,}", _dim(f"{decimal(report['cache_bytes'])} in the cache")
     yield "trained", f"{report['loss_tokens']:,}", _dim(f"{report['trained_share']:.1%} of the tokens")
+    if report["images"]:
+        yield "images", f"{report['images']:,}", _dim(f"{report['image_share']:.1%} of the tokens")
     if cut := report["cut"].get("tokens"):
         yield "cut off", f"{cut:,}", _dim(f"{cut / (cut + report['tokens']):.1%} of all tokens")
 

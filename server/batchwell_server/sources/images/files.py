@@ -29,6 +29,10 @@ _HEAD_BYTES = 96 << 10
 _ORIENTATION, _QUARTER_TURNS = 0x0112, (5, 6, 7, 8)
 
 
+class _NotFound(Fault):
+    pass
+
+
 @dataclass(frozen=True)
 class ImageRoots:
     """The server's data roots, in a form that can be part of a cache key."""
@@ -84,7 +88,7 @@ class ImageFinder:
             beside = f"{scheme}://{posixpath.normpath(rest)}"
         try:
             return beside, find_image(beside, self._roots, name)
-        except Fault:
+        except _NotFound:
             return name, find_image(name, self._roots)
 
     def _folder(self) -> str:
@@ -107,7 +111,7 @@ def find_image(location: str, roots: ImageRoots, name: str = "") -> File:
     if file is None:
         is_relative = not (urls.scheme_of(location) or os.path.isabs(location))
         where = " beside the data file or at the data root" * is_relative
-        raise Fault(f"{words} is not found{where}", BAD_IMAGE)
+        raise _NotFound(f"{words} is not found{where}", BAD_IMAGE)
     _check_bytes(file.size, words)
     return file
 
