@@ -80,6 +80,10 @@ def test_tiles_follow_from_the_size_at_any_aspect(longest_edge, tiny, dataset, f
 def test_a_packed_rows_logits_are_those_of_its_examples_apart(name, keywords, tiny, dataset, folder):
     vlm, data = tiny(name), records([1, 0, 3, 2, 1])
     path = save_parquet(folder / "chats.parquet", data)
+    if name == "gemma3":
+        with pytest.raises(SpecError, match="sliding-window layers"):
+            list(dataset(data=path, tokenizer=vlm.folder, **keywords))
+        return
     [batch] = dataset(data=path, tokenizer=vlm.folder, batch_size=5, **keywords)
     assert len(batch["input_ids"]) < 5
     packed = vlm.model(**batch).logits

@@ -89,7 +89,7 @@ def test_every_published_form_gives_the_same_batch(server, tiny, dataset, folder
 def test_columns_name_the_images_and_a_webdatasets_caption(tiny, dataset, folder):
     struct = {"photo": {"bytes": ONE, "path": None}, "prompt": "<image>What?", "response": "Noise."}
     pq.write_table(pa.Table.from_pylist([struct]), path := folder / "photos.parquet")
-    with pytest.raises(DataError, match='columns={"images": '):
+    with pytest.raises(DataError, match=r'columns=\{"images": '):
         list(dataset(data=path))
     assert_holds(*dataset(data=path, columns={"images": "photo"}), tiny("qwen2_5_vl"), [[ONE]])
 

@@ -3,7 +3,7 @@
 import io
 import json
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from importlib.util import find_spec
 from pathlib import Path
 from unittest.mock import patch
@@ -133,7 +133,10 @@ def _without_video(kind, **parts):
 
     Processor.__name__ = kind.__name__
     with patch("transformers.models.smolvlm.processing_smolvlm.num2words", True):
-        return Processor(video_processor=None, **parts)
+        processor = Processor(video_processor=None, **parts)
+    # SmolVLM's own only adds the settings for videos.
+    processor.apply_chat_template = partial(transformers.ProcessorMixin.apply_chat_template, processor)
+    return processor
 
 
 def _template(name):

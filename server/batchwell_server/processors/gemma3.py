@@ -10,6 +10,10 @@ from batchwell_server.processors.family import Family, ImageBatch
 class Gemma3(Family):
     image_classes = ("Gemma3ImageProcessor",)
     options = ("resample",)
+    why_not_packed = (
+        "in a packed row, Gemma3's sliding-window layers look for a later example's images in the first "
+        "example, so its text would see ahead"
+    )
 
     def configure(self) -> None:
         settings, images = self.processor.settings, self.processor.image_settings

@@ -12,7 +12,8 @@ def work_with_images(totals: Array, max_length: int) -> Ints:
     """Any row with an image is dearer than any without, so each rank gets one before any gets two."""
     images = totals["image_tokens"]
     work: Ints = totals["attention"] + (images > 0) * 2 * max_length**2
-    return work + images * _TOKENS_PER_PLACEHOLDER * max_length
+    work += images * _TOKENS_PER_PLACEHOLDER * max_length
+    return work
 
 
 def needs_further_row(totals: Array, dealt: Ints) -> bool:

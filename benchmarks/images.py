@@ -1,0 +1,188 @@
+"""Batches with images, beside TRL's vision collator on the same cores. It prints a Markdown table."""
+
+import argparse
+import io
+import multiprocessing
+import resource
+import statistics
+import tempfile
+import time
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from PIL import Image
+
+from batchwell import BatchDataset
+from batchwell_server.service.settings import usable_cores
+from benchmarks.cluster import cpu_seconds, new_redis, new_server, peak_memory
+from tests.support.images import SMOLVLM, TinyVlm
+
+_SIZES = ((640, 480), (480, 640), (640, 427), (500, 375), (640, 360), (500, 333), (612, 612), (333, 500))
+_SPEC = {"task": "sft", "max_length": 4096, "batch_size": 4}
+# Qwen2.5-VL's own bounds. Its tokenizer is a stand-in, with a token for each byte.
+_QWEN_PIXELS = {"min_pixels": 3136, "max_pixels": 12845056}
+# Its images cost far less than SmolVLM's, so it gets this many times as many.
+_QWEN_FACTOR = 6
+
+
+class _Seconds(NamedTuple):
+    wall: float
+    # Of the trainer's process alone, and with its DataLoader workers.
+    own_cpu: float
+    cpu: float
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.images", description=__doc__)
+    parser.add_argument("only", nargs="*", help="Some of: smolvlm, qwen, memory. Default: all.")
+    parser.add_argument("--images", type=int, default=48, help="In each pass of SmolVLM.")
+    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--memory-images", type=int, nargs=2, default=(1000, 10_000))
+    arguments = parser.parse_args()
+    print("| what | figure |\n|---|---|")
+    with tempfile.TemporaryDirectory(prefix="bench-") as name:
+        scratch = Path(name)
+        qwen = TinyVlm("qwen2_5_vl", scratch / "qwen").folder
+        rows = {
+            "smolvlm": _speed("SmolVLM-256M", SMOLVLM, {}, arguments.images, arguments.rounds, scratch),
+            "qwen": _speed(
+                "Qwen2.5-VL", qwen, _QWEN_PIXELS, _QWEN_FACTOR * arguments.images, arguments.rounds, scratch
+            ),
+            "memory": _memory(qwen, arguments.memory_images, scratch),
+        }
+        for chosen in arguments.only or rows:
+            for what, figure in rows[chosen]:
+                print(f"| {what} | {figure} |", flush=True)
+
+
+def _speed(
+    title: str, model: str | Path, options: dict[str, int], count: int, rounds: int, scratch: Path
+) -> Iterator[tuple[str, str]]:
+    """Both sides have their processor loaded. In each round, the server has seen none of the images."""
+    spec = _SPEC | {"tokenizer": model, "processor": options or True}
+    cold, later = [], []
+    theirs: dict[int, list[_Seconds]] = {0: [], usable_cores(): []}
+    with (
+        tempfile.TemporaryDirectory(dir=scratch) as store,
+        new_redis() as redis,
+        new_server(redis, "--store", store) as server,
+        ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as peer,
+    ):
+        _seconds(BatchDataset(server.address, data=_write(scratch / "warm-up.parquet", 8), **spec))
+        for number in range(rounds):
+            path = _write(scratch / f"{title}-{number}.parquet", count)
+            dataset = BatchDataset(server.address, data=path, **spec)
+            for epoch, seconds in enumerate((cold, later)):
+                dataset.set_epoch(epoch)
+                seconds.append(_seconds(dataset))
+                cpu_seconds(server)  # It waits until the server is idle.
+            for workers, seconds in theirs.items():
+                seconds.append(peer.submit(_peer_seconds, model, options, path, workers).result())
+    medians = {workers: _median(seconds) for workers, seconds in theirs.items()}
+    workers, best = min(medians.items(), key=lambda item: item[1].wall)
+    for when, ours in (("cold", _median(cold)), ("later epoch, from the store", _median(later))):
+        yield (
+            f"{title}, {when}",
+            f"{count / ours.wall:.1f} images per second, TRL {count / best.wall:.1f} with {workers} workers: "
+            f"{best.wall / ours.wall:.2f}x",
+        )
+    ours = _median(cold + later)
+    yield (
+        f"{title}, the trainer's CPU per image",
+        f"{1000 * ours.cpu / count:.1f} ms, TRL {1000 * best.cpu / count:.1f} with its workers "
+        f"({ours.cpu / best.cpu:.2f} of it), and {1000 * best.own_cpu / count:.1f} without them",
+    )
+
+
+def _memory(model: Path, counts: Iterable[int], scratch: Path) -> Iterator[tuple[str, str]]:
+    """Each on a new server. The processor makes the images small, so that many are quick."""
+    spec = _SPEC | {"tokenizer": model, "layout": "pack"}
+    for count in counts:
+        path = _write(scratch / f"memory-{count}.parquet", count)
+        with new_redis("256mb") as redis, new_server(redis) as server:
+            with peak_memory(server) as peak:
+                _seconds(BatchDataset(server.address, data=path, processor={"max_pixels": 50176}, **spec))
+            yield f"the server's peak memory, {count:,} images", f"{peak[0] / 1e6:,.0f} MB"
+            if count == min(counts):
+                packed = BatchDataset(server.address, data=path, processor=_QWEN_PIXELS, **spec)
+                tokens, slots = np.sum(
+                    [(one.info.tokens, one["input_ids"].numel()) for one in packed], axis=0
+                )
+                yield (
+                    f"Qwen2.5-VL, padding in packed rows of 4,096, {count:,} images",
+                    f"{1 - tokens / slots:.1%}",
+                )
+
+
+def _write(path: Path, count: int) -> Path:
+    """Made-up photos of COCO's sizes, each with a question and a reply of some words."""
+    random = np.random.default_rng(0)
+    rows = []
+    for number in range(count):
+        turns = (("user", "What is in this picture?"), ("assistant", "A thing. " * random.integers(1, 20)))
+        # What follows a JPEG's end is not read, and makes it another file for every cache.
+        image = {"bytes": _photo(number % 32) + f"{path.name} {number}".encode(), "path": None}
+        rows.append({"messages": [{"role": role, "content": words} for role, words in turns], "image": image})
+    pq.write_table(
+        pa.Table.from_pylist(rows), path, row_group_size=100, compression="none", use_dictionary=False
+    )
+    return path
+
+
+@cache
+def _photo(seed: int) -> bytes:
+    width, height = _SIZES[seed % len(_SIZES)]
+    coarse = np.random.default_rng(seed).integers(0, 256, (height // 12, width // 12, 3), np.uint8)
+    Image.fromarray(coarse).resize((width, height), Image.Resampling.BICUBIC).save(
+        file := io.BytesIO(), "JPEG"
+    )
+    return file.getvalue()
+
+
+def _seconds(batches: Iterable[Any]) -> _Seconds:
+    def now() -> _Seconds:
+        children = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+        return _Seconds(time.perf_counter(), time.process_time(), time.process_time() + children)
+
+    before = now()
+    for _ in batches:
+        pass
+    return _Seconds(*np.subtract(now(), before))
+
+
+def _median(rounds: list[_Seconds]) -> _Seconds:
+    return _Seconds(*map(statistics.median, zip(*rounds, strict=True)))
+
+
+def _peer_seconds(model: str | Path, options: dict[str, int], path: Path, workers: int) -> _Seconds:
+    import datasets
+    import transformers
+    from torch.utils.data import DataLoader
+    from trl.trainer.sft_trainer import DataCollatorForVisionLanguageModeling
+
+    # A spawned process would spawn its DataLoader workers too, which is not the default on Linux.
+    multiprocessing.set_start_method("fork", force=True)
+    datasets.disable_progress_bars()
+    if options:
+        processor = TinyVlm("qwen2_5_vl", path.with_suffix(".peer")).processor
+        processor.image_processor = transformers.Qwen2VLImageProcessorPil(**options)
+    else:
+        processor = transformers.AutoProcessor.from_pretrained(model)
+    rows = datasets.Dataset.from_parquet(str(path), cache_dir=f"{path}-cache").cast_column(
+        "image", datasets.Image()
+    )
+    collator = DataCollatorForVisionLanguageModeling(processor)
+    collator([rows[0]])
+    return _seconds(
+        DataLoader(rows, _SPEC["batch_size"], shuffle=True, collate_fn=collator, num_workers=workers)
+    )
+
+
+if __name__ == "__main__":
+    main()
