@@ -21,7 +21,6 @@ args = trl.SFTConfig(
     save_steps=2,
     use_cpu=not torch.cuda.is_available(),
     bf16=torch.cuda.is_available(),
-    gradient_checkpointing=False,
 )
 
 

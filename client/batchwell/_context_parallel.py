@@ -14,6 +14,10 @@ def refuse_lost_masks(spec: Spec) -> None:
     """Does nothing unless this process's accelerate has context parallelism on."""
     if not getattr(accelerate_state().get("parallelism_config"), "cp_enabled", False):
         return
+    if spec.HasField("processor"):
+        raise SpecError(
+            "Context parallelism would cut rows inside their images. Train on images without cp_size."
+        )
     if spec.layout in ("pack", "concat") and (spec.isolate or not spec.HasField("isolate")):
         raise SpecError(
             f'{DROPS_MASK}, so the examples of layout="{spec.layout}" would see each other. '

@@ -22,7 +22,8 @@ def check_isolation(model: torch.nn.Module, batch: Batch) -> None:
     """
     row, places = _fullest_row(batch)
     batch = batch.to(next(model.parameters()).device)
-    for key in ("labels", "shift_labels"):
+    # Without its pixels, an image's placeholders are tokens like any other.
+    for key in ("labels", "shift_labels", "pixel_values", "pixel_attention_mask", "image_grid_thw"):
         batch.pop(key, None)
     with torch.no_grad(), _evaluating(model):
         packed = _outputs(model, batch, row)
@@ -105,6 +106,8 @@ def _alone(batch: Batch, row: int, place: slice) -> Batch:
     alone = Batch(
         {key: batch[key][[row]][..., place] for key in ("input_ids", "position_ids") if key in batch}
     )
+    if "mm_token_type_ids" in batch:  # Qwen's positions have their planes before their rows.
+        alone["position_ids"] = batch["position_ids"][:, [row], place]
     if "attention_mask" in batch:
         alone["attention_mask"] = batch["attention_mask"][[row]][..., place, place]
     return alone

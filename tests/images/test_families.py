@@ -6,6 +6,7 @@ import pytest
 import torch
 import transformers
 
+from batchwell import check_isolation
 from batchwell._expand import PixelBytes
 from batchwell._pixels import restore_pixels, restore_pixels_on_device
 from batchwell.errors import SpecError
@@ -86,6 +87,7 @@ def test_a_packed_rows_logits_are_those_of_its_examples_apart(name, keywords, ti
         return
     [batch] = dataset(data=path, tokenizer=vlm.folder, batch_size=5, **keywords)
     assert len(batch["input_ids"]) < 5
+    check_isolation(vlm.model, batch)
     packed = vlm.model(**batch).logits
     for origin, (row, start, end) in zip(batch.info.origins, batch.info.spans, strict=True):
         alone = reference(vlm.processor, [data[origin.record]["messages"]], [data[origin.record]["images"]])

@@ -7,14 +7,18 @@ import struct
 import tarfile
 import zlib
 
+import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
 from PIL import Image
 
+from batchwell import BatchDataset
 from batchwell.errors import DataError
+from tests.support.hosts import WebHost
 from tests.support.images import chat, picture, records, reference, save_parquet, text
+from tests.support.servers import Server
 
 ONE, TWO = picture(1), picture(2, format="JPEG")
 REPLY = {"role": "assistant", "content": "Noise."}
@@ -158,6 +162,44 @@ def test_a_bad_record_is_named_or_skipped(dataset, folder, tmp_path):
     [batch] = (skipping := dataset(data=path, on_error="skip"))
     assert len(batch["image_grid_thw"]) == 2
     assert skipping.stats()["skipped"] == {"bad_image": 10, "image_markers": 5}
+
+
+@pytest.mark.slow
+def test_urls_are_read_under_the_roots_alone_and_pixels_come_from_the_store(tiny, server, folder, tmp_path):
+    vlm, what = tiny("qwen2_5_vl"), text("What?")
+    (folder / "a cat.png").write_bytes(ONE)
+    with WebHost(folder) as allowed, WebHost(folder) as other:
+        save_lines(
+            folder / "chats.jsonl",
+            [asking(what, image=name) for name in ("a cat.png", f"{allowed.url}/a%20cat.png")],
+        )
+        allowed.redirects["/moved.png"] = f"{other.url}/a%20cat.png"
+        flags = ("--data-root", allowed.url, "--store", tmp_path, "--workers", 1)
+        with Server(*flags, data_root=server.data_root) as own:
+            spec = {
+                "tokenizer": vlm.folder,
+                "processor": True,
+                "task": "sft",
+                "max_length": 256,
+                "batch_size": 2,
+            }
+            for _ in range(2):
+                assert_holds(
+                    *BatchDataset(own.address, data=f"{allowed.url}/chats.jsonl", **spec), vlm, [[ONE]] * 2
+                )
+            assert own.metric("batchwell_cache_requests_total", layer="images", result="miss") == 1
+            for url in (f"{other.url}/a%20cat.png", f"{allowed.url}/moved.png"):
+                with pytest.raises(DataError, match=r"line 1: the image .* can't be read"):
+                    list(
+                        BatchDataset(
+                            own.address,
+                            data=save_lines(folder / "other.jsonl", [asking(what, image=url)]),
+                            **spec,
+                        )
+                    )
+            for process in psutil.Process(own.process.pid).children(recursive=True):
+                assert not any("libtorch" in one.path for one in process.memory_maps())
+    assert other.requests == []
 
 
 def test_a_damaged_archive_is_named(dataset, folder):

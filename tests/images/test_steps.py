@@ -85,6 +85,6 @@ def test_a_resume_is_exact_and_elastic(layout, server, dataset, folder):
     for step, expected in zip(zip(*ranks, strict=True), whole[2:], strict=True):
         assert {one for batch in step for one in batch.info.origins} == set(expected.info.origins)
 
-    with pytest.raises(SpecError, match="processor"):
+    with pytest.raises(SpecError, match=r'allow=\["processor"\]'):
         (other := dataset(**spec, processor={"max_pixels": 4000})).load_state_dict(state)
         list(other)

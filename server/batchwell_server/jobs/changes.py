@@ -7,6 +7,7 @@ from batchwell.v1 import spec_pb2
 from batchwell.v1.service_pb2 import Resume
 from batchwell_server.core.spec import check_choice
 from batchwell_server.jobs.fingerprint import (
+    PROCESSOR_SETTINGS,
     changed_entries,
     describe_changes,
     entry_of,
@@ -62,6 +63,8 @@ def _remedy(changed: Collection[str], old: Mapping[str, str], new: Mapping[str, 
 
 def _name_to_allow(entry: str, old: Mapping[str, str], new: Mapping[str, str]) -> str:
     keyword, source = split_entry(entry)
+    if entry == PROCESSOR_SETTINGS:
+        return "processor"
     if keyword not in _KEYWORDS:
         # The rest are a task's options, and the texts that it depends on.
         return (

@@ -30,6 +30,7 @@ _SHAPE_KEYWORDS = ("batch_size", "shift_labels", "flatten")
 _LONGEST_SHOWN = 48
 _NAMED_FILES = 4
 PIN = "listing"
+PROCESSOR_SETTINGS = "processor's settings"
 _OF_SOURCE = " of source "
 _STAGE = re.compile(r"stage after (\d[\d,]{0,30}) tokens")
 
@@ -47,7 +48,7 @@ def take_fingerprint(task: Task[Any], listings: Sequence[Listing]) -> dict[str, 
     # By what it does and not by its name, so that a copy of it resumes.
     fingerprint["tokenizer"] = f"#{task.vocabulary.behaviour_digest[:12]}"
     if processor := task.vocabulary.processor:
-        fingerprint["processor's settings"] = f"#{processor.behaviour_digest[:12]}"
+        fingerprint[PROCESSOR_SETTINGS] = f"#{processor.behaviour_digest[:12]}"
     for source, listing in zip(spec.sources, listings, strict=True):
         for keyword, value in _given(source, but=("name", "data", "exclude", "ignore", "keep", "transform")):
             fingerprint[entry_of(keyword, source.name)] = _show(value)
