@@ -43,7 +43,7 @@ def write_jobs(folder):
     save(folder / "scored.parquet", scored[:400])
     save(folder / "late.jsonl.gz", scored[400:])
     reference(GPT2).save_pretrained(folder / "tokenizer")
-    small = {"tokenizer": "tokenizer", "max_length": 128, "batch_size": 2, "shuffle_window": 1 << 17}
+    small = {"tokenizer": "tokenizer", "max_length": 128, "batch_size": 2, "shuffle_window": 1 << 18}
     recipe = {
         "data": None,
         "mixture": {

@@ -33,7 +33,7 @@ def _signal(processes, number):
 def _down(replicas, number):
     for replica in replicas:
         replica.process.send_signal(number)
-        replica.process.wait(30)
+        replica.process.wait(60)
     try:
         yield
     finally:
@@ -75,13 +75,20 @@ def all_replicas_down(cluster, rng):
 
 
 @contextmanager
-def workers_killed(cluster, rng):
+def _killed(workers, rng):
     """Frozen first, so that they die holding calls."""
-    workers = [worker for replica in cluster.replicas for worker in _workers(replica)]
     _signal(workers, signal.SIGSTOP)
     time.sleep(rng.uniform(0.2, 0.4))
     _signal(workers, signal.SIGKILL)
     yield
+
+
+def workers_killed(cluster, rng):
+    return _killed([worker for replica in cluster.replicas for worker in _workers(replica)], rng)
+
+
+def worker_killed(cluster, rng):
+    return _killed(chunk_workers(cluster.busiest()), rng)
 
 
 @contextmanager

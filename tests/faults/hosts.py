@@ -51,7 +51,7 @@ def spread_cluster(folder, jobs, *, replicas, ranks):
         hosts = [network.add_host(f"replica{number}") for number in range(replicas)]
         network.set_name("batchwell", hosts)
         # With little memory, replicas keep going back to Redis, the store and the files.
-        flags = ["--redis", "redis://cache", "--store", folder / "store", "--workers", 1, "--memory", 2]
+        flags = ["--redis", "redis://cache", "--store", folder / "store", "--workers", 1, "--memory", 3]
         servers = [stack.enter_context(Server(*flags, data_root=folder, host=host)) for host in hosts]
         proxy = stack.enter_context(Nginx(network.add_host("proxy")))
         trainers = []

@@ -35,12 +35,13 @@ PARTS = [
     (
         0.22,
         {
-            faults.replica_killed: 5,
-            faults.replica_frozen: 5,
+            faults.replica_killed: 6,
+            faults.replica_frozen: 10,
             faults.replica_restarted: 3,
             faults.all_replicas_down: 1,
-            faults.workers_killed: 2,
-            faults.worker_frozen: 7,
+            faults.workers_killed: 1,
+            faults.worker_killed: 12,
+            faults.worker_frozen: 15,
             faults.lease_holder_dead: 2,
         },
     ),
