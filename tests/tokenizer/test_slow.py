@@ -6,6 +6,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from batchwell.errors import SpecError
+from batchwell_server.tokenizer import long_texts
 from batchwell_server.tokenizer.tokenizer import Tokenizer
 from tests.support.tokenizers import load, load_tokenizer, random_texts, save_slow
 
@@ -46,6 +47,16 @@ def test_ids_equal_the_reference(ours, theirs):
     texts = random_texts(1, 300, extra=["</s>"])
     assert ours.encode(texts).tolist() == [theirs.encode(text, add_special_tokens=False) for text in texts]
     assert (ours.vocabulary.prefix, ours.vocabulary.suffix) == ((1,), ())
+
+
+def test_a_long_text_is_never_cut_for_a_tokenizers_own_code(ours, monkeypatch):
+    """SentencePiece gives other tokens for a part than for the whole, far from any cut."""
+    for name, size in {"_LONG_TEXT": 1000, "_PART": 480, "_CONTEXT": 240}.items():
+        monkeypatch.setattr(long_texts, name, size)
+    text, given, encode = "the whale is singing. " * 100, [], ours._engine.encode
+    monkeypatch.setattr(ours._engine, "encode", lambda texts: given.extend(texts) or encode(texts))
+    ours.encode([text])
+    assert given == [text]
 
 
 def test_the_tokens_that_overlap_a_span_are_trained(ours, theirs):

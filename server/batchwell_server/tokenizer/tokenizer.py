@@ -30,7 +30,7 @@ class Tokenizer:
         self._bundle = bundle
 
     def encode(self, texts: Sequence[str]) -> Tokens:
-        return encode_texts(lambda some: self._narrow(self._engine.encode(some)), texts, is_bpe=self._is_bpe)
+        return self._in_parts(lambda some: self._narrow(self._engine.encode(some)), texts)
 
     def encode_spans(
         self, texts: Sequence[str], spans: Sequence[Spans], literal: Sequence[Spans] = ()
@@ -40,7 +40,15 @@ class Tokenizer:
         A special token that lies inside one of its text's `literal` ranges stays plain text.
         Both are sorted (start, stop) ranges of characters.
         """
-        return encode_texts(self._encode_spans, texts, spans, literal, is_bpe=self._is_bpe)
+        return self._in_parts(self._encode_spans, texts, spans, literal)
+
+    def _in_parts(
+        self, encode: Callable[..., Tokens], texts: Sequence[str], *ranges: Sequence[Spans]
+    ) -> Tokens:
+        if isinstance(self._engine, PythonEngine):
+            # Its tokens may depend on text far away. SentencePiece's rounding of a running score does.
+            return encode(texts, *ranges)
+        return encode_texts(encode, texts, *ranges, is_bpe=self._is_bpe)
 
     def _encode_spans(self, texts: Sequence[str], spans: Sequence[Spans], literal: Sequence[Spans]) -> Tokens:
         tokens = self._engine.encode_spans(texts, spans)
