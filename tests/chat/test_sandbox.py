@@ -40,6 +40,7 @@ GROWING = "{% set ns = namespace(x='ab', list=[1], number=3) %}{% for _ in range
             (LONG + "{% for _ in range(90000) %}{% if " + search + " %}{% endif %}{% endfor %}", "steps")
             for search in ["'y' in x", "'y' is in x", "x == same", "x.find('y')", "x|replace(x, '')", "x[1:]"]
         ),
+        ("{% set r = range(100000) %}{% for _ in r %}{{ 7 in r }}{% endfor %}", "steps"),
         ("{{ 'x' * 100000000 }}", "longer than"),
         ("{{ 9 ** 999999 }}", "bits"),
         ("{{ range(10000000)|list }}", "Range too big"),

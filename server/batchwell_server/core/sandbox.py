@@ -205,7 +205,7 @@ def _count_steps(items: Iterable[Any]) -> Iterator[Any]:
 
 
 def charge(value: Any) -> Any:
-    if isinstance(value, (str, list, tuple)) and len(value) >= _ITEMS_A_STEP:
+    if isinstance(value, (str, list, tuple, range)) and len(value) >= _ITEMS_A_STEP:
         budget.get().allow(len(value))
         budget.get().spend(len(value) // _ITEMS_A_STEP)
     return value
