@@ -4,12 +4,17 @@ import asyncio
 import os
 import signal
 import time
+from types import SimpleNamespace
+from unittest.mock import MagicMock
 
+import psutil
 import pytest
 
 from batchwell.errors import UnavailableError
+from batchwell_server.service.condition import Condition
 from batchwell_server.workers import pool as pools
 from batchwell_server.workers.child import Program
+from batchwell_server.workers.worker import Worker
 from tests.support import chores
 from tests.support.waiting import asynchronous, eventually
 
@@ -43,6 +48,31 @@ async def test_a_frozen_worker_is_replaced_and_its_call_is_answered(tmp_path, mo
 async def test_a_call_that_has_a_reason_to_sleep_gets_more_time_at_each_try():
     async with one_worker(frozen_seconds=0.7) as pool:
         assert await pool.run(time.sleep, 1.8, job="a") is None
+
+
+@pytest.mark.parametrize(("cpu_share", "is_progress"), [(0.001, False), (0.02, True)])
+@asynchronous
+async def test_watching_a_call_never_adds_up_to_progress(monkeypatch, cpu_share, is_progress):
+    """The first share is that of a worker whose call sleeps. The time is that of a call's last try."""
+    worker, longest = Worker(SimpleNamespace(pid=os.getpid()), None, None), 0
+    process = MagicMock(**{"cpu_times.side_effect": [(second * cpu_share, 0) for second in range(405)]})
+    monkeypatch.setattr(psutil, "Process", lambda _: process)
+    for _ in range(405):
+        worker.measure(1)
+        longest = max(longest, worker.still_seconds)
+    assert longest < pools.STALLED_SECONDS if is_progress else longest == 405
+
+
+@asynchronous
+async def test_a_replica_stays_ready_while_its_loader_waits_for_the_hub(monkeypatch):
+    monkeypatch.setattr(pools, "STALLED_SECONDS", 0.3)
+    async with one_worker() as waiting:
+        call = asyncio.create_task(waiting.run(time.sleep, 60, job="a"))
+        await eventually(lambda: waiting.is_stuck)
+        calls, idle = SimpleNamespace(draining=False), one_worker()
+        assert Condition(calls, None, loader=waiting, workers=idle).is_ready
+        assert not Condition(calls, None, loader=idle, workers=waiting).is_ready
+        call.cancel()
 
 
 @pytest.mark.parametrize("remote", [True, False])

@@ -20,8 +20,11 @@ class Condition:
 
     @property
     def is_ready(self) -> bool:
-        """Slow data and a dead Redis don't count: they hit all replicas, and would leave none ready."""
-        return not (self._calls.draining or self.loader.is_stuck or self.workers.is_stuck)
+        """Slow data and a dead Redis don't count: they hit all replicas, and would leave none ready.
+
+        Nor does the loader of tokenizers, which stands still whenever the hub is slow.
+        """
+        return not (self._calls.draining or self.workers.is_stuck)
 
     def status(self) -> StatusResponse:
         jobs: dict[tuple[str, int], JobStatus] = {}

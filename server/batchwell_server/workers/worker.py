@@ -17,8 +17,9 @@ from batchwell_server.workers.queue import Call
 _EXIT_POLL_SECONDS = 0.005
 # A process that is stuck in the kernel, as on a dead mount, does not end even when it is killed.
 _EXIT_SECONDS = 2
-# More processor time than a worker spends on watching its own calls.
+# Progress is this much processor time, beyond the share of it that a worker may spend on watching its calls.
 _PROGRESS_CPU_SECONDS = 0.05
+_WATCHING_CPU_SHARE = 0.003
 
 
 REASONS = ("crashed", "frozen", "timeout", "memory", "abandoned")
@@ -126,7 +127,7 @@ class Worker:
         with suppress(psutil.Error), (process := psutil.Process(self.process.pid)).oneshot():
             self.memory_bytes = process.memory_info().rss
             used = sum(process.cpu_times()[:2])
-            if used >= self._cpu_seconds + _PROGRESS_CPU_SECONDS:
+            if used >= self._cpu_seconds + _PROGRESS_CPU_SECONDS + _WATCHING_CPU_SHARE * self.still_seconds:
                 self._cpu_seconds, self.still_seconds = used, 0
 
     def kill(self, ending: Ending | None = None) -> None:
