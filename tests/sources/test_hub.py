@@ -20,6 +20,7 @@ from tests.support.hub import ROOT, Hub
 from tests.support.sources import chunks_of, documents, everything, plan, read, records_of, save
 
 ROOTS = DataRoots([ROOT])
+COMMIT = "0" * 40
 
 
 def as_in_a_new_worker():
@@ -92,29 +93,33 @@ def test_workers_that_begin_a_file_together_download_its_start_once(hub, tmp_pat
 
 
 @pytest.mark.parametrize("root", [ROOT, f"{ROOT}/data"])
-def test_any_revision_lies_under_its_repositorys_root(hub, tmp_path, root):
+def test_a_commit_lies_under_its_repositorys_root_and_other_revisions_under_their_own(hub, tmp_path, root):
     save(tmp_path / "data/a.jsonl", documents(3))
     first = hub.commit(tmp_path)
     hub.branches |= {"v1.0": first, "refs/convert/parquet": first}
     save(tmp_path / "data/a.jsonl", documents(5))
     hub.commit(tmp_path)
     roots = DataRoots([root])
-    for revision in (first, "v1.0", "refs/convert/parquet", "refs%2Fconvert%2Fparquet"):
-        assert read(f"{ROOT}@{revision}/data", roots=roots) == documents(3)
+    assert read(f"{ROOT}@{first}/data", roots=roots) == documents(3)
+    for revision in ("v1.0", "refs/convert/parquet", "refs%2Fconvert%2Fparquet"):
+        assert read(f"{ROOT}@{revision}/data", roots=DataRoots([f"{ROOT}@{revision}"])) == documents(3)
+    for revision in ("v1.0", "refs/convert/parquet", "refs/pr/1", "refs%2Fpr%2F1", first[:7], f"{first}x"):
+        with pytest.raises(AccessError, match="needs a root of its own"):
+            roots.resolve(f"{ROOT}@{revision}/data")
     assert read(f"{ROOT}/data", roots=roots) == documents(5)
     with pytest.raises(DataError, match="No data file is found"):
-        read(f"{ROOT}@v2/data/a.jsonl", roots=roots)
+        read(f"{ROOT}@{COMMIT}/data/a.jsonl", roots=roots)
 
 
 @pytest.mark.parametrize(
     ("root", "url"),
     [
-        (f"{ROOT}/data", f"{ROOT}@v1/private.jsonl"),
-        (f"{ROOT}/data", f"{ROOT}@v1/data/../private.jsonl"),
-        (f"{ROOT}/data", f"{ROOT}@v1%2F..%2F../data/a.jsonl"),
+        (f"{ROOT}/data", f"{ROOT}@{COMMIT}/private.jsonl"),
+        (f"{ROOT}/data", f"{ROOT}@{COMMIT}/data/../private.jsonl"),
+        (f"{ROOT}/data", f"{ROOT}@{COMMIT}%2F..%2F../data/a.jsonl"),
         (f"{ROOT}/convert", f"{ROOT}@refs/convert/parquet/private.jsonl"),
-        (ROOT, f"{ROOT}2@v1/a.jsonl"),
-        (f"{ROOT}@v1", f"{ROOT}@v2/a.jsonl"),
+        (ROOT, f"{ROOT}2@{COMMIT}/a.jsonl"),
+        (f"{ROOT}@v1", f"{ROOT}@{COMMIT}/a.jsonl"),
         (f"{ROOT}@v1", f"{ROOT}/a.jsonl"),
     ],
 )

@@ -86,6 +86,31 @@ def test_a_missing_file_names_the_roots(root, data):
         names(data, root)
 
 
+@pytest.mark.parametrize("format", ["", "megatron"])
+def test_a_root_without_data_is_no_prefix_of_files_beside_it(tmp_path, format):
+    (root := tmp_path / "corpus").mkdir()
+    save(tmp_path / "corpus.bin", "outside")
+    with pytest.raises(DataError, match="No data file is found"):
+        names(root, root, format=format)
+
+
+@pytest.mark.parametrize(
+    ("name", "is_top"),
+    [
+        ("s3://corpus/data", True),
+        ("s3://corpus/data/web", False),
+        ("https://host/data", True),
+        ("s3://other", True),
+        ("https://other", True),
+        ("hf://datasets/org/name", True),
+        ("hf://datasets/org/name/web", False),
+    ],
+)
+def test_no_other_host_bucket_or_repository_is_asked_for_a_pair(name, is_top):
+    roots = DataRoots(["s3://corpus/data", "https://me:secret@host/data?key=1"], unrestricted=True)
+    assert roots.is_top(roots.resolve(name)) == is_top
+
+
 def test_links_inside_the_roots_are_followed_by_their_own_names_and_never_in_circles(root):
     save(root / "blobs/4f", '{"text": "linked"}')
     (root / "sub/deep/train.jsonl").symlink_to(root / "blobs/4f")

@@ -118,10 +118,12 @@ def _find(name: str, format: str, roots: DataRoots, choice: Choice) -> list[File
     # Unless they are asked for, Megatron's files count only where nothing else is data.
     if format == "megatron" or not (format or any(guess(file.name) != ("", False) for file in data)):
         found, required = files if format else data, bool(format)
-        pairs = find_pairs(
-            name, found, lambda other: choice.among(_find_all(other, roots)[0]), required=required
-        )
-        data = pairs or data
+
+        def find_beside(other: str) -> list[File]:
+            is_top = not is_one and roots.is_top(roots.resolve(name))
+            return [] if is_top else choice.among(_find_all(other, roots)[0])
+
+        data = find_pairs(name, found, find_beside, required=required) or data
     if data or choice.only:
         if data and not has_wildcard(name):
             _check_one_split(data, urls.public(name).rstrip("/"))

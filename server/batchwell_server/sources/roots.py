@@ -67,6 +67,12 @@ class DataRoots:
         _, name = urls.under_roots(url, self.roots) or ("", "")
         return name or urls.public(url)
 
+    def is_top(self, url: str) -> bool:
+        """Whether a resolved path or URL is a root, host, bucket or repository, so that none is beside it."""
+        if not urls.scheme_of(url):
+            return _below(url, self._prefixes) == ""
+        return urls.under_roots(url, self.roots) == (url, "") or not urls.has_path(url)
+
     def local_folder(self, name: str) -> Path | None:
         """The folder that a tokenizer's name stands for, or None for a name on the hub."""
         if urls.scheme_of(name) == "file":
@@ -113,9 +119,12 @@ class DataRoots:
         return _read_root(url)
 
     def _refusal(self, name: str) -> AccessError:
+        hint = " A revision needs a root of its own, unless it is a commit's 40 digits."
         return AccessError(
             f'"{name[:500]}" leads outside the server\'s data roots ({self}). Name a place under one of '
             "them, or start the server with another --data-root."
+            + hint
+            * (urls.scheme_of(name) == "hf" and "@" in name)
         )
 
 

@@ -7,10 +7,8 @@ from urllib.parse import unquote, urlsplit
 
 _SCHEME = re.compile(r"([a-zA-Z][a-zA-Z0-9+.-]*)://")
 _DEFAULT_PORTS = {"http": ":80", "https": ":443"}
-# A repository on the hub, and the commit, branch or tag that follows its name.
-_HUB_REVISION = re.compile(
-    r"(hf://(?:datasets/|spaces/|models/)?[^/@]+/[^/@]+)@(?:refs/(?:convert/[\w.-]+|pr/\d+)|\w[\w.%-]*)(?=/|$)"
-)
+# A repository on the hub, and the commit that follows its name.
+_HUB_COMMIT = re.compile(r"(hf://(?:datasets/|spaces/|models/)?[^/@]+/[^/@]+)@[0-9a-f]{40}(?=/|$)")
 
 
 def scheme_of(name: str) -> str:
@@ -25,6 +23,18 @@ def is_web(url: str) -> bool:
 
 def is_hub_repository(url: str) -> bool:
     return scheme_of(url) == "hf" and not url[len("hf://") :].startswith("buckets/")
+
+
+def has_path(url: str) -> bool:
+    """Whether it names more than a host, a bucket or a repository.
+
+    >>> has_path("s3://bucket"), has_path("hf://datasets/org/name"), has_path("hf://datasets/org/name/data")
+    (False, False, True)
+    """
+    scheme, host, *path = _segments(url)
+    if scheme != "hf":
+        return bool(path)
+    return len(path) > (2 if host in ("datasets", "spaces", "models", "buckets") else 1)
 
 
 def has_login(url: str) -> bool:
@@ -59,13 +69,14 @@ def below(url: str, root: str) -> str | None:
 def under_roots(url: str, roots: Iterable[str]) -> tuple[str, str] | None:
     """`url` with the login and the query of the root that holds it, and its path below that root.
 
-    A root on the hub that names no revision holds all of them.
+    A root on the hub that names no revision also holds its commits, but no branch, tag or pull request: what
+    those give can change, and anybody can open a pull request.
 
-    >>> under_roots("hf://datasets/org/name@v1.0/data/a.jsonl", ["hf://datasets/org/name/data"])
-    ('hf://datasets/org/name@v1.0/data/a.jsonl', 'a.jsonl')
+    >>> under_roots(f"hf://datasets/org/name@{'0' * 40}/data/a.jsonl", ["hf://datasets/org/name/data"])[1]
+    'a.jsonl'
     """
-    pinned = _HUB_REVISION.match(url)
-    unpinned = [pinned[1] + url[pinned.end() :]] if pinned and ".." not in unquote(pinned[0]) else []
+    pinned = _HUB_COMMIT.match(url)
+    unpinned = [pinned[1] + url[pinned.end() :]] if pinned else []
     for spelling, root in product([url, *unpinned], roots):
         if scheme_of(root) and (name := below(spelling, root)) is not None:
             if is_web(url):
