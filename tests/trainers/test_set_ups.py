@@ -12,6 +12,7 @@ ONE_STEP = {"num_train_epochs=2": "max_steps=1, logging_steps=1", "print.*": ""}
 LIGHTNING_STEP = {"max_epochs=2": "max_steps=1, num_sanity_val_steps=0", "print.*": ""}
 ADDED = {'layout="pack"': 'added_tokens=["<tool>"]'}
 PAIRS = {"data/chats": "data/preferences", '"sft"': '"preference"', 'layout="pack", ': ""}
+MASKED = {'"sft"': '"mlm"', "data/chats": "data/preferences", 'layout="pack"': 'columns={"text": "chosen"}'}
 
 
 def one_step(script):
@@ -27,21 +28,19 @@ def one_step(script):
         ("trl_sft", PAIRS, "a task with labels"),
         ("trl_dpo", {"data/preferences": "data/chats", "task = .*": 'task = "sft"'}, 'task="preference"'),
         ("trainer", {'layout="pack"': 'keys="megatron"'}, "Leave out keys"),
-        (
-            "trainer",
-            {
-                '"sft"': '"mlm"',
-                "data/chats": "data/preferences",
-                'layout="pack"': 'columns={"text": "chosen"}',
-            },
-            'task="sft" or "causal"',
-        ),
+        ("trainer", MASKED, 'task="sft" or "causal"'),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_batches_that_the_model_cannot_learn_from_are_refused(script, edits, remedy, train):
     with pytest.raises(SpecError, match=remedy):
         train(script, one_step(script) | edits, ranks=1)
+
+
+def test_a_subclass_of_a_causal_model_may_learn_another_task(train):
+    subclass = {"\nargs = ": '\nmodel.__class__ = type("BothWays", (type(model),), {})\nargs = '}
+    [run] = train("trainer", ONE_STEP | MASKED | subclass, ranks=1)
+    assert len(run.steps) == 1
 
 
 def test_a_trainer_with_another_tokenizer_of_the_same_size_is_refused(train, tiny, tmp_path):

@@ -76,7 +76,11 @@ def _check_labels(config: Any, names: list[str]) -> None:
 
 def _other_objective(model: Any, batch: Batch, description: DecodeResponse) -> str:
     """The tasks that the model is made for, if the batch is plainly of none of them."""
-    names = {base.__name__ for base in type(model).__mro__}
+    bases = [base for base in type(model).__mro__ if issubclass(base, transformers.PreTrainedModel)]
+    # A subclass may be made for another task, as a decoder that attends both ways is. FSDP makes one too.
+    if not all(_is_library(base) or base.__module__.startswith("torch.") for base in bases):
+        return ""
+    names = {base.__name__ for base in bases}
 
     def is_among(models: dict[str, Any]) -> bool:
         return not names.isdisjoint(name for name in models.values() if isinstance(name, str))
