@@ -46,6 +46,7 @@ class Ranks:
             self._given, self.group_members = _read_group(group), dist.get_process_group_ranks(group)
         elif mesh is not None and not callable(mesh):
             self._given = Coordinates(*read_mesh(mesh))
+        self.is_numbered = numbered
         # Whether the user has said that this process reads all the data, whatever the others do.
         self.reads_alone = numbered and self._given == ALONE
 
@@ -124,6 +125,8 @@ def _of_framework() -> Coordinates | None:
     """accelerate and Megatron keep their parallelism in a global, so their loops need no adapter."""
     if (mesh := accelerate_state().get("device_mesh")) is not None:
         return Coordinates(*read_mesh(mesh))
+    if (mesh := accelerate_state().get("ds_device_mesh")) is not None:  # DeepSpeed's tensor groups alone.
+        return Coordinates(dist.get_rank() // mesh.size(), dist.get_world_size() // mesh.size())
     megatron = sys.modules.get("megatron.core.parallel_state")
     if megatron and megatron.is_initialized():
         return Coordinates(megatron.get_data_parallel_rank(), megatron.get_data_parallel_world_size())

@@ -4,6 +4,7 @@ import pickle
 import pytest
 import torch.distributed as dist
 from accelerate.data_loader import IterableDatasetShard
+from accelerate.state import AcceleratorState
 from torch.distributed.device_mesh import init_device_mesh
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
@@ -86,6 +87,13 @@ def test_a_mesh_is_read_by_the_names_of_its_dimensions():
                 coordinates(mesh)
     finally:
         dist.destroy_process_group()
+
+
+def test_deepspeeds_tensor_groups_under_accelerate_share_a_rank(join_as_rank_3_of_4, monkeypatch):
+    join_as_rank_3_of_4()
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))["tp"]
+    monkeypatch.setitem(AcceleratorState._shared_state, "ds_device_mesh", mesh)
+    assert asked(BatchDataset) == (1, 2)
 
 
 def test_a_function_for_the_mesh_is_called_at_the_first_iteration(join_as_rank_3_of_4):
