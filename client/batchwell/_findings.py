@@ -136,6 +136,11 @@ _SUSPECTS = {
         "like a part of the example",
         "Name it in columns, or move its text into a column that is read.",
     ),
+    "number": (
+        "like a number for the loss",
+        "preference reads it where it is a finite number, but not under the legacy order, in which a state "
+        "of the first release resumes.",
+    ),
     "misspelt": ("like a misspelt name", "docs/data.md lists the names that are read."),
     "argument": ("like a variable that the chat template never reads", "Check its spelling in the template."),
 }

@@ -43,11 +43,12 @@ def own_items(batch: Batch) -> torch.Tensor:
 
 def total_count(update: Iterable[Batch]) -> float:
     """The sum of `own_count` over these batches and all ranks, or 1 for none. The server knows it."""
-    counts = (batch.info.loss_weight_sum if "labels" in batch else _step_rows(batch) for batch in update)
+    counts = (batch.info.loss_weight_sum if "labels" in batch else step_rows(batch) for batch in update)
     return sum(counts) or 1
 
 
-def _step_rows(batch: Batch) -> int:
+def step_rows(batch: Batch) -> int:
+    """The real rows or pairs of its step, on all ranks."""
     step = batch.info._contents.step(batch.info._index)
     return step.real_rows or step.records
 

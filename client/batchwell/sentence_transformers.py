@@ -1,13 +1,16 @@
 """The trainer of sentence-transformers, on ready batches."""
 
+from contextlib import ExitStack
 from typing import Any
 
 import datasets
 import sentence_transformers
+import torch
 
 from batchwell._dataset import BatchDataset
+from batchwell._loss import real_rows, step_rows
 from batchwell.errors import SpecError
-from batchwell.transformers import _STAND_IN, TrainerMixin
+from batchwell.transformers import _STAND_IN, TrainerMixin, _replaced
 
 __all__ = ["SentenceTransformerTrainer"]
 
@@ -40,11 +43,32 @@ class SentenceTransformerTrainer(TrainerMixin, sentence_transformers.SentenceTra
                 "options anchor_prefix and document_prefix."
             )
 
+    def compute_loss(self, model: Any, inputs: Any, return_outputs: bool = False, **keywords: Any) -> Any:
+        if not hasattr(inputs, "info"):
+            return self._base.compute_loss(model, inputs, return_outputs, **keywords)
+        if not real_rows(inputs):
+            # Filler lacks the negatives and labels that a loss may need. Its rank only has to take the step.
+            features, _ = self.collect_features(inputs)
+            nothing = model(features[0])["sentence_embedding"].sum() * 0
+            return (nothing, {}) if return_outputs else nothing
+        with ExitStack() as settings:
+            for loss in self._losses_that_cannot_gather(inputs):
+                settings.enter_context(_replaced(loss, gather_across_devices=False))
+            return self._base.compute_loss(model, inputs, return_outputs, **keywords)
+
+    def _losses_that_cannot_gather(self, batch: Any) -> list[Any]:
+        """Gathering needs as many rows on every rank, so in a short step each keeps to its own."""
+        dataset = getattr(self._batchwell_evaluation, "dataset", self.train_dataset)
+        if step_rows(batch) == dataset._spec.batch_size * dataset._coordinates.world_size:
+            return []
+        losses = self.loss.values() if isinstance(self.loss, dict) else [self.loss]
+        modules = torch.nn.ModuleList(losses).modules()
+        return [one for one in modules if getattr(one, "gather_across_devices", False)]
+
     def _prepare_inputs(self, inputs: Any) -> Any:
         prepared = super()._prepare_inputs(inputs)
-        if isinstance(self.loss, dict) and hasattr(inputs, "info"):
-            # Filler has no source, and no weight.
-            source = next((origin.source for origin in inputs.info.origins), next(iter(self.loss)))
+        if isinstance(self.loss, dict) and hasattr(inputs, "info") and real_rows(inputs):
+            source = inputs.info.origins[0].source
             if source not in self.loss:
                 raise SpecError(f'loss has no entry for the source "{source}". Pass one for each source.')
             prepared["dataset_name"] = source

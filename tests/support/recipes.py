@@ -8,6 +8,7 @@ import datasets
 import torch
 import transformers
 
+from batchwell import SpecError
 from tests.support.data import BERT, ROOT, read_jsonl, reference
 from tests.support.training import flat
 
@@ -80,6 +81,17 @@ def follow(title, name, data, output, *, edits=None, steps=3, shuffle=False, set
     settings = _SETTINGS | {"max_steps": steps} | (settings or {})
     variables = {"name": name, "data": data, "output": output, "settings": settings, "calls": []}
     return _watched(lambda: exec(source, variables) or variables)
+
+
+def follow_each(runs, output):
+    """Several recipes in one launch, each a title, a model, data and edits. A refusal is a result."""
+    results = []
+    for title, name, data, edits in runs:
+        try:
+            results.append(follow(title, str(name), data, output, edits=edits, steps=2))
+        except SpecError as error:
+            results.append(str(error))
+    return results
 
 
 def reinforce(title, name, data, output, *, edits, settings=None, resume=None):

@@ -55,6 +55,8 @@ def classify(server, folder):
         ),
         ([5, 1, 1, 3], {"labels": [1, 3, 5]}, [2, 0, 0, 1], ["1", "3", "5"], SINGLE),
         ([1, -100, "0.1", 4], {}, [1.0, -100.0, 0.1, 4.0], ["target"], "regression"),
+        ([1, 2, 3, 4], {"labels": ["stars"]}, [1.0, 2.0, 3.0, 4.0], ["stars"], "regression"),
+        (["[0-9]", "[10, 20)"] * 2, {}, [0, 1, 0, 1], ["[0-9]", "[10, 20)"], SINGLE),
         ([1, 2, 3, 4], {"problem_type": "regression"}, [1.0, 2.0, 3.0, 4.0], ["target"], "regression"),
         (
             [[], ["b", "a"], "b", '["a"]'],
@@ -163,6 +165,9 @@ def test_a_batch_has_no_filler_beside_real_rows(classify, labels):
             '"3,5" may be several labels, or a number with a decimal comma',
         ),
         (labelled("sad", "mad", "sad; mad"), {}, DataError, '"sad; mad" may be several labels'),
+        (labelled(1990, 2020), {}, DataError, "up to 2020, of which only 2 occur"),
+        (labelled({"a": 1}, {"b": 1}), {}, DataError, "line 1: a label is an object"),
+        (labelled("[0, 1]", "[0, 1"), {}, DataError, "line 2: .*not valid JSON"),
         (labelled("a", "a"), {}, DataError, 'only the label "a"'),
         (labelled("a"), {"labels": ["a", "a"]}, SpecError, "more than once"),
         (

@@ -115,7 +115,13 @@ def test_a_rank_mismatches_only_its_own_real_rows(kto):
 @pytest.mark.parametrize(
     ("records", "keywords", "error", "message"),
     [
-        (STRINGS[1:4], {}, DataError, r"Every label in .*jsonl.* is false.*one_class"),
+        (
+            STRINGS[1:4],
+            {},
+            DataError,
+            r"Every label in .*jsonl.* is false.*one_class.*first record is .*jsonl, line 1",
+        ),
+        ([STRINGS[0] | {"label": None}, STRINGS[1]], {}, DataError, 'line 1: the record has no "label"'),
         (STRINGS, {"batch_size": 1}, SpecError, "batch_size of at least 2"),
         (STRINGS, {"padding_side": "left"}, SpecError, "padded on the right"),
         ([*STRINGS, STRINGS[0] | {"label": 0.7}], {}, DataError, 'line 7: its label "0.7" is neither'),

@@ -210,7 +210,7 @@ def test_reference_log_probabilities_are_those_of_trls_collator(preference):
     assert as_lists(preference([one | numbers for one in STRINGS])) == from_trl(STRINGS, SMOL, **numbers)
 
 
-def test_a_batch_has_a_margin_if_any_record_has_and_log_probabilities_if_all_have(server, folder):
+def test_a_batch_has_a_margin_if_any_record_has_and_log_probabilities_if_all_have(server, folder, caplog):
     extras = [
         {},
         {},
@@ -223,5 +223,8 @@ def test_a_batch_has_a_margin_if_any_record_has_and_log_probabilities_if_all_hav
     numbers = [{key: value.tolist() for key, value in batch.items() if value.ndim == 1} for batch in dataset]
     assert numbers == [{}, {"margin": [2.5, 0]}, {"ref_chosen_logps": [-2, -2]}]
     assert dataset.stats()["unused"] == {"margin": 1}
-    old = dataset_of(server, folder, [STRINGS[0] | {"margin": 1}], **keywords, order="legacy")
-    assert "margin" not in next(iter(old))
+    warning = '"margin" is not used in 1 record, and it looks like a number for the loss'
+    assert warning in caplog.text
+    caplog.clear()
+    [old] = dataset_of(server, folder, [STRINGS[0] | {"margin": 1}], **keywords, order="legacy")
+    assert "margin" not in old and warning in caplog.text

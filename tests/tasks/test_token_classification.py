@@ -53,6 +53,11 @@ def test_tags_are_aligned_as_in_transformers(tag, name):
         assert dataset.label_names == NAMES
 
 
+def test_a_sentence_that_starts_with_a_bracket_is_no_list(tag):
+    [batch] = tag([{"words": "[1] Ada , 1843", "tags": "O B-PER O O"}], {"labels": NAMES})
+    assert [label for label in batch["labels"][0].tolist() if label != -100] == [3, 1, 3, 3]
+
+
 def test_ids_for_tags_and_lists_as_a_table_has_them(tag):
     records = [{"words": "Ada Lovelace wrote", "tags": "[1, 2, 3]"}, {"words": '["Hi"]', "tags": "O"}]
     [batch] = tag(records, {"labels": NAMES})

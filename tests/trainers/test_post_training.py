@@ -3,7 +3,6 @@
 from itertools import chain
 
 import pytest
-import torch
 
 from batchwell import SpecError
 from tests.support import recipes
@@ -68,7 +67,9 @@ def test_tensors_and_first_losses_are_the_librarys_own(run, title):
     assert ours.losses == pytest.approx(theirs.losses, abs=5e-6) and len(set(ours.losses)) == 3
 
 
-@pytest.mark.parametrize("kind", CLASSES)
+@pytest.mark.parametrize(
+    "kind", ["regression", *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("one class", "several"))]
+)
 def test_a_classifiers_first_losses_are_the_librarys_own(run, kind):
     records = [
         {"text": a, "text_pair": b, "label": c}
@@ -79,21 +80,34 @@ def test_a_classifiers_first_losses_are_the_librarys_own(run, kind):
     assert ours.losses == pytest.approx(theirs.losses, abs=5e-6) and len(set(ours.losses)) == 3
 
 
-@pytest.mark.slow
-def test_filler_on_another_rank_leaves_a_regressions_loss_as_it_is(run):
-    """The last step has one record, so the second rank has only filler."""
-    records = [{"text": text, "label": at - 0.5} for at, text in enumerate(TEXTS[:9])]
-    [alone] = run(recipes.follow, "Classifiers", records, edits=UNSPLIT)
-    first, second = run(recipes.follow, "Classifiers", records, edits=UNSPLIT | {"32": "2"}, ranks=2)
-    assert second.batches[-1]["attention_mask"] == [[1]]
-    assert first.losses == pytest.approx(alone.losses, rel=1e-5)
+@pytest.mark.parametrize(
+    "cases", [("kto", "triplets"), pytest.param(("regression", "gathered"), marks=pytest.mark.slow)]
+)
+def test_a_rank_with_only_filler_leaves_the_loss_as_it_is(launch, tiny, bert, tmp_path, cases):
+    """Five records: the second step has one, so the second rank has only filler."""
+    # With one answer for all, the mismatched rows are the same however the rows are dealt.
+    judged = [{"prompt": text, "completion": " yes", "label": at > 0} for at, text in enumerate(TEXTS[:5])]
+    scored = [{"text": text, "label": at - 0.5} for at, text in enumerate(TEXTS[:5])]
+    triplets, gathering = RECORDS["Embeddings"][:5], "Loss(model, gather_across_devices=True)"
+    known = {
+        "kto": ("KTO", tiny.folder, judged, {}),
+        "triplets": ("Embeddings", bert, triplets, {"MultipleNegativesRanking": "Triplet"}),
+        "regression": ("Classifiers", bert, scored, UNSPLIT),
+        "gathered": ("Embeddings", bert, triplets, {r"Loss\(model\)": gathering}),
+    }
 
+    def results(ranks):
+        size = {r'(batch_size(=|": ))4': rf"\g<1>{4 // ranks}"}
+        runs = [
+            (title, model, write_jsonl(tmp_path / f"{case}.jsonl", records), edits | size)
+            for case in cases
+            for title, model, records, edits in [known[case]]
+        ]
+        return launch(ranks, recipes.follow_each, runs, str(tmp_path / "output"))[-1]
 
-@pytest.mark.parametrize("title", ["KTO", "Embeddings"])
-@pytest.mark.slow
-def test_a_rank_with_only_filler_takes_the_step(run, title):
-    _, second = run(recipes.follow, title, RECORDS[title][:9], ranks=2, steps=2)
-    assert [[1]] in second.batches[-1].values() and torch.tensor(second.losses).isfinite().all()
+    for alone, second in zip(results(1), results(2), strict=True):
+        assert [[1]] in second.batches[-1].values()
+        assert second.losses == pytest.approx(alone.losses, rel=1e-5)
 
 
 @pytest.mark.slow
@@ -138,12 +152,20 @@ def test_every_turn_is_trained(run):
     assert result.losses[0] > 1
 
 
-@pytest.mark.slow
-def test_a_validation_file_with_other_labels_is_refused(run):
+def test_other_label_ids_or_another_pad_id_are_refused(launch, tiny, tmp_path):
     records = [{"text": text, "label": "abc"[at % 3]} for at, text in enumerate(TEXTS[:6])]
-    edits = UNSPLIT | {r"(?s)predicted = .*": "trainer.evaluate()", "train.label_names": "['b', 'a', 'c']"}
-    with pytest.raises(SpecError, match=r"model has the 3 labels \['a', 'b', 'c'\]"):
-        run(recipes.follow, "Classifiers", records, edits=edits, steps=1)
+    data = write_jsonl(tmp_path / "data.jsonl", records)
+    reordered = UNSPLIT | {r"trainer.train\(\)": "trainer.evaluate()", "train.label_names": "['b', 'a', 'c']"}
+    edits = (
+        reordered,
+        reordered | {r"\*\*train.label_config": "num_labels=3"},
+        UNSPLIT | {"label_config": "label_config, pad_token_id=1"},
+    )
+    runs = [("Classifiers", tiny.folder, data, one) for one in edits]
+    [(named, unnamed, padded)] = launch(1, recipes.follow_each, runs, str(tmp_path / "output"))
+    assert "model has the 3 labels ['a', 'b', 'c']" in named
+    assert "train_dataset has the labels ['a', 'b', 'c'], and this dataset ['b', 'a', 'c']" in unnamed
+    assert "config, 1, and the batches are padded with 0" in padded
 
 
 @pytest.mark.parametrize(

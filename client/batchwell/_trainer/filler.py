@@ -6,7 +6,7 @@ import torch
 from accelerate.utils import gather, pad_across_processes, recursively_apply
 
 from batchwell._batch import Batch
-from batchwell._loss import holds_pairs, real_rows
+from batchwell._loss import holds_pairs, real_rows, step_rows
 
 
 def without_filler_pairs(batch: Batch) -> Batch:
@@ -32,9 +32,16 @@ def gather_real_rows(tensors: Any, batch: Batch, full_rows: int = -1, *, is_firs
     if not is_first_peer:
         kept = dict.fromkeys(kept, 0)
 
+    processes = torch.distributed.get_world_size() if torch.distributed.is_initialized() else 1
+    has_idle_ranks = "completion_mask" in batch and step_rows(batch) < processes
+
     def gather_one(tensor: torch.Tensor) -> Any:
         if not tensor.ndim:
-            return gather(tensor)
+            # TRL averages these over the ranks, and KTO's loss has such a mean: its KL term.
+            values = gather(tensor)
+            return (
+                values[gather(torch.tensor([real], device=tensor.device)) > 0] if has_idle_ranks else values
+            )
         lengths = gather(torch.tensor([kept.get(len(tensor), len(tensor))], device=tensor.device)).tolist()
         parts = gather(pad_across_processes(tensor)).chunk(len(lengths))
         return torch.cat([part[:length] for part, length in zip(parts, lengths, strict=True)])

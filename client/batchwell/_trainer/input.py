@@ -9,7 +9,7 @@ from batchwell._model import check_embedding, describe, warn_of_unused_seed
 from batchwell._trainer.filler import without_filler_pairs
 from batchwell._trainer.parallelism import Parallelism
 from batchwell._trainer.refusals import check_settings
-from batchwell._trainer.tasks import check_task
+from batchwell._trainer.tasks import bare_model, check_pad_id, check_task
 from batchwell._trainer.tokenizer import match_tokenizer
 from batchwell._weighted_loss import LossWeigher
 
@@ -25,7 +25,7 @@ class TrainerInput:
         self.weigher = LossWeigher()
         self._trainer = trainer
         self._trains = trains
-        self._has_checked_batch = False
+        self._has_checked_batch = self._has_checked_pad_id = False
         check_settings(trainer, dataset, trains=trains)
         self.parallelism.assign(dataset)
         refuse_lost_masks(dataset._spec)
@@ -50,6 +50,8 @@ class TrainerInput:
             check_task(self._trainer, batch, task, self._description, trains=self._trains)
             self.parallelism.check_batch(self._trainer, batch, task, self._description)
             self._has_checked_batch = True
+        if not self._has_checked_pad_id:
+            self._has_checked_pad_id = check_pad_id(bare_model(self._trainer), batch)
         if self.parallelism.context_size > 1:
             return self.parallelism.ready_to_cut(batch.to(self._trainer.args.device))
         return without_filler_pairs(batch)

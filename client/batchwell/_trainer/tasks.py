@@ -7,6 +7,7 @@ import transformers
 from transformers.models.auto import modeling_auto
 
 from batchwell._batch import Batch
+from batchwell._dataset import BatchDataset
 from batchwell.errors import SpecError
 from batchwell.v1.service_pb2 import DecodeResponse
 
@@ -42,8 +43,7 @@ def check_task(trainer: Any, batch: Batch, task: str, description: DecodeRespons
     computing = next(base for base in type(trainer).__mro__ if "compute_loss" in vars(base))
     if not (computing in bases and computing.__name__ in _PLAIN_TRAINERS) or trainer.compute_loss_func:
         return
-    model = trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
-    model = model.get_base_model() if hasattr(model, "get_base_model") else model  # Inside PEFT's wrapper.
+    model = bare_model(trainer)
     if not isinstance(model, transformers.PreTrainedModel):
         return
     if "loss_mask" in batch and "input_ids" not in batch:
@@ -56,10 +56,49 @@ def check_task(trainer: Any, batch: Batch, task: str, description: DecodeRespons
         )
     if description.label_names and "labels" in batch:
         _check_labels(model.config, list(description.label_names))
+        if not trains and isinstance(trainer.train_dataset, BatchDataset):
+            _check_same_labels(trainer.train_dataset.label_names, list(description.label_names))
     if "labels" in batch and (objective := _other_objective(model, batch, description)):
         raise SpecError(
             f'{type(model).__name__} reads labels differently than task="{task}" makes them, and would learn '
             f"the wrong thing. Pass the BatchDataset {objective}, or load another kind of model."
+        )
+
+
+def bare_model(trainer: Any) -> Any:
+    model = trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
+    return model.get_base_model() if hasattr(model, "get_base_model") else model  # Inside PEFT's wrapper.
+
+
+def check_pad_id(model: Any, batch: Batch) -> bool:
+    """A decoder that classifies reads a row's last token that is not its own pad id.
+
+    Returns whether that is settled, which takes a batch with padding on the right.
+    """
+    classifiers = modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES
+    if _is_subclassed(model) or not _is_among(model, classifiers):
+        return True
+    config, mask = model.config, batch.get("attention_mask")
+    is_encoder = config.model_type in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
+    own = getattr(config.get_text_config(), "pad_token_id", None)
+    if is_encoder or config.is_encoder_decoder or own is None or mask is None or mask.ndim != 2:
+        return True
+    pads = batch["input_ids"][:, -1][mask[:, -1] == 0].tolist()
+    if pads and pads[0] != own:
+        raise SpecError(
+            f"{type(model).__name__} finds a row's end by the pad_token_id of its config, {own}, and the "
+            f"batches are padded with {pads[0]}, so it would score a pad. Load the model with "
+            f"pad_token_id={pads[0]}, or pass the BatchDataset pad_token_id={own}."
+        )
+    return bool(pads)
+
+
+def _check_same_labels(trained: list[str], names: list[str]) -> None:
+    """A model that was loaded with only `num_labels` has no names to compare."""
+    if trained != names and not set(trained).isdisjoint(names):
+        raise SpecError(
+            f"train_dataset has the labels {reprlib.repr(trained)}, and this dataset {reprlib.repr(names)}, "
+            'so their ids differ. Pass it the option {"labels": train.label_names}.'
         )
 
 
@@ -76,25 +115,29 @@ def _check_labels(config: Any, names: list[str]) -> None:
 
 def _other_objective(model: Any, batch: Batch, description: DecodeResponse) -> str:
     """The tasks that the model is made for, if the batch is plainly of none of them."""
-    bases = [base for base in type(model).__mro__ if issubclass(base, transformers.PreTrainedModel)]
-    # A subclass may be made for another task, as a decoder that attends both ways is. FSDP makes one too.
-    if not all(_is_library(base) or base.__module__.startswith("torch.") for base in bases):
+    if _is_subclassed(model):
         return ""
-    names = {base.__name__ for base in bases}
-
-    def is_among(models: dict[str, Any]) -> bool:
-        return not names.isdisjoint(name for name in models.values() if isinstance(name, str))
-
-    if is_among(modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES):
+    if _is_among(model, modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES):
         per_token = batch["labels"].ndim == 2 and not batch["labels"].is_floating_point()
         return "a task with one label for each example" * per_token
     if model.config.is_encoder_decoder:
         return 'task="seq2seq" or "span_corruption"' * description.model_shifts
-    if is_among(modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES):
+    if _is_among(model, modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES):
         return 'task="mlm"' * (description.model_shifts or description.separate_labels)
-    if is_among(modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES):
+    if _is_among(model, modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES):
         return 'task="sft" or "causal"' * (not description.model_shifts)
     return ""
+
+
+def _is_subclassed(model: Any) -> bool:
+    """A subclass may be made for another task, as a decoder that attends both ways is. FSDP makes one too."""
+    bases = [base for base in type(model).__mro__ if issubclass(base, transformers.PreTrainedModel)]
+    return not all(_is_library(base) or base.__module__.startswith("torch.") for base in bases)
+
+
+def _is_among(model: Any, models: dict[str, Any]) -> bool:
+    names = {base.__name__ for base in type(model).__mro__}
+    return not names.isdisjoint(name for name in models.values() if isinstance(name, str))
 
 
 def _is_library(base: type) -> bool:

@@ -91,6 +91,12 @@ def observe_chunks(
     return sorted(set().union(*map(task.observe, filter(len, chunks)))), chunks[-1].last
 
 
+def locate_first(reading: Reading, extent: Extent) -> str:
+    """Words for the first record of the extent's first chunk, or "" if it has none."""
+    chunk = read_chunk(extent, 0, reading)
+    return chunk.locate(int(chunk.records[0])) if len(chunk) else ""
+
+
 def _read_chunks(reading: Reading, wanted: Sequence[tuple[Extent, int]]) -> list[Chunk]:
     chunks = [read_chunk(*wanted[0], reading)]
     for (before, _), (extent, index) in pairwise(wanted):

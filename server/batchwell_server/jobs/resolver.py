@@ -29,6 +29,7 @@ from batchwell_server.sources.pin import Pin, load_pin
 from batchwell_server.sources.roots import DataRoots
 from batchwell_server.tasks import TASKS
 from batchwell_server.tasks.images import check_keywords
+from batchwell_server.tasks.labels import TooFewLabelsError
 from batchwell_server.workers.pool import WorkerPool
 
 _KEPT_CHECKS = 1024
@@ -89,7 +90,10 @@ class Resolver:
         await gather(self._check_source(source, job.key) for source in job.sources)
         if job.task.scans:
             scan = await asyncio.to_thread(make_job, spec_to_scan(spec), tokenizer, listings, None)
-            options = dict(sorted({**spec.options, **await self._scanner.find_options(scan)}.items()))
+            try:
+                options = dict(sorted({**spec.options, **await self._scanner.find_options(scan)}.items()))
+            except TooFewLabelsError as error:
+                raise await self._scanner.with_first_record(error, job) from None
             job = await asyncio.to_thread(make_job, replace(spec, options=options), tokenizer, listings, pins)
         await self._checked.get(job.recipe, lambda: self._workers.run(check_recipe, job.recipe, job=job.key))
         return job

@@ -9,11 +9,12 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from batchwell.errors import DataError
 from batchwell_server.cache.cache import Cache
 from batchwell_server.core.digests import digest
 from batchwell_server.core.spec import Spec
 from batchwell_server.jobs.concurrency import gather
-from batchwell_server.jobs.encoding import observe_chunks
+from batchwell_server.jobs.encoding import locate_first, observe_chunks
 from batchwell_server.jobs.job import Job, JobSource
 from batchwell_server.sources.extents import Extent
 from batchwell_server.tasks.task import Observation
@@ -68,6 +69,14 @@ class Scanner:
                     if not ended
                 ]
         return job.task.settle(seen, complete=True) or {}
+
+    async def with_first_record(self, error: DataError, job: Job) -> DataError:
+        """The scan passes over bad records. This reads as the job does, so it may raise the real cause."""
+        for source in job.sources:
+            for _, extent in source.listing.extents(np.arange(min(_count(source), 1))):
+                if first := await self._workers.run(locate_first, source.reading, extent, job=job.key):
+                    return DataError(f"{error} The first record is {first}.")
+        return DataError(str(error))
 
     async def _run(self, job: Job, source: JobSource, call: _Call) -> tuple[list[Observation], bool]:
         async def observe() -> list[bytes]:

@@ -1,6 +1,7 @@
 """How a column's value becomes a label, a list of words or tags, or a list of passages."""
 
 import math
+import re
 from decimal import Decimal
 from typing import Any
 
@@ -8,16 +9,17 @@ from batchwell_server.sources.faults import Fault, kind_of, quoted
 from batchwell_server.sources.remarks import Remarks
 from batchwell_server.sources.values import parsed
 
+# How a list starts in a table. A range such as "[10, 20)" is none, nor a sentence that starts with "[1]".
+_LIST = re.compile(r"""\s*\[(['"]|[\d\s,.]*\]\s*\Z|\d+,([\d\s,.]*|.*\]\s*)\Z)""")
+
 
 def read_label(value: Any, _: Remarks) -> str | list[str]:
     """As text, so that the number 3 in JSON and "3" in a table are one label.
 
-    >>> [read_label(value, []) for value in (3, False, " sad ", '["a", 2]')]
-    ['3', 'false', 'sad', ['a', '2']]
+    >>> [read_label(value, []) for value in (3, False, " sad ", '["a", 2]', "[0-10)")]
+    ['3', 'false', 'sad', ['a', '2'], '[0-10)']
     """
-    if isinstance(value, str) and value.lstrip().startswith(
-        ("['", '["', "[]", *(f"[{n}" for n in range(10)))
-    ):
+    if isinstance(value, str) and _LIST.match(value):
         value = parsed(value, "the list of labels")
     return list(map(_name, value)) if isinstance(value, list) else _name(value)
 
@@ -59,10 +61,7 @@ def _name(value: Any) -> str:
 def _items(value: Any, what: str) -> list[Any]:
     """A table holds a list as JSON, or with spaces between its items."""
     if isinstance(value, str):
-        is_list = value.startswith(("['", '["')) or (
-            value[:1] == "[" and value[1:2].isdecimal() and "," in value
-        )
-        value = parsed(value, what) if is_list else value.split()
+        value = parsed(value, what) if _LIST.match(value) else value.split()
     if not isinstance(value, list):
         raise Fault(f"{what} is {kind_of(value)}, not a list")
     return value

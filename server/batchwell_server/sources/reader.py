@@ -156,6 +156,7 @@ def _shape_of(
         trained=shape.trained,
         ids="input_ids" in shape.required,
         picked="text" in columns,
+        pairs="chosen" in shape.required,
     )
     extras = find_extras(sample, shape, fields, columns)
     fields, extras = _without_computed(fields, extras, columns, preparer)

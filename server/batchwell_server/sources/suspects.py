@@ -5,7 +5,7 @@ import re
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from batchwell_server.sources.roles import COMMON_ROLES
+from batchwell_server.sources.roles import COMMON_ROLES, NUMBER_ROLES
 
 
 def _words(text: str) -> frozenset[str]:
@@ -64,6 +64,8 @@ class Setting(NamedTuple):
     ids: bool = False
     # Whether the user picked the one column of a plain text.
     picked: bool = False
+    # Whether they are a chosen and a rejected answer.
+    pairs: bool = False
 
 
 @lru_cache(maxsize=4096)
@@ -77,6 +79,8 @@ def suspicion(path: str, setting: Setting) -> str:
     name = "_".join(words)
     if setting.ids and name in ("labels", "attention_mask", "position_ids", "seq_lengths"):
         return "weight"
+    if setting.pairs and path in NUMBER_ROLES:
+        return "number"
     if not words or name in _HARMLESS or words[-1] in _ABOUT or words[0] in _ABOUT_STARTS:
         return ""
     if _MEDIA.intersection(words):

@@ -20,7 +20,14 @@ from batchwell_server.sources.chunk import Chunk, Shape
 from batchwell_server.sources.faults import Fault, quoted
 from batchwell_server.tasks import overlong
 from batchwell_server.tasks.encoder_inputs import EncoderInputs
-from batchwell_server.tasks.labels import MAX_LABELS, LabelMap, canonical, check_count, names_in
+from batchwell_server.tasks.labels import (
+    MAX_LABELS,
+    LabelMap,
+    TooFewLabelsError,
+    canonical,
+    check_count,
+    names_in,
+)
 from batchwell_server.tasks.task import Observation, Options
 from batchwell_server.tensors.encodings import alternate, integers, tensor
 from batchwell_server.tensors.frame import Frame
@@ -31,6 +38,7 @@ from batchwell_server.tokenizer.tokenizer import Tokenizer
 # As a transformers config has them.
 SINGLE, MULTI, REGRESSION = "single_label_classification", "multi_label_classification", "regression"
 _FLAGS = {"0": 0, "1": 1, "false": 0, "true": 1}
+_MOST_SPARSE_CLASSES = 1000
 
 
 class ClassificationOptions(Options, frozen=True):
@@ -68,7 +76,9 @@ class Classification(EncoderInputs[ClassificationOptions]):
         names = {label for label in labels if isinstance(label, str)}
         lists = {tuple(label) for label in labels if not isinstance(label, str)}
         is_open = not self.problem_type and len(self.label_names) < 2
-        if self.problem_type == REGRESSION or (is_open and any(map(_is_fraction, names))):
+        # One name, as a regression's `label_names` has it, can't be that of classes.
+        is_target = _is_number if self.label_names and not _is_number(self.label_names[0]) else _is_fraction
+        if self.problem_type == REGRESSION or (is_open and any(map(is_target, names))):
             return {("kind", "number")}
         seen = {("name", name) for name in chain(names, *lists)}
         for one in lists:
@@ -98,8 +108,10 @@ class Classification(EncoderInputs[ClassificationOptions]):
         names = list(self.map.names) or names or names_in(name for kind, name in found if kind == "name")
         if not options.labels:
             _check_distinct(names, may_be_lists=not options.problem_type)
+        if not (options.labels or options.problem_type or has_lists):
+            _check_not_amounts(names, len(found))
         if len(names) < 2:
-            raise DataError(
+            raise TooFewLabelsError(
                 f"There is only the label {quoted(names)}, and a model would take that for a regression. "
                 "Pass the names of all classes in the option labels."
             )
@@ -214,11 +226,24 @@ def _check_distinct(names: list[str], may_be_lists: bool) -> None:
             )
 
 
+def _check_not_amounts(names: list[str], occurring: int) -> None:
+    """Whole numbers such as prices or years would make a class of every number up to the largest."""
+    if len(names) > max(_MOST_SPARSE_CLASSES, 2 * occurring):
+        raise DataError(
+            f"The labels are whole numbers up to {names[-1]}, of which only {occurring:,} occur. Pass the "
+            f'option problem_type="{REGRESSION}", or if they are the ids of classes, "{SINGLE}".'
+        )
+
+
 def _as_number(label: str) -> float:
     try:
         return float(label)
     except ValueError:
         return math.nan
+
+
+def _is_number(label: str) -> bool:
+    return math.isfinite(_as_number(label))
 
 
 def _is_fraction(label: str) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from batchwell.errors import DataError, SpecError
+from batchwell.errors import SpecError
 from batchwell.v1.run_pb2 import Tensor
 from batchwell_server.core.arrays import Array, Ints, starts_of, weave
 from batchwell_server.core.counts import Counts
@@ -17,7 +17,7 @@ from batchwell_server.sources.faults import quoted
 from batchwell_server.tasks import overlong
 from batchwell_server.tasks.completions import CompletionOptions, Completions, train_after
 from batchwell_server.tasks.conversations import CONTEXT_ROLES, TEMPLATE_ROLES
-from batchwell_server.tasks.labels import canonical
+from batchwell_server.tasks.labels import TooFewLabelsError, canonical
 from batchwell_server.tasks.numbers import number_tensor, read_numbers
 from batchwell_server.tasks.task import Observation
 from batchwell_server.tensors.encodings import integers, tensor
@@ -73,7 +73,7 @@ class Kto(Completions[KtoOptions]):
         verdicts = {verdict for found in seen.values() for _, verdict in found}
         if complete and len(verdicts) == 1:
             files = ", ".join([path for source in self.spec.sources for path in source.data][:5])
-            raise DataError(
+            raise TooFewLabelsError(
                 f"Every label in {files} is {verdicts.pop()}, and KTO learns from good and bad answers. "
                 'Check that columns names the right one, or pass the option {"one_class": True}.'
             )

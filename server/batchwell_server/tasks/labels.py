@@ -12,6 +12,10 @@ MAX_LABELS = 100_000
 _WHOLE = re.compile(r"(0|-?[1-9][0-9]{0,17})(\.0*)?")
 
 
+class TooFewLabelsError(DataError):
+    """No one record is at fault. The scan adds the first, or reports why that one can't be read."""
+
+
 def canonical(label: str | int) -> str:
     """A column of integers with a gap in it often comes back as floats.
 
@@ -30,7 +34,7 @@ def names_in(seen: Iterable[str]) -> list[str]:
     """
     names = sorted(set(map(canonical, seen)))
     if not names:
-        raise DataError(
+        raise TooFewLabelsError(
             "The data is empty, all filtered out, or has no label that can be read. Run batchwell preview "
             "with the names in the option labels, to see which."
         )
