@@ -81,7 +81,7 @@ def test_a_seek_through_stages_gives_the_streams_own_batches(dataset_of, case):
 def test_epochs_give_whole_records(dataset_of, case):
     dataset = dataset_of({"epochs": 2}, {"epochs": 0.5})
     if case == "embedding":
-        with pytest.raises(SpecError, match="embedding can't use epochs in a mixture"):
+        with pytest.raises(SpecError, match='Pass last_step="drop"'):
             next(iter(dataset))
         return
     counts, once = Counter(ids_in(dataset)), each_kept_id(case)

@@ -82,7 +82,7 @@ def test_labels_of_every_kind(classify, labels, options, expected, names, proble
 
 
 @pytest.mark.parametrize("max_length", [11, 12])
-@pytest.mark.parametrize("name", [BERT, ROBERTA, T5, SMOL])
+@pytest.mark.parametrize("name", [BERT, ROBERTA, SMOL, pytest.param(T5, marks=pytest.mark.slow)])
 def test_texts_and_pairs_are_cut_as_the_tokenizer_cuts_them(classify, name, max_length):
     lengths = list(itertools.product((1, 3, 4, 5, 6, 9), repeat=2))
     firsts, seconds = ([" ".join(["the"] * pair[side]) for pair in lengths] for side in (0, 1))

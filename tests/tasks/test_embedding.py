@@ -135,6 +135,29 @@ def test_a_step_of_a_mixture_is_from_one_source_and_has_its_columns(server, fold
     assert sources == {"pairs": 10, "triplets": 30}
 
 
+def test_a_mixture_by_epochs_leaves_out_each_sources_last_rows(server, folder):
+    """Together they would fill a step. The third source fills none."""
+    sizes = {"a": (23, 1), "b": (9, 3), "c": (3, 1)}
+    mixture = {
+        name: {"data": write_jsonl(folder / f"{name}.jsonl", rows), "epochs": epochs}
+        for name, (count, epochs) in sizes.items()
+        for rows in [[{"anchor": f"{name} {at}", "positive": f"{at} {name}"} for at in range(count)]]
+    }
+    spec = SPEC | {"mixture": mixture, "last_step": "drop", "shuffle": False}
+    datasets = ranks(server.address, 2, batch_size=2, **spec)
+    steps = list(zip(*datasets, strict=True))
+    sources = ["".join(one.source for batch in step for one in batch.info.origins) for step in steps]
+    assert Counter(sources) == {"aaaa": 5, "bbbb": 6}
+    assert datasets[0].count() == 11 and datasets[0].stats()["dropped"] == {"last_step": 9}
+    for done in (7, 11):
+        [resumed] = ranks(server.address, 1, steps[done - 1][0].info.state, batch_size=4, **spec)
+        assert [batch.info.origins[0].source * 4 for batch in resumed] == sources[done:]
+    datasets[1].seek(9)
+    assert list(map(content, datasets[1])) == [content(step[1]) for step in steps[9:]]
+    [endless] = ranks(server.address, 1, batch_size=4, **spec | {"repeat": True, "last_step": "fill"})
+    assert all(len({one.source for one in batch.info.origins}) == 1 for batch in islice(endless, 30))
+
+
 @pytest.mark.parametrize(
     ("change", "reason", "message"),
     [

@@ -42,7 +42,7 @@ def tag(server, folder):
     return make
 
 
-@pytest.mark.parametrize("name", [BERT, T5, ROBERTA])
+@pytest.mark.parametrize("name", [BERT, ROBERTA, pytest.param(T5, marks=pytest.mark.slow)])
 def test_tags_are_aligned_as_in_transformers(tag, name):
     tokenizer = (
         AutoTokenizer.from_pretrained(name, add_prefix_space=True) if name == ROBERTA else reference(name)

@@ -60,7 +60,9 @@ def run(launch, tiny, bert, tmp_path):
     return run
 
 
-@pytest.mark.parametrize("title", RECORDS)
+@pytest.mark.parametrize(
+    "title", ["Reward models", "KTO", "Embeddings", pytest.param("Taggers", marks=pytest.mark.slow)]
+)
 def test_tensors_and_first_losses_are_the_librarys_own(run, title):
     [(ours, theirs)] = run(recipes.beside_the_library, title, RECORDS[title])
     assert ours.batches == theirs.batches
@@ -81,7 +83,7 @@ def test_a_classifiers_first_losses_are_the_librarys_own(run, kind):
 
 
 @pytest.mark.parametrize(
-    "cases", [("kto", "triplets"), pytest.param(("regression", "gathered"), marks=pytest.mark.slow)]
+    "cases", [["triplets"], pytest.param(["kto", "regression", "gathered"], marks=pytest.mark.slow)]
 )
 def test_a_rank_with_only_filler_leaves_the_loss_as_it_is(launch, tiny, bert, tmp_path, cases):
     """Five records: the second step has one, so the second rank has only filler."""

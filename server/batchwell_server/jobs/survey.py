@@ -21,7 +21,7 @@ from batchwell_server.jobs.concurrency import Turns, abandon
 from batchwell_server.jobs.indexing import Indexer
 from batchwell_server.jobs.job import Job
 from batchwell_server.jobs.notes import find_notes
-from batchwell_server.layouts import layouts_for
+from batchwell_server.layouts import keeps_sources_apart, layouts_for
 from batchwell_server.orders.order import Order, WindowId
 from batchwell_server.steps.position import load_position, start_of
 from batchwell_server.windows.content import Content
@@ -158,7 +158,8 @@ class _Tally:
         self._source.passes = share * (source.epochs or 1)
         self._sources[name], self._source = self._source, SourceTotals()
         # The sources of a finite mixture share their steps.
-        for totals in self._totals.values() if source is spec.sources[-1] or not spec.has_epochs else ():
+        shares_steps = spec.has_epochs and not keeps_sources_apart(spec)
+        for totals in self._totals.values() if source is spec.sources[-1] or not shares_steps else ():
             totals.end_source()
         self._origins |= {key: self._in_last_row for key in self._own.counts if "last_step" in key}
         self._firsts = {

@@ -28,6 +28,11 @@ def takes_whole_steps(spec: Spec) -> bool:
     return LAYOUTS[spec.layout].arrange is not None or TASKS[spec.task].distinct_texts
 
 
+def keeps_sources_apart(spec: Spec) -> bool:
+    """Whether even the last rows of two sources may not share a step, so that each leaves out its own."""
+    return TASKS[spec.task].distinct_texts and len(spec.sources) > 1
+
+
 def layouts_for(task: Task[Any]) -> dict[str, Layout]:
     return {
         name: adapted(layout, task.spec) for name, layout in LAYOUTS.items() if not _why_not(task, layout)

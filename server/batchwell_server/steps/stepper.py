@@ -6,6 +6,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from batchwell_server.core.spec import Spec
+from batchwell_server.layouts import keeps_sources_apart
 from batchwell_server.steps.mixture import Mixer
 from batchwell_server.steps.position import Position
 from batchwell_server.steps.walk import Slice, Walk
@@ -60,11 +61,15 @@ class Stepper:
             return None
         if self._spec.has_epochs and (empty := [walk for walk in self._walks if walk.is_empty]):
             raise empty[0].no_examples()
-        if len(self._walks) - 1 > 0 and len(turns) < wanted:
+        is_last = len(self._walks) > 1 and len(turns) < wanted
+        drops_rests = is_last and keeps_sources_apart(self._spec)
+        if is_last and not drops_rests:
             counts = [count + 1 for count in counts]  # This enters their last windows, which may be empty.
         slices = [part for walk, n in zip(self._walks, counts, strict=True) if n for part in walk.take(n)]
         rows = sum(len(part.rows) for part in slices)
-        if not rows and self.position.step == 0:
+        if drops_rests:
+            self.dropped = [part for walk in self._walks for part in walk.take(self._step_rows)]
+        if not (rows or self.dropped) and self.position.step == 0:
             raise self._walks[0].no_examples()
         steps, rest = divmod(rows, self._step_rows)
         self.ended = rows < wanted

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from batchwell.errors import DataError
 from batchwell_server.core.arrays import Ints
 from batchwell_server.core.spec import Spec
-from batchwell_server.layouts import takes_whole_steps
+from batchwell_server.layouts import keeps_sources_apart, takes_whole_steps
 from batchwell_server.orders.order import Order, WindowId
 from batchwell_server.steps.position import Cursor
 from batchwell_server.windows.index import WindowIndex
@@ -110,7 +110,8 @@ class Walk:
     def upcoming(self, rows_per_draw: int) -> Iterator[Draw]:
         """The rows at hand, in the order in which `take` would give them from here on."""
         rows = self._list_rows(list(self.windows), self.cursor)
-        return rows if rows_per_draw == 1 else _in_groups(rows, rows_per_draw, self.reaches_end)
+        with_rest = self.reaches_end and not keeps_sources_apart(self._spec)
+        return rows if rows_per_draw == 1 else _in_groups(rows, rows_per_draw, with_rest)
 
     def take(self, count: int) -> list[Slice]:
         """The next `count` rows, or fewer where the epoch ends. No window may be missing for them."""
@@ -232,9 +233,9 @@ def _end_of(window: WindowIndex, start: float) -> float:
     return 1 - (1 - start) * (1 - window.facts.share_of_rest)
 
 
-def _in_groups(rows: Iterator[Draw], size: int, are_all: bool) -> Iterator[Draw]:
+def _in_groups(rows: Iterator[Draw], size: int, with_rest: bool) -> Iterator[Draw]:
     """A source's last few rows fill no step. They wait until the end, so that the other steps stay whole."""
     while len(group := list(itertools.islice(rows, size))) == size:
         yield size, sum(tokens for _, tokens, _ in group), group[size // 2][2]
-    if are_all:
+    if with_rest:
         yield from ((1, tokens, math.inf) for _, tokens, _ in group)

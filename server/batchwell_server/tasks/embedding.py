@@ -51,10 +51,11 @@ class Embedding(EncoderInputs[EmbeddingOptions]):
     def configure(self) -> None:
         options, negatives = self.options, self.options.negatives
         self.refuse_dense_mask()
-        if len(self.spec.sources) > 1 and self.spec.has_epochs:
+        spec = self.spec
+        if len(spec.sources) > 1 and spec.has_epochs and not spec.repeat and spec.last_step != "drop":
             raise SpecError(
-                "embedding can't use epochs in a mixture: the sources' last rows would share a batch. "
-                "Give each source a weight instead, and pass repeat=True."
+                "In a mixture by epochs, the sources' last rows would share a batch of embedding. Pass "
+                'last_step="drop", which leaves out those of each source that fill no step.'
             )
         self.room = self.room_in(self.vocabulary.single)
         self.scans = negatives is None
