@@ -97,9 +97,8 @@ class Agreement:
 def _can_check() -> bool:
     if os.environ.get(_SWITCH) == "0" or not has_process_group():
         return False
-    if get_worker_info() and not hasattr(
-        dist.distributed_c10d._get_default_store(), "clone"
-    ):  # Before torch 2.8.
+    # A store has had that method since torch 2.8.
+    if get_worker_info() and not hasattr(dist.distributed_c10d._get_default_store(), "clone"):
         return False
     return dist.get_world_size() > 1 and dist.get_backend() != "fake"
 

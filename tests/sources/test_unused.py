@@ -165,8 +165,8 @@ def test_a_large_column_of_parquet_is_counted_from_the_footer(tmp_path):
     pq.write_table(table, tmp_path / "a.parquet")
     fetched = []
 
-    def fetch(*arguments, real=content.fetch):
-        fetched.append(data := real(*arguments))
+    def fetch(*arguments, real=content.fetch, **keywords):
+        fetched.append(data := real(*arguments, **keywords))
         return data
 
     with patch.object(content, "fetch", fetch):

@@ -45,9 +45,9 @@ class Launcher:
     def __call__(self, world_size, function, *positional, **keywords):
         call = pickle.dumps((function, positional, keywords))
         results = [pickle.loads(one) for one in self._parent.submit(_launch, world_size, call).result()]
-        for result in results:
-            if isinstance(result, Exception):
-                raise result
+        if errors := [result for result in results if isinstance(result, Exception)]:
+            # The ranks that waited for a failed one only say that it has gone.
+            raise min(errors, key=lambda error: "gloo/transport" in str(error))
         return results
 
 
