@@ -33,7 +33,7 @@ _QWEN_FACTOR = 6
 
 class _Seconds(NamedTuple):
     wall: float
-    # Of the trainer's process alone, and with its DataLoader workers.
+    # Of the trainer's process alone, and with its DataLoader workers or its server.
     own_cpu: float
     cpu: float
 
@@ -80,8 +80,9 @@ def _speed(
             dataset = BatchDataset(server.address, data=path, **spec)
             for epoch, seconds in enumerate((cold, later)):
                 dataset.set_epoch(epoch)
-                seconds.append(_seconds(dataset))
-                cpu_seconds(server)  # It waits until the server is idle.
+                before, client = cpu_seconds(server), _seconds(dataset)
+                # This also waits until the server is idle, as it must be for the peer's turn.
+                seconds.append(client._replace(cpu=client.own_cpu + cpu_seconds(server) - before))
             for workers, seconds in theirs.items():
                 seconds.append(peer.submit(_peer_seconds, model, options, path, workers).result())
     medians = {workers: _median(seconds) for workers, seconds in theirs.items()}
@@ -90,13 +91,13 @@ def _speed(
         yield (
             f"{title}, {when}",
             f"{count / ours.wall:.1f} images per second, TRL {count / best.wall:.1f} with {workers} workers: "
-            f"{best.wall / ours.wall:.2f}x",
+            f"{best.wall / ours.wall:.2f}x, and {medians[0].cpu / ours.cpu:.2f}x by CPU time",
         )
     ours = _median(cold + later)
     yield (
         f"{title}, the trainer's CPU per image",
-        f"{1000 * ours.cpu / count:.1f} ms, TRL {1000 * best.cpu / count:.1f} with its workers "
-        f"({ours.cpu / best.cpu:.2f} of it), and {1000 * best.own_cpu / count:.1f} without them",
+        f"{1000 * ours.own_cpu / count:.1f} ms, TRL {1000 * best.cpu / count:.1f} with its workers "
+        f"({ours.own_cpu / best.cpu:.2f} of it), and {1000 * best.own_cpu / count:.1f} without them",
     )
 
 

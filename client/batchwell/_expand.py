@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from batchwell._buffers import large_array
 from batchwell.errors import BatchwellError
 from batchwell.v1 import run_pb2
 
@@ -44,6 +45,7 @@ class PixelBytes(NamedTuple):
     table: Array  # float32 [3, 256]
     units: list[int]
     shape: list[int]
+    frames: int = 1
 
 
 def expand_run(run: run_pb2.Run, convert: Convert = lambda _, values: values) -> dict[str, Iterator[Any]]:
@@ -104,11 +106,13 @@ def _expand_tensor(tensor: run_pb2.Tensor, batches: int, wholes: dict[str, Array
             pixels, [shape] = tensor.pixels, _places_of(tensor, batches).shapes
             data = np.frombuffer(pixels.data, np.uint8).reshape(-1, 3, pixels.unit_size // 3)
             table = read_floats(pixels.table).reshape(3, 256)
-            return iter([PixelBytes(data, table, read_integers(pixels.units).tolist(), shape)])
+            return iter([PixelBytes(data, table, read_integers(pixels.units).tolist(), shape, pixels.frames)])
         case "selection":
             return _split_selection(
                 tensor, wholes[tensor.selection.tensor], _places_of(tensor, batches), dtype
             )
+        case "ramps" if batches == 1 and tensor.dimensions > 2:
+            return iter([_fill_ramps(tensor.ramps, dtype).reshape(_places_of(tensor, 1).shapes[0])])
         case "ramps":
             whole = _expand_ramps(tensor.ramps)
         case "scatter":
@@ -157,6 +161,19 @@ def _expand_ramps(ramps: run_pb2.Ramps) -> Array:
     indices = _count_up(1 << len(values).bit_length(), narrow)[: len(values)]
     values += indices if rising == len(slopes) else slopes.astype(narrow).repeat(lengths) * indices
     return values
+
+
+def _fill_ramps(ramps: run_pb2.Ramps, dtype: str) -> Array:
+    """For a few long stretches, as in a mask of pixels."""
+    lengths, firsts, slopes = (
+        read_integers(one).tolist() for one in (ramps.lengths, ramps.firsts, ramps.slopes)
+    )
+    whole = large_array(sum(lengths), dtype)
+    for stop, length, first, slope in zip(
+        itertools.accumulate(lengths), lengths, firsts, slopes, strict=True
+    ):
+        whole[stop - length : stop] = np.arange(first, first + length) if slope else first
+    return whole
 
 
 @functools.lru_cache(maxsize=4)

@@ -1,23 +1,26 @@
 """`pixel_values` from the bytes that they travel as: each byte is looked up in its channel's table."""
 
 import functools
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
 
+from batchwell._buffers import large_array
 from batchwell._expand import Array, PixelBytes
 
 # So many values are looked up at once, which keeps numpy's copy of the indices in the processor's cache.
-_VALUES_AT_ONCE = 1 << 16
+_VALUES_AT_ONCE = 1 << 14
 
 
 def restore_pixels(pixels: PixelBytes) -> Array:
     """On the CPU."""
-    whole = np.empty((sum(pixels.units), *pixels.data.shape[1:]), np.float32)
+    _, channels, size = pixels.data.shape
+    whole = large_array(math.prod(pixels.shape), np.float32).reshape(-1, channels, pixels.frames, size)
     # Two bytes at a time halve the lookups. It takes channels of an even size.
-    in_pairs = pixels.data.shape[2] % 2 == 0
+    in_pairs = size % 2 == 0
     tables = _pair_tables(pixels.table.tobytes()) if in_pairs else pixels.table
     for source, target, zeros in _stretches(pixels):
         data, values = pixels.data[source], whole[target]
@@ -31,10 +34,10 @@ def restore_pixels(pixels: PixelBytes) -> Array:
 def restore_pixels_on_device(pixels: PixelBytes, place: Callable[[Any], torch.Tensor]) -> torch.Tensor:
     """`place` copies an array to the device, so only a byte for each value goes there."""
     data, table = place(pixels.data.copy()), place(pixels.table.copy())
-    whole = table.new_zeros((sum(pixels.units), *data.shape[1:]))
+    whole = table.new_zeros((sum(pixels.units), len(table), pixels.frames, data.shape[2]))
     for source, target, _ in _stretches(pixels):
         for channel in range(len(table)):
-            whole[target, channel] = table[channel][data[source, channel].int()]
+            whole[target, channel] = table[channel][data[source, channel, None].int()]
     return whole.view(pixels.shape)
 
 
@@ -55,11 +58,14 @@ def _pair_tables(table: bytes) -> Array:
 
 
 def _look_up(tables: Array, data: Array, values: Array) -> None:
-    """Both arrays are `[units, channels, values]`."""
+    """`data` is `[units, channels, values]`, and `values` has an axis for the frames before the last."""
     units, _, size = data.shape
     step = max(_VALUES_AT_ONCE // size, 1)
     for channel, table in enumerate(tables):
         for unit in range(0, units, step):
             for start in range(0, size, _VALUES_AT_ONCE):
-                part = np.s_[unit : unit + step, channel, start : start + _VALUES_AT_ONCE]
-                table.take(data[part], out=values[part], mode="wrap")
+                part = np.s_[unit : unit + step, channel, ..., start : start + _VALUES_AT_ONCE]
+                if values[part].flags.c_contiguous and values.shape[2] == 1:
+                    table.take(data[part], out=values[part][:, 0], mode="wrap")
+                else:
+                    values[part] = table.take(data[part], mode="wrap")[:, None]

@@ -7,6 +7,7 @@ import torch
 import transformers
 
 from batchwell import check_isolation
+from batchwell._buffers import large_array
 from batchwell._expand import PixelBytes
 from batchwell._pixels import restore_pixels, restore_pixels_on_device
 from batchwell.errors import SpecError
@@ -136,13 +137,23 @@ def test_pairs_have_their_images_for_both_answers(name, form, tiny, dataset, fol
         assert vlm.processor.tokenizer.decode(completion, skip_special_tokens=True).strip() == words
 
 
+def test_memory_is_used_again_only_when_no_tensor_holds_it():
+    view = torch.from_numpy(large_array(3_000_017, "uint8").reshape(1, -1))[0, 5:]
+    address, other = view.data_ptr() - 5, large_array(3_000_017, "uint8")
+    assert other.ctypes.data != address
+    del view
+    assert address in [one.ctypes.data for one in [large_array(3_000_017, "uint8") for _ in range(4)]]
+
+
 def test_the_lookup_for_a_device_equals_that_for_the_cpu():
     random = torch.Generator().manual_seed(0)
-    for size in (6, 7):
+    for size, frames in ((6, 1), (7, 1), (6, 2), (40_000, 1)):
         data, table = torch.randint(256, (3, 3, size), generator=random), torch.rand(3, 256, generator=random)
-        pixels = PixelBytes(data.byte().numpy(), table.numpy(), [1, 1, 2, 0], [2, 2, 3, size])
-        looked_up = table[torch.arange(3)[:, None], data]
-        expected = torch.cat([looked_up[:1], torch.zeros(1, 3, size), looked_up[1:]]).view(2, 2, 3, size)
+        pixels = PixelBytes(
+            data.byte().numpy(), table.numpy(), [1, 1, 2, 0], [2, 2, 3, frames * size], frames
+        )
+        looked_up = table[torch.arange(3)[:, None], data].repeat(1, 1, frames)
+        expected = torch.cat([looked_up[:1], 0 * looked_up[:1], looked_up[1:]]).view(2, 2, 3, -1)
         assert torch.equal(torch.from_numpy(restore_pixels(pixels)), expected)
         assert torch.equal(restore_pixels_on_device(pixels, torch.from_numpy), expected)
 

@@ -104,7 +104,10 @@ class BatchImages:
             mask = ramps(stretches * (family.unit_bytes // 3), real * 1, np.zeros_like(stretches))
             tensors["pixel_attention_mask"] = _tensor("int64", [*leading, *family.unit_shape[1:]], ramps=mask)
         pixels = Pixels(
-            table=Floats(data=family.processor.table), unit_size=family.unit_bytes, units=integers(stretches)
+            table=Floats(data=family.processor.table),
+            unit_size=family.unit_bytes,
+            units=integers(stretches),
+            frames=family.frames,
         )
         self._pixel_values = _tensor("float32", [*leading, *family.unit_shape], pixels=pixels)
         self._pixel_values.name = "pixel_values"

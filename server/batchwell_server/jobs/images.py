@@ -49,7 +49,7 @@ def wanted_images(job: Job, groups: Sequence[tuple[int, Rows]]) -> tuple[list[Wa
     size = copies * sum(one.plan.units for one in wanted) * job.task.images.family.unit_bytes
     if size > MAX_BATCH_PIXEL_BYTES:
         raise SpecError(
-            f"A batch has {size:,} pixel values, and the limit is {MAX_BATCH_PIXEL_BYTES:,}. Lower "
+            f"A batch has {size:,} bytes of pixels, and the limit is {MAX_BATCH_PIXEL_BYTES:,}. Lower "
             "batch_size or max_length, or the size of the images in processor."
         )
     return wanted, size

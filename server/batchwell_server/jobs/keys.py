@@ -22,7 +22,7 @@ TOKENS_VERSION = 7
 # Of all that is made from them: orders, windows, runs and surveys.
 BATCHES_VERSION = 8
 # Of decoded images.
-PIXELS_VERSION = 1
+PIXELS_VERSION = 2
 
 
 def tokens_key(task: Task[Any]) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from batchwell_server.core.arrays import Bools, Ints
+from batchwell_server.core.arrays import Array, Bools, Ints
 from batchwell_server.core.images import ImagePlan, Processor
 
 
@@ -25,7 +25,7 @@ class ImageBatch:
 
 
 class Family(ABC):
-    """Making one is quick. Only `plan` may import `transformers`, as it runs in a worker."""
+    """Making one is quick. Only `plan` and `resize` may import `transformers`, as they run in a worker."""
 
     # The image processors that it goes with, and the options that a spec may give them.
     image_classes: ClassVar[tuple[str, ...]]
@@ -46,6 +46,8 @@ class Family(ABC):
     placeholder: str
     # Of one unit. Its three channels lie one after the other.
     unit_shape: tuple[int, ...]
+    # How often each channel stands in a unit. Its bytes are kept and sent once.
+    frames = 1
     # The smallest image that the model takes.
     smallest: ImagePlan
 
@@ -55,7 +57,7 @@ class Family(ABC):
 
     @property
     def unit_bytes(self) -> int:
-        return math.prod(self.unit_shape)
+        return math.prod(self.unit_shape) // self.frames
 
     @abstractmethod
     def configure(self) -> None:
@@ -64,6 +66,13 @@ class Family(ABC):
     def plan(self, width: int, height: int) -> ImagePlan:
         """Raises a ValueError for a size that the processor refuses."""
         return self.smallest
+
+    def resize(self, image: Any, plan: ImagePlan) -> Array | None:
+        """From Pillow's RGB image to its units as uint8. None leaves it to the image processor.
+
+        That one copies an image between Pillow and numpy at each step, which is slow.
+        """
+        return None
 
     def expand(self, image: ImagePlan) -> str:
         """The text that takes the place of the image's marker."""

@@ -19,7 +19,7 @@ from batchwell_server.core.digests import digest
 from batchwell_server.core.images import Processor
 from batchwell_server.core.spec import check_choice
 from batchwell_server.processors import FAMILIES, family_of
-from batchwell_server.processors.pixels import open_image_processor, plan_image, process
+from batchwell_server.processors.pixels import as_bytes, open_image_processor, plan_image, process
 from batchwell_server.tokenizer.bundle import Locator
 from batchwell_server.tokenizer.hub import hub_error, pin_commit
 from batchwell_server.tokenizer.loading import load_candidates
@@ -140,12 +140,11 @@ def _try(processor: Processor, image_processor: Any, vocabulary: Vocabulary) -> 
         raise ValueError(f"the tokenizer has no token {token}")
     plan, (width, height) = plan_image(family, *_TRIAL_SIZE), _TRIAL_SIZE
     noise = Image.fromarray(np.random.default_rng(0).integers(0, 256, (height, width, 3), np.uint8))
-    expected, raw = (
-        np.stack(process(image_processor, family, noise, **options)).reshape(-1, 3, family.unit_bytes // 3)
-        for options in ({}, {"do_rescale": False, "do_normalize": False})
-    )
-    table = np.frombuffer(processor.table, "<f4").reshape(3, 256)
-    if len(raw) != plan.units or (table[np.arange(3)[:, None], raw.astype(np.uint8)] != expected).any():
+    size = family.unit_bytes // 3
+    expected = np.stack(process(image_processor, family, noise)).reshape(-1, 3, family.frames, size)
+    raw = np.frombuffer(as_bytes(image_processor, family, noise, plan), np.uint8).reshape(-1, 3, 1, size)
+    table, channels = np.frombuffer(processor.table, "<f4").reshape(3, 256), np.arange(3)[:, None, None]
+    if not len(raw) == len(expected) == plan.units or (table[channels, raw] != expected).any():
         raise ValueError("with these settings, its pixel values don't follow from an image's size and bytes")
     plans = [family.plan(side, side // 2) for side in (64, 1000, 8000)]
     return digest(processor.table, family.unit_shape, plans, processor.image_settings.get("resample"))

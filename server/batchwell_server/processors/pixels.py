@@ -25,7 +25,9 @@ def plan_image(family: Family, width: int, height: int) -> ImagePlan:
     import_transformers()
     plan = family.plan(width, height)
     if plan.units * family.unit_bytes > MAX_PROCESSED_IMAGE_BYTES:
-        raise ValueError(f"it would have more than the limit of {MAX_PROCESSED_IMAGE_BYTES:,} pixel values")
+        raise ValueError(
+            f"it would have more than the limit of {MAX_PROCESSED_IMAGE_BYTES:,} bytes of pixels"
+        )
     return plan
 
 
@@ -52,8 +54,7 @@ def decode_image(processor: Processor, image: StoredImage, plan: ImagePlan, file
             _image_processors.clear()
         _image_processors[key] = open_image_processor(processor.image_class, processor.image_settings)
     family = family_of(processor)
-    units = process(_image_processors[key], family, opened, do_rescale=False, do_normalize=False)
-    pixels = b"".join(np.ascontiguousarray(part, np.uint8).data for part in units)
+    pixels = as_bytes(_image_processors[key], family, opened, plan)
     if len(pixels) != plan.units * family.unit_bytes:
         return f"the processor makes {len(pixels):,} values of an image, which its size did not foretell"
     return pixels
@@ -65,6 +66,16 @@ def open_image_processor(image_class: str, settings: Any) -> Any:
     import transformers
 
     return getattr(transformers, f"{image_class}Pil")(**copy.deepcopy(dict(settings)))
+
+
+def as_bytes(image_processor: Any, family: Family, image: Any, plan: ImagePlan) -> bytes:
+    from PIL import Image
+
+    if image.mode != "RGB" or "transparency" in image.info:
+        image = Image.fromarray(image_processor.convert_to_rgb(image))
+    if (units := family.resize(image, plan)) is None:
+        units = np.stack(process(image_processor, family, image, do_rescale=False, do_normalize=False))
+    return np.ascontiguousarray(units, np.uint8).tobytes()
 
 
 def process(image_processor: Any, family: Family, image: Any, **options: bool) -> list[Array]:

@@ -1,8 +1,10 @@
 """Qwen2.5-VL and Qwen3-VL: patches at about the image's own size, with positions on three axes."""
 
+from typing import Any
+
 import numpy as np
 
-from batchwell_server.core.arrays import Ints
+from batchwell_server.core.arrays import Array, Ints
 from batchwell_server.core.images import ImagePlan
 from batchwell_server.processors.family import Family, ImageBatch
 
@@ -19,7 +21,8 @@ class QwenVl(Family):
         images = self.processor.image_settings
         self.marker = self.placeholder = self.processor.settings.get("image_token", "<|image_pad|>")
         self._patch, self._merge = images["patch_size"], images["merge_size"]
-        self.unit_shape = (3 * images["temporal_patch_size"] * self._patch**2,)
+        self.frames = images["temporal_patch_size"]
+        self.unit_shape = (3 * self.frames * self._patch**2,)
         self.smallest = ImagePlan(self._merge**2, 1, self._merge, self._merge)
 
     def plan(self, width: int, height: int) -> ImagePlan:
@@ -31,6 +34,14 @@ class QwenVl(Family):
         )
         rows, columns = (side // self._patch for side in sides)
         return ImagePlan(rows * columns, rows * columns // self._merge**2, rows, columns)
+
+    def resize(self, image: Any, plan: ImagePlan) -> Array:
+        """The patches come in square blocks, one for each placeholder."""
+        patch, merge = self._patch, self._merge
+        size = plan.columns * patch, plan.rows * patch
+        bands = image.resize(size, self.processor.image_settings["resample"]).split()
+        blocks = np.stack(bands).reshape(3, plan.rows // merge, merge, patch, -1, merge, patch)
+        return blocks.transpose(1, 4, 2, 5, 0, 3, 6)
 
     def further_keys(self, batch: ImageBatch) -> dict[str, Ints]:
         keys = {"mm_token_type_ids": batch.placeholders.astype(np.int64)}

@@ -9,7 +9,7 @@ MAX_NESTING = 100
 # Of an image's file, and of the image before it is decoded.
 MAX_IMAGE_BYTES = 48 << 20
 MAX_IMAGE_PIXELS = 80_000_000
-# A byte for each of `pixel_values`, of one image and of one batch.
+# Of the bytes that `pixel_values` travel as, for one image and for one batch.
 MAX_PROCESSED_IMAGE_BYTES = 128 << 20
 MAX_BATCH_PIXEL_BYTES = 1 << 30
 # What a zstd or xz archive may ask its reader to keep in memory.

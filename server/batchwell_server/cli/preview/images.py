@@ -13,8 +13,6 @@ from batchwell_server.cli.terminal import count
 from batchwell_server.core.arrays import Array
 
 _THUMBNAIL_SIDE = 192
-# Qwen's patches hold a still image as so many frames.
-_FRAMES = 2
 
 
 @dataclass(frozen=True)
@@ -53,8 +51,8 @@ def with_images(pieces: Sequence[Piece], images: Sequence[ShownImage]) -> Sequen
 def _from_patches(patches: Array, grid: Array, tokens: int) -> Array:
     """They come in square blocks, one for each token."""
     _, rows, columns = grid.tolist()
-    block, side = math.isqrt(len(patches) // tokens), math.isqrt(patches.shape[-1] // _FRAMES)
-    blocks = patches[..., : side * side].reshape(rows // block, columns // block, block, block, 3, side, side)
+    block, side = math.isqrt(len(patches) // tokens), math.isqrt(patches.shape[-1])
+    blocks = patches.reshape(rows // block, columns // block, block, block, 3, side, side)
     return blocks.transpose(4, 0, 2, 5, 1, 3, 6).reshape(3, rows * side, columns * side)
 
 
