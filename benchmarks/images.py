@@ -2,6 +2,7 @@
 
 import argparse
 import io
+import json
 import multiprocessing
 import resource
 import statistics
@@ -21,6 +22,7 @@ from PIL import Image
 from batchwell import BatchDataset
 from batchwell_server.service.settings import usable_cores
 from benchmarks.cluster import cpu_seconds, new_redis, new_server, peak_memory
+from tests.support.cli import output
 from tests.support.images import SMOLVLM, TinyVlm
 
 _SIZES = ((640, 480), (480, 640), (640, 427), (500, 375), (640, 360), (500, 333), (612, 612), (333, 500))
@@ -41,7 +43,7 @@ class _Seconds(NamedTuple):
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.images", description=__doc__)
     parser.add_argument("only", nargs="*", help="Some of: smolvlm, qwen, memory. Default: all.")
-    parser.add_argument("--images", type=int, default=48, help="In each pass of SmolVLM.")
+    parser.add_argument("--images", type=int, default=32, help="In each pass of SmolVLM.")
     parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--memory-images", type=int, nargs=2, default=(1000, 10_000))
     arguments = parser.parse_args()
@@ -110,15 +112,9 @@ def _memory(model: Path, counts: Iterable[int], scratch: Path) -> Iterator[tuple
             with peak_memory(server) as peak:
                 _seconds(BatchDataset(server.address, data=path, processor={"max_pixels": 50176}, **spec))
             yield f"the server's peak memory, {count:,} images", f"{peak[0] / 1e6:,.0f} MB"
-            if count == min(counts):
-                packed = BatchDataset(server.address, data=path, processor=_QWEN_PIXELS, **spec)
-                tokens, slots = np.sum(
-                    [(one.info.tokens, one["input_ids"].numel()) for one in packed], axis=0
-                )
-                yield (
-                    f"Qwen2.5-VL, padding in packed rows of 4,096, {count:,} images",
-                    f"{1 - tokens / slots:.1%}",
-                )
+            flags = spec | {"data": path, "processor": json.dumps(_QWEN_PIXELS), "server": server.address}
+            padding = json.loads(output("stats", "--json", **flags))["layouts"]["pack"]["padding_share"]
+            yield f"Qwen2.5-VL, padding in packed rows of 4,096, {count:,} images", f"{padding:.1%}"
 
 
 def _write(path: Path, count: int) -> Path:
