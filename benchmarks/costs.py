@@ -11,8 +11,8 @@ from typing import Any
 import grpc
 
 from batchwell import BatchDataset
-from batchwell._releases import with_order
-from batchwell._spec import to_spec
+from batchwell._connect.releases import with_order
+from batchwell._describe.spec import to_spec
 from batchwell.v1.service_pb2 import StreamBatchesRequest
 from benchmarks.cluster import count_tokens, cpu_seconds, new_redis, new_server, peak_memory, started
 from benchmarks.corpora import CHATS, TEXT, Corpora

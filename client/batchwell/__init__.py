@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 from batchwell.errors import AccessError, BatchwellError, DataError, SpecError, UnavailableError
 
 if TYPE_CHECKING:
+    from batchwell._adapters.isolation import check_isolation
+    from batchwell._adapters.weighted_loss import weighted_loss
     from batchwell._batch import Batch
     from batchwell._dataset import BatchDataset
-    from batchwell._isolation import check_isolation
-    from batchwell._weighted_loss import weighted_loss
 
 __all__ = [
     "AccessError",
@@ -27,8 +27,8 @@ __all__ = [
 _LAZY = {
     "Batch": "_batch",
     "BatchDataset": "_dataset",
-    "check_isolation": "_isolation",
-    "weighted_loss": "_weighted_loss",
+    "check_isolation": "_adapters.isolation",
+    "weighted_loss": "_adapters.weighted_loss",
 }
 
 

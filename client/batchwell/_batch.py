@@ -5,8 +5,8 @@ from typing import Any, NoReturn, Self
 import torch
 from torch.utils.data._utils.collate import default_collate_fn_map
 
-from batchwell._expand import read_floats
-from batchwell._origins import Contents, Origin, Span
+from batchwell._expand.encodings import read_floats
+from batchwell._expand.origins import Contents, Origin, Span
 from batchwell._state import State
 from batchwell.errors import SpecError
 from batchwell.v1.run_pb2 import Run
@@ -107,8 +107,8 @@ class Info:
         return f"Info({', '.join(f'{name}={getattr(self, name)}' for name in fields)})"
 
 
-def _load_info(run: bytes, start: State) -> Info:
-    return Info(Contents(Run.FromString(run)), 0, start)
+def _load_info(packet: bytes, start: State) -> Info:
+    return Info(Contents(Run.FromString(packet)), 0, start)
 
 
 class Batch(dict[str, Any]):

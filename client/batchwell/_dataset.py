@@ -13,21 +13,21 @@ from typing import Any
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
-from batchwell._agreement import Agreement
+from batchwell._adapters.wrappers import refuse_harmful_wrapper
 from batchwell._batch import Batch, Info
-from batchwell._connection import DEFAULT_TIMEOUT, Connection
-from batchwell._context_parallel import refuse_lost_masks
-from batchwell._credentials import Tls
-from batchwell._cursor import Cursor
-from batchwell._delivery import Arrival
-from batchwell._hf_datasets import with_datasets_saved
-from batchwell._iteration import Iteration, Stream
-from batchwell._ranks import Coordinates, Ranks
-from batchwell._releases import with_order
-from batchwell._spec import to_spec
+from batchwell._connect.connection import DEFAULT_TIMEOUT, Connection
+from batchwell._connect.credentials import Tls
+from batchwell._connect.releases import with_order
+from batchwell._deliver.delivery import Arrival
+from batchwell._deliver.stats import Tally
+from batchwell._describe.hf_datasets import with_datasets_saved
+from batchwell._describe.spec import to_spec
+from batchwell._ranks.agreement import Agreement
+from batchwell._ranks.context_parallel import refuse_lost_masks
+from batchwell._ranks.ranks import Coordinates, Ranks
+from batchwell._receive.cursor import Cursor
+from batchwell._receive.iteration import Iteration, Stream
 from batchwell._state import State
-from batchwell._stats import Tally
-from batchwell._wrappers import refuse_harmful_wrapper
 from batchwell.errors import BatchwellError, SpecError
 from batchwell.v1 import service_pb2, spec_pb2
 

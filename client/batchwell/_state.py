@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
-from batchwell._accounts import Ledger
+from batchwell._deliver.accounts import Ledger
 from batchwell.errors import SpecError
 from batchwell.v1.run_pb2 import Accounts
 from batchwell.v1.service_pb2 import Resolution

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
 
+from batchwell._adapters.loss import own_count, total_count
+from batchwell._adapters.model import check_embedding, describe, warn_of_unused_seed
+from batchwell._adapters.progress import Progress, refuse_endless
+from batchwell._adapters.weighted_loss import LossWeigher
 from batchwell._dataset import BatchDataset
-from batchwell._loss import own_count, total_count
-from batchwell._model import check_embedding, describe, warn_of_unused_seed
-from batchwell._progress import Progress, refuse_endless
-from batchwell._ranks import ALONE, Coordinates, has_process_group
-from batchwell._weighted_loss import LossWeigher
+from batchwell._ranks.ranks import ALONE, Coordinates, has_process_group
 from batchwell.errors import SpecError
 
 __all__ = ["DataModule"]

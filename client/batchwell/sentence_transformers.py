@@ -7,8 +7,8 @@ import datasets
 import sentence_transformers
 import torch
 
+from batchwell._adapters.loss import real_rows, step_rows
 from batchwell._dataset import BatchDataset
-from batchwell._loss import real_rows, step_rows
 from batchwell.errors import SpecError
 from batchwell.transformers import _STAND_IN, TrainerMixin, _replaced
 

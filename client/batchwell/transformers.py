@@ -8,16 +8,16 @@ from typing import Any
 import torch
 import transformers
 
+from batchwell._adapters.loss import total_count
+from batchwell._adapters.trainer import refusals
+from batchwell._adapters.trainer.evaluation import Evaluation
+from batchwell._adapters.trainer.filler import gather_real_rows
+from batchwell._adapters.trainer.input import TrainerInput
+from batchwell._adapters.trainer.loss import WeighedLoss
+from batchwell._adapters.trainer.parallelism import Parallelism
+from batchwell._adapters.trainer.training import STATE_KEY, EpochLength, Training
 from batchwell._batch import Batch
 from batchwell._dataset import BatchDataset
-from batchwell._loss import total_count
-from batchwell._trainer import refusals
-from batchwell._trainer.evaluation import Evaluation
-from batchwell._trainer.filler import gather_real_rows
-from batchwell._trainer.input import TrainerInput
-from batchwell._trainer.loss import WeighedLoss
-from batchwell._trainer.parallelism import Parallelism
-from batchwell._trainer.training import STATE_KEY, EpochLength, Training
 
 __all__ = ["Trainer", "TrainerMixin"]
 

@@ -4,8 +4,8 @@ from typing import Any
 
 import trl
 
+from batchwell._adapters.trainer.prompts import PromptsMixin
 from batchwell._dataset import BatchDataset
-from batchwell._trainer.prompts import PromptsMixin
 from batchwell.errors import SpecError
 from batchwell.transformers import _STAND_IN, TrainerMixin
 

@@ -9,7 +9,7 @@ import msgspec
 import pytest
 
 from batchwell import AccessError, BatchDataset, DataError, SpecError
-from batchwell._spec import to_spec
+from batchwell._describe.spec import to_spec
 from batchwell._state import State
 from batchwell_server.core.spec import read_spec
 from batchwell_server.steps.position import dump_position, load_position

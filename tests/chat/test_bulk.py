@@ -5,7 +5,7 @@ from unittest.mock import patch
 
 import pytest
 
-from batchwell_server.chat.plans import Planner
+from batchwell_server.chat.plans import RenderPlanner
 from tests.support.data import read_jsonl, shared
 from tests.support.templates import CHATML, TEMPLATES, chat_of, marked, say
 from tests.support.tokenizers import random_texts
@@ -32,7 +32,7 @@ def random_records(count):
 
 def share_in_bulk(chat, records):
     rendered = chat.render_most(records)
-    with patch.object(Planner, "trace", return_value=None):  # Jinja alone is the oracle.
+    with patch.object(RenderPlanner, "trace", return_value=None):  # Jinja alone is the oracle.
         for index, one in rendered.items():
             assert one == chat.render(*records[index]), records[index]
     return len(rendered) / len(records)

@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 
-from batchwell_server.chat.plans import Planner
+from batchwell_server.chat.plans import RenderPlanner
 from batchwell_server.chat.tracing import Tracer
 from batchwell_server.core.sandbox import Sandbox
 from tests.support.data import read_jsonl, shared
@@ -46,7 +46,7 @@ def random_conversations(count):
 
 def count_planned(source, conversations, variables=variables):
     """Compare each conversation that has a plan with Jinja's trace."""
-    planner, tracer, planned = Planner(source, variables), Tracer(source, Sandbox()), 0
+    planner, tracer, planned = RenderPlanner(source, variables), Tracer(source, Sandbox()), 0
     for messages in conversations:
         if trace := planner.trace(messages):
             assert trace == tracer.run(variables(messages)), messages

@@ -4,7 +4,7 @@ from unittest import mock
 
 import pytest
 
-from batchwell._spec import to_spec
+from batchwell._describe.spec import to_spec
 from batchwell.v1.spec_pb2 import Spec
 from batchwell_server.cli.flags import _HELP
 from tests.support.cli import output, run
@@ -84,4 +84,6 @@ def test_wrong_flags_get_a_remedy(words, cause):
 def test_the_command_starts_without_what_only_these_three_need():
     code = "import sys, batchwell_server.cli.app; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
-    assert {"torch", "transformers", "jinja2", "yaml", "batchwell._connection"} & set(loaded.split()) == set()
+    assert {"torch", "transformers", "jinja2", "yaml", "batchwell._connect.connection"} & set(
+        loaded.split()
+    ) == set()

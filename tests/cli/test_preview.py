@@ -6,7 +6,7 @@ from pathlib import Path
 import grpc
 import pytest
 
-from batchwell._spec import to_spec
+from batchwell._describe.spec import to_spec
 from batchwell.v1.service_pb2 import DecodeRequest
 from batchwell.v1.service_pb2_grpc import BatchServiceStub
 from batchwell_server.tasks import TASKS

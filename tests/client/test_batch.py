@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from batchwell import Batch
-from batchwell._delivery import Arrival, Delivery
-from batchwell._origins import Contents
+from batchwell._deliver.delivery import Arrival, Delivery
+from batchwell._expand.origins import Contents
 from batchwell._state import State
 from batchwell.v1.run_pb2 import File, Origins, Run, Step
 from tests.support.scripted import integers, numbered_run

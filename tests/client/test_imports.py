@@ -5,7 +5,7 @@ import grpc
 import pytest
 
 import batchwell
-from batchwell._status import to_error, to_status
+from batchwell._connect.status import to_error, to_status
 
 
 def run(code):

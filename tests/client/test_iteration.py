@@ -6,9 +6,10 @@ import time
 
 import pytest
 
-from batchwell import BatchDataset, _iteration
-from batchwell._delivery import Delivery
-from batchwell._prefetch import prefetch
+from batchwell import BatchDataset
+from batchwell._deliver.delivery import Delivery
+from batchwell._receive import iteration
+from batchwell._receive.prefetch import prefetch
 from tests.support.scripted import RESOLUTION, Scripted, counting, numbered_run, numbers
 
 
@@ -74,7 +75,7 @@ def test_prefetch_works_ahead_and_no_further():
 @pytest.mark.parametrize(("width", "ahead"), [(10, 32), (10_000, 3)])
 def test_prefetch_stops_at_its_batches_or_its_bytes(monkeypatch, width, ahead):
     """A wide batch takes 80 kB as a tensor, and 20 kB in its message."""
-    monkeypatch.setattr(_iteration, "_PREFETCH_BYTES", 290_000)
+    monkeypatch.setattr(iteration, "_PREFETCH_BYTES", 290_000)
     prepared, prepare = [], Delivery.prepare
     monkeypatch.setattr(Delivery, "prepare", lambda *arguments: prepared.append(1) or prepare(*arguments))
 

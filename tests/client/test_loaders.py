@@ -11,8 +11,9 @@ import pytest
 from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-from batchwell import BatchDataset, BatchwellError, DataError, SpecError, _shared
-from batchwell._shared import SharedNote
+from batchwell import BatchDataset, BatchwellError, DataError, SpecError
+from batchwell._receive import shared_memory
+from batchwell._receive.shared_memory import SharedNote
 from tests.faults.forks import Parent
 from tests.support.small_job import epoch_of, plain, write_job
 
@@ -154,7 +155,7 @@ def test_a_fork_closes_an_open_stream_which_then_goes_on(make, server, prefetch)
 
 def test_a_write_is_kept_when_another_thread_is_forking(monkeypatch):
     (note := SharedNote()).write({"epoch": 0})
-    writer, write = threading.Thread(target=note.write, args=[{"epoch": 1}]), _shared._write
+    writer, write = threading.Thread(target=note.write, args=[{"epoch": 1}]), shared_memory._write
 
     def write_slowly(memory, text):
         if text == b'{"epoch": 0}':
@@ -162,7 +163,7 @@ def test_a_write_is_kept_when_another_thread_is_forking(monkeypatch):
             writer.join(0.1)
         write(memory, text)
 
-    monkeypatch.setattr(_shared, "_write", write_slowly)
+    monkeypatch.setattr(shared_memory, "_write", write_slowly)
     if not (child := os.fork()):
         os._exit(0)
     os.waitpid(child, 0)

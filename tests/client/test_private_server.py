@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from batchwell import BatchwellError
-from batchwell._connection import Connection
+from batchwell._connect.connection import Connection
 from tests.support.small_job import write_job
 
 TRAINER = """

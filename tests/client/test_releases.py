@@ -4,7 +4,7 @@ import grpc
 import pytest
 
 from batchwell import BatchDataset, SpecError
-from batchwell._spec import to_spec
+from batchwell._describe.spec import to_spec
 from batchwell.v1.service_pb2 import ResolveRequest
 from batchwell.v1.service_pb2_grpc import BatchServiceStub
 from tests.support.scripted import Scripted, counting, numbers

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from batchwell import BatchDataset, SpecError
-from batchwell._spec import to_spec
+from batchwell._describe.spec import to_spec
 from batchwell.v1.spec_pb2 import Spec
 
 

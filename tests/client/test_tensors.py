@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from batchwell import BatchDataset, BatchwellError
-from batchwell._delivery import Arrival, Delivery
+from batchwell._deliver.delivery import Arrival, Delivery
 from batchwell.v1.run_pb2 import Intervals, Ramps, Run, Scatter, Selection, Step, Tensor
 from tests.support.scripted import RESOLUTION, Scripted, integers, numbered_run
 

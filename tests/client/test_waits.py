@@ -8,8 +8,10 @@ import time
 import grpc
 import pytest
 
-from batchwell import BatchDataset, BatchwellError, UnavailableError, _failover, _moves, _waiting
-from batchwell._status import to_trailers
+from batchwell import BatchDataset, BatchwellError, UnavailableError
+from batchwell._connect import failover, moves
+from batchwell._connect.status import to_trailers
+from batchwell._deliver import waiting
 from batchwell.errors import _SourceUnavailableError
 from batchwell.v1.service_pb2 import StreamBatchesResponse
 from tests.support.ports import free_port
@@ -21,7 +23,7 @@ from tests.support.waiting import wait_until
 def test_a_late_batch_is_a_warning_with_its_cause_and_counts_while_it_is_awaited(
     monkeypatch, caplog, prefetch
 ):
-    monkeypatch.setattr(_waiting, "LATE_SECONDS", 0.2)
+    monkeypatch.setattr(waiting, "LATE_SECONDS", 0.2)
     seen = threading.Event()
 
     def script(request, context):
@@ -43,7 +45,7 @@ def test_a_late_batch_is_a_warning_with_its_cause_and_counts_while_it_is_awaited
 
 
 def test_a_trainer_with_batches_at_hand_is_not_warned(monkeypatch, caplog):
-    monkeypatch.setattr(_waiting, "LATE_SECONDS", 0)
+    monkeypatch.setattr(waiting, "LATE_SECONDS", 0)
     taken, reported = threading.Event(), threading.Event()
 
     def script(request, context):
@@ -81,7 +83,7 @@ def test_the_time_that_a_server_spends_on_a_failing_host_counts_towards_the_time
 
 
 def test_a_trainer_that_finds_no_server_says_so_before_it_gives_up(monkeypatch, caplog):
-    monkeypatch.setattr(_failover, "_LONGEST_PAUSE", 0.1)
+    monkeypatch.setattr(failover, "_LONGEST_PAUSE", 0.1)
     with pytest.raises(UnavailableError):
         list(BatchDataset(address := f"127.0.0.1:{free_port()}", timeout=1))
     assert caplog.messages == [f"No server answers at {address}. Trying for up to 1 s."]
@@ -105,7 +107,7 @@ def test_an_open_stream_moves_to_a_new_replica_once_that_answers(monkeypatch):
     hosts = ["127.0.0.1"]
     found = lambda *_, **__: [(socket.AF_INET, socket.SOCK_STREAM, 6, "", (host, 0)) for host in hosts]  # noqa: E731
     monkeypatch.setattr(socket, "getaddrinfo", found)
-    monkeypatch.setattr(_moves, "LOOK_SECONDS", 0.02)
+    monkeypatch.setattr(moves, "LOOK_SECONDS", 0.02)
 
     def slowly(request, context):
         for response in counting(60_000)(request, context):

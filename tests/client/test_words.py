@@ -3,7 +3,7 @@
 import pytest
 
 from batchwell import BatchDataset, SpecError
-from batchwell._spec import to_spec
+from batchwell._describe.spec import to_spec
 from tests.support.data import SMOL, write_jsonl
 from tests.support.templates import CHATML
 

@@ -12,7 +12,8 @@ import sys
 import time
 from typing import NamedTuple
 
-from batchwell import BatchDataset, _connection, _moves, _replicas
+from batchwell import BatchDataset
+from batchwell._connect import connection, moves, replicas
 from tests.faults.trainers import digest
 from tests.support.data import ROOT
 from tests.support.streams import NARROW
@@ -78,9 +79,9 @@ class Rank:
 def _train(address, rank, world_size, jobs):
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
     # Or a whole epoch would arrive before a fault could strike it.
-    _connection._CHANNEL_OPTIONS += NARROW
+    connection._CHANNEL_OPTIONS += NARROW
     # Faults come far more often here than in a real job.
-    _moves.LOOK_SECONDS, _replicas._SHUN_SECONDS = 1, 15
+    moves.LOOK_SECONDS, replicas._SHUN_SECONDS = 1, 15
     coming = digests_of(address, rank, world_size, itertools.cycle(jobs))
     for line in sys.stdin:
         digests, longest = [], 0

@@ -14,7 +14,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from batchwell import BatchDataset, UnavailableError, _waiting
+from batchwell import BatchDataset, UnavailableError
+from batchwell._deliver import waiting
 from batchwell_server.jobs import metrics
 from tests.faults import faults
 from tests.support import cli
@@ -104,7 +105,7 @@ def test_status_and_metrics_show_a_job_its_ranks_and_the_slowest(server, setup):
 
 
 def test_a_frozen_worker_fails_readiness_and_is_named(server, new_job, monkeypatch, caplog):
-    monkeypatch.setattr(_waiting, "LATE_SECONDS", 5)
+    monkeypatch.setattr(waiting, "LATE_SECONDS", 5)
     list(new_job())
     [worker] = faults.chunk_workers(server)
     worker.send_signal(signal.SIGSTOP)
@@ -127,7 +128,7 @@ def test_a_frozen_worker_fails_readiness_and_is_named(server, new_job, monkeypat
 
 
 def test_a_slow_host_is_named_and_holds_up_no_other_job(server, setup, new_job, monkeypatch, caplog):
-    monkeypatch.setattr(_waiting, "LATE_SECONDS", 1)
+    monkeypatch.setattr(waiting, "LATE_SECONDS", 1)
     with ThreadPoolExecutor() as threads, setup.web.failing_reads("hang"):
         trainer = threads.submit(list, new_job(remote=True))
         wait_until(lambda: server.metric("batchwell_read_wait_seconds") >= 1)

@@ -7,7 +7,8 @@ from unittest import mock
 import torch
 import xxhash
 
-from batchwell import BatchDataset, _connection
+from batchwell import BatchDataset
+from batchwell._connect import connection
 from tests.faults.cluster import SPEC
 from tests.support.servers import Server
 from tests.support.streams import NARROW
@@ -43,7 +44,7 @@ class Trainers:
     def __enter__(self):
         # Or a whole epoch would arrive before a fault could strike it.
         self._narrowing = mock.patch.object(
-            _connection, "_CHANNEL_OPTIONS", _connection._CHANNEL_OPTIONS + NARROW
+            connection, "_CHANNEL_OPTIONS", connection._CHANNEL_OPTIONS + NARROW
         )
         self._narrowing.start()
         for thread in self._threads:

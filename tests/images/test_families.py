@@ -7,9 +7,9 @@ import torch
 import transformers
 
 from batchwell import check_isolation
-from batchwell._buffers import large_array
-from batchwell._expand import PixelBytes
-from batchwell._pixels import restore_pixels, restore_pixels_on_device
+from batchwell._expand.buffers import large_array
+from batchwell._expand.encodings import PixelBytes
+from batchwell._expand.pixels import restore_pixels, restore_pixels_on_device
 from batchwell.errors import SpecError
 from tests.support.images import FAMILIES, SMOLVLM, chat, picture, records, reference, save_parquet, text
 

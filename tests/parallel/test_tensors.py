@@ -8,8 +8,8 @@ import torch
 from transformers import DataCollatorWithFlattening
 
 from batchwell import BatchDataset, SpecError, check_isolation
-from batchwell._connection import Connection
-from batchwell._spec import to_spec
+from batchwell._connect.connection import Connection
+from batchwell._describe.spec import to_spec
 from batchwell.v1.service_pb2 import SurveyRequest
 from tests.support.cli import output
 from tests.support.data import BERT, GPT2, read_jsonl, write_jsonl

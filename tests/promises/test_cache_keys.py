@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 from batchwell import BatchDataset, DataError, SpecError
-from batchwell._connection import Connection
-from batchwell._releases import with_order
-from batchwell._spec import to_spec
+from batchwell._connect.connection import Connection
+from batchwell._connect.releases import with_order
+from batchwell._describe.spec import to_spec
 from batchwell.v1.service_pb2 import SurveyRequest
 from tests.support.data import GPT2, SMOL, reference, write_jsonl
 from tests.support.jobs import content, ranks, sentences

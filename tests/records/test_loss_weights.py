@@ -8,7 +8,7 @@ import torch.nn.functional as F
 import transformers
 
 from batchwell import BatchDataset, DataError, SpecError, weighted_loss
-from batchwell._weighted_loss import LossWeigher
+from batchwell._adapters.weighted_loss import LossWeigher
 from tests.support.data import BERT, GPT2, SMOL, T5, reference
 from tests.support.glm import save_glm_tokenizer
 from tests.support.jobs import LAYOUTS, numbered_records, sentences, steps

@@ -2,7 +2,7 @@
 
 import pytest
 
-from batchwell._stats import Tally
+from batchwell._deliver.stats import Tally
 from tests.support.data import shared
 from tests.support.records import encode_file
 from tests.support.templates import TEMPLATES

@@ -12,7 +12,7 @@ from batchwell_server.core.spec import Source, Spec
 from batchwell_server.layouts import LAYOUTS
 from batchwell_server.orders.order import Order, WindowId
 from batchwell_server.orders.passes import Passes
-from batchwell_server.steps.plan import first_step_needs, plan_run
+from batchwell_server.steps.plan import first_step_needs, plan_packet
 from batchwell_server.steps.position import load_position, start_of
 from batchwell_server.steps.walk import Walk
 from batchwell_server.windows.index import ROW_TOTALS, WindowFacts, WindowIndex
@@ -80,7 +80,7 @@ def plans(share_built, weights=(1,), position=None, steps=150, **keywords):
         for walk in walks:
             while (at := walk.missing(32 * step_rows)) and is_built(walk.source, at):
                 walk.add(window(spec.layout, orders[walk.source], at))
-        found.append((plan := plan_run(position, walks, spec, WORLD_SIZE, run_steps=32), waited))
+        found.append((plan := plan_packet(position, walks, spec, WORLD_SIZE, packet_steps=32), waited))
         position = plan.end and load_position(plan.end, len(sources))
     return found
 

@@ -9,11 +9,11 @@ from collections import Counter
 
 import numpy as np
 
-from batchwell._connection import Connection
-from batchwell._releases import with_order
-from batchwell._spec import to_spec
+from batchwell._connect.connection import Connection
+from batchwell._connect.releases import with_order
+from batchwell._describe.spec import to_spec
 from batchwell.v1.service_pb2 import SurveyRequest
-from batchwell_server.batches.finished import FinishedRun, dump_run
+from batchwell_server.batches.finished import Packet, dump_packet
 from batchwell_server.core.examples import Examples
 from batchwell_server.core.spec import Spec
 from batchwell_server.core.tokens import Tokens
@@ -103,6 +103,6 @@ def test_a_change_to_windows_or_runs_as_they_are_cached_raises_their_version():
     values = [
         dump_index(window.index),
         *next(dump_rows(window.rows)),
-        dump_run(FinishedRun(b"run", b"end", 7, 1)),
+        dump_packet(Packet(b"run", b"end", 7, 1)),
     ]
     assert digest_of(values) == BATCHES.get(BATCHES_VERSION), "raise BATCHES_VERSION"

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 import numpy as np
 
-from batchwell._status import CHECKS_FIELDS
+from batchwell._connect.status import CHECKS_FIELDS
 from batchwell.v1 import run_pb2, service_pb2, service_pb2_grpc
 
 RESOLUTION = service_pb2.StreamBatchesResponse(

@@ -2,8 +2,8 @@
 
 import grpc
 
-from batchwell._releases import with_order
-from batchwell._spec import to_spec
+from batchwell._connect.releases import with_order
+from batchwell._describe.spec import to_spec
 from batchwell.v1.service_pb2 import StreamBatchesRequest
 from batchwell.v1.service_pb2_grpc import BatchServiceStub
 

@@ -3,7 +3,7 @@
 import grpc
 import pytest
 
-from batchwell._spec import to_spec
+from batchwell._describe.spec import to_spec
 from batchwell.errors import SpecError
 from batchwell.v1 import service_pb2
 from tests.support.data import GPT2, write_jsonl

@@ -9,7 +9,8 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader
 from tqdm import tqdm
 
-from batchwell import BatchDataset, SpecError, _agreement
+from batchwell import BatchDataset, SpecError
+from batchwell._ranks import agreement
 from tests.support.data import write_jsonl
 
 PROCESSES = 4
@@ -90,7 +91,7 @@ def set_ups(folder, tokenizer):
 
     # Each machine counts only the restarts that it has caused.
     for epoch, restarts in enumerate([(0, 0), (0, 1), (1, 1)]):
-        importlib.reload(_agreement)
+        importlib.reload(agreement)
         os.environ["TORCHELASTIC_RESTART_COUNT"] = str(restarts[rank // 2])
         dist.barrier()
         (restarted := BatchDataset(**spec)).set_epoch(epoch)

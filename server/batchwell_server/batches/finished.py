@@ -1,4 +1,4 @@
-"""A run that is ready for the wire, and its form in the cache."""
+"""A packet that is ready for the wire, and its form in the cache."""
 
 import struct
 from typing import NamedTuple
@@ -7,24 +7,24 @@ from typing import NamedTuple
 _TRAILER = struct.Struct("<IQQ")
 
 
-class FinishedRun(NamedTuple):
+class Packet(NamedTuple):
     # A serialized `StreamBatchesResponse`.
     message: bytes
-    # The position at which the next run starts. Empty: the epoch is over.
+    # The position at which the next packet starts. Empty: the epoch is over.
     end: bytes
     tokens: int
     pads: int
 
 
-def dump_run(run: FinishedRun) -> bytes:
-    return b"".join([run.message, run.end, _TRAILER.pack(len(run.end), run.tokens, run.pads)])
+def dump_packet(packet: Packet) -> bytes:
+    return b"".join([packet.message, packet.end, _TRAILER.pack(len(packet.end), packet.tokens, packet.pads)])
 
 
-def load_run(stored: memoryview) -> FinishedRun:
+def load_packet(stored: memoryview) -> Packet:
     """
-    >>> load_run(memoryview(dump_run(FinishedRun(b"batches", b"there", 7, 1))))
-    FinishedRun(message=b'batches', end=b'there', tokens=7, pads=1)
+    >>> load_packet(memoryview(dump_packet(Packet(b"batches", b"there", 7, 1))))
+    Packet(message=b'batches', end=b'there', tokens=7, pads=1)
     """
     size, tokens, pads = _TRAILER.unpack(stored[-_TRAILER.size :])
     border = len(stored) - _TRAILER.size - size
-    return FinishedRun(bytes(stored[:border]), bytes(stored[border : border + size]), tokens, pads)
+    return Packet(bytes(stored[:border]), bytes(stored[border : border + size]), tokens, pads)

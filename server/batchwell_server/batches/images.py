@@ -1,11 +1,11 @@
-"""The keys that images add to a batch. A run with a processor has one step."""
+"""The keys that images add to a batch. A packet with a processor has one step."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from batchwell._expand import expand_run
+from batchwell._expand.encodings import expand_packet
 from batchwell.v1.run_pb2 import Floats, ImagePlace, Pixels, Run, Step, Tensor
 from batchwell.v1.service_pb2 import StreamBatchesResponse
 from batchwell_server.core.arrays import Ints, weave
@@ -65,7 +65,7 @@ class BatchImages:
         self._rows *= len(parts)  # The rejected rows of a batch of pairs follow the chosen ones.
         return Rows(replace(examples, parts=parts), rows.sizes)
 
-    def add_tensors(self, tensors: dict[str, Tensor], run: Run, *, packed: bool, flat: bool) -> None:
+    def add_tensors(self, tensors: dict[str, Tensor], packet: Run, *, packed: bool, flat: bool) -> None:
         family = self._family
         if flat:
             self._rows = [[image for row in self._rows for image in row]]
@@ -82,7 +82,7 @@ class BatchImages:
             tensors[key] = _tensor("int64", values.shape, integers=integers(values.ravel()))
         if batch.images:
             self._add_pixels(tensors, batch)
-            self._add_places(run, batch)
+            self._add_places(packet, batch)
 
     def serialize(self, response: StreamBatchesResponse) -> bytes:
         """Protobuf would copy the pixels at each level. So they follow as a message that it merges."""
@@ -112,12 +112,12 @@ class BatchImages:
         self._pixel_values = _tensor("float32", [*leading, *family.unit_shape], pixels=pixels)
         self._pixel_values.name = "pixel_values"
 
-    def _add_places(self, run: Run, batch: ImageBatch) -> None:
+    def _add_places(self, packet: Run, batch: ImageBatch) -> None:
         for row, images in enumerate(self._rows):
             places, before = np.flatnonzero(batch.placeholders[row]).tolist(), 0
             for plan, (width, height), _ in images:
                 start, end = places[before], places[before + plan.tokens - 1] + 1
-                run.images.append(
+                packet.images.append(
                     ImagePlace(row=row, start=start, end=end, width=width, height=height, units=plan.units)
                 )
                 before += plan.tokens
@@ -134,8 +134,8 @@ class BatchImages:
 
 
 def _dense(one: Tensor) -> Ints:
-    run = Run(steps=[Step()], tensors=[one])
-    values: Ints = next(expand_run(run)[one.name])
+    packet = Run(steps=[Step()], tensors=[one])
+    values: Ints = next(expand_packet(packet)[one.name])
     return values
 
 

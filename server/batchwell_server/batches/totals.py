@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from batchwell.v1.service_pb2 import LayoutTotals
-from batchwell_server.batches.run import padding_for, row_needs
+from batchwell_server.batches.packet import padding_for, row_needs
 from batchwell_server.core.arrays import Array
 from batchwell_server.layouts.layout import Layout
 from batchwell_server.steps.deal import FILLER, deal_steps

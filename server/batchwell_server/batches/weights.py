@@ -1,4 +1,4 @@
-"""A run's loss weights, in line with its labels."""
+"""A packet's loss weights, in line with its labels."""
 
 from typing import Any
 
@@ -11,19 +11,19 @@ from batchwell_server.tensors.encodings import floats
 from batchwell_server.tensors.frame import Frame
 
 
-def add_loss_weights(run: Run, frame: Frame, task: Task[Any]) -> None:
-    """The run has its steps and tensors already."""
+def add_loss_weights(packet: Run, frame: Frame, task: Task[Any]) -> None:
+    """The packet has its steps and tensors already."""
     is_shifted = task.spec.keys == "megatron"
-    run.model_shifts = task.shifts and task.weighs_labels and not is_shifted
-    if not any(step.HasField("loss_weight_sum") for step in run.steps):
+    packet.model_shifts = task.shifts and task.weighs_labels and not is_shifted
+    if not any(step.HasField("loss_weight_sum") for step in packet.steps):
         return
     grid = frame.grid(task.labelled_part)
-    weights = grid.label_weights(skip_first=run.model_shifts)
+    weights = grid.label_weights(skip_first=packet.model_shifts)
     batches = np.split(weights, (grid.batch_rows * grid.batch_widths).cumsum()[:-1])
-    for step, own in zip(run.steps, batches, strict=True):
+    for step, own in zip(packet.steps, batches, strict=True):
         if step.HasField("loss_weight_sum"):
             step.loss_weights.CopyFrom(_in_stretches(own))
-    for tensor in run.tensors:
+    for tensor in packet.tensors:
         if tensor.name == "loss_mask":  # Megatron multiplies each label's loss by it.
             tensor.floats.CopyFrom(_in_stretches(weights))
 

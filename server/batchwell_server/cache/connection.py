@@ -20,7 +20,7 @@ from redis.exceptions import ClusterDownError, ReadOnlyError, ResponseError
 from redis.retry import Retry
 
 from batchwell.errors import SpecError
-from batchwell_server.cache.convoys import Convoys
+from batchwell_server.cache.executor import BatchingExecutor
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +28,7 @@ Client = Redis | RedisCluster
 Result = TypeVar("Result")
 
 _THREADS = 8
-_CONVOY_SIZE = 32
+_CALLS_PER_HAND_OVER = 32
 _PROBE_SECONDS = 0.5
 # The URL's query overrides these.
 _OPTIONS: dict[str, Any] = {
@@ -39,7 +39,7 @@ _OPTIONS: dict[str, Any] = {
 }
 
 
-class Connection:
+class RedisConnection:
     def __init__(self, url: str) -> None:
         self._url = url
         self._address = _checked_address(url)
@@ -49,7 +49,7 @@ class Connection:
         self._client: Client | None = None
         self._failure: tuple[str, Exception] | None = None
         self._tried, self._down, self._closed = threading.Event(), threading.Event(), threading.Event()
-        self._threads = Convoys("redis", threads=_THREADS, size=_CONVOY_SIZE)
+        self._threads = BatchingExecutor("redis", threads=_THREADS, size=_CALLS_PER_HAND_OVER)
         threading.Thread(target=self._keep_connected, name="redis-probe", daemon=True).start()
 
     def __str__(self) -> str:

@@ -15,7 +15,7 @@ from typing import Any
 from redis import RedisCluster
 from redis.exceptions import ReadOnlyError, ResponseError
 
-from batchwell_server.cache.connection import Client, Connection
+from batchwell_server.cache.connection import Client, RedisConnection
 from batchwell_server.cache.room import Room
 from batchwell_server.store.framing import header, unwrap, wrap
 from batchwell_server.store.health import Health
@@ -34,7 +34,7 @@ _SECONDS_WITHOUT_TABLES = 60
 
 class RedisCache:
     def __init__(self, url: str) -> None:
-        self._connection = Connection(url)
+        self._connection = RedisConnection(url)
         self._room = Room(self._connection)
         self._refusing = False
         self._damaged_values = 0

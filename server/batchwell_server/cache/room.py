@@ -8,7 +8,7 @@ import time
 from contextlib import suppress
 from itertools import islice
 
-from batchwell_server.cache.connection import Client, Connection
+from batchwell_server.cache.connection import Client, RedisConnection
 
 _BATCHES_GET_IN_BELOW = 1 / 2
 _BATCHES_GO_ABOVE = 3 / 4
@@ -22,7 +22,7 @@ _DELETED_AT_ONCE = 64
 
 
 class Room:
-    def __init__(self, connection: Connection) -> None:
+    def __init__(self, connection: RedisConnection) -> None:
         self._connection = connection
         self._written, self._read_at = 0, 0.0
         # At first there may be some from replicas that are gone.

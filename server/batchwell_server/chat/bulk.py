@@ -13,7 +13,7 @@ from typing import NamedTuple
 from batchwell_server.chat.loss import find_loss
 from batchwell_server.chat.messages import Message, Rejected
 from batchwell_server.chat.placeholders import Stencil
-from batchwell_server.chat.plans import Outline, Plan, take_apart
+from batchwell_server.chat.plans import Outline, RenderPlan, take_apart
 from batchwell_server.chat.spans import Span
 from batchwell_server.chat.template import ChatTemplate
 
@@ -45,7 +45,7 @@ def render_in_bulk(
 
 
 @lru_cache(maxsize=1024)
-def _plan_loss(template: ChatTemplate, plan: Plan, train_on: str, first: int) -> _PlannedLoss | None:
+def _plan_loss(template: ChatTemplate, plan: RenderPlan, train_on: str, first: int) -> _PlannedLoss | None:
     # What a weight leaves out of the whole text is found by comparing texts.
     if train_on == "all" and any("weight" in message for message in plan.messages):
         return None
@@ -61,7 +61,7 @@ def _no_rendering(_: list[Message]) -> str:
     raise Rejected("untraceable", "a plan has only one text")
 
 
-def _holds_for(plan: Plan, loss: _PlannedLoss, fillings: Sequence[list[str]]) -> list[bool]:
+def _holds_for(plan: RenderPlan, loss: _PlannedLoss, fillings: Sequence[list[str]]) -> list[bool]:
     """A filling is the texts of one conversation."""
     holds = [True] * len(fillings)
     firsts, lasts = loss.decisive_ends

@@ -27,7 +27,7 @@ _MAX_COPIES = 4
 Outline = tuple[Any, ...]
 
 
-class Plan:
+class RenderPlan:
     """`messages` have placeholders for texts, and `trace` is theirs. `guards` are a `WatchingSandbox`'s."""
 
     def __init__(self, messages: list[Message], trace: Trace, guards: Iterable[tuple[str, str]]) -> None:
@@ -46,14 +46,14 @@ class Plan:
         return Trace(text, [list(islice(remaining, len(turn))) for turn in self.trace.turns], end)
 
 
-class Planner:
+class RenderPlanner:
     """`variables` gives a template's variables for some messages, and must not look into their texts."""
 
     def __init__(self, jinja: str, variables: Callable[[list[Message]], dict[str, Any]]) -> None:
         self._jinja = jinja
         self._variables = variables
         self._seen: set[int] = set()
-        self._plans: dict[Outline, Plan | None] = {}
+        self._plans: dict[Outline, RenderPlan | None] = {}
 
     def trace(self, messages: list[Message]) -> Trace | None:
         """The trace, or None where it takes Jinja."""
@@ -67,7 +67,7 @@ class Planner:
         plan = self.plan(outline, messages)
         return plan.fill(texts) if plan else None
 
-    def plan(self, outline: Outline, messages: list[Message]) -> Plan | None:
+    def plan(self, outline: Outline, messages: list[Message]) -> RenderPlan | None:
         """The plan of the outline of these messages, if it can have one."""
         if outline not in self._plans:
             if len(messages) > _MAX_MESSAGES or not all(map(_is_small, messages)):
@@ -84,7 +84,7 @@ class Planner:
         sandbox = WatchingSandbox()
         return sandbox, Tracer(self._jinja, sandbox)
 
-    def _make_plan(self, messages: list[Message]) -> Plan:
+    def _make_plan(self, messages: list[Message]) -> RenderPlan:
         sandbox, tracer = self._watched
         sandbox.guards.clear()
         hidden = _with_placeholders(messages)
@@ -92,7 +92,7 @@ class Planner:
         _, texts = take_apart(messages)
         if len(constants_of(trace.text)) - 1 > _MAX_COPIES * len(texts):
             raise Revealing
-        return Plan(hidden, trace, sandbox.guards)
+        return RenderPlan(hidden, trace, sandbox.guards)
 
 
 def take_apart(messages: list[Message]) -> tuple[Outline, list[str]]:

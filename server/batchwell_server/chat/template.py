@@ -12,7 +12,7 @@ from batchwell_server.chat.checks import Reply, check_reply, group_messages
 from batchwell_server.chat.dialect import Dialect
 from batchwell_server.chat.edges import Edges
 from batchwell_server.chat.messages import Arguments, Message, Rejected, Tools
-from batchwell_server.chat.plans import Planner
+from batchwell_server.chat.plans import RenderPlanner
 from batchwell_server.chat.tracing import Trace, Tracer
 from batchwell_server.core.sandbox import Sandbox
 from batchwell_server.tokenizer.engine import any_of
@@ -39,7 +39,7 @@ class ChatTemplate:
         self.words = self._tracer.words
         self._dialect, self._probe_tools = self._find_dialect()
         self.planner, self._prompt_planner = [
-            Planner(jinja, partial(self._variables_for, self._dialect, tools=None, prompt=prompt))
+            RenderPlanner(jinja, partial(self._variables_for, self._dialect, tools=None, prompt=prompt))
             for prompt in (False, True)
         ]
 

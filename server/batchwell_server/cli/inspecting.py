@@ -27,7 +27,7 @@ def preview(
 ) -> None:
     """Show batches, decoded: what is trained, masked and padded."""
     from batchwell_server.cli.preview.page import render_page
-    from batchwell_server.cli.preview.sample import Choice, take_sample
+    from batchwell_server.cli.preview.sample import PreviewOptions, take_sample
     from batchwell_server.cli.preview.text import print_sample
     from batchwell_server.cli.terminal import console, printable
 
@@ -36,7 +36,7 @@ def preview(
     if rank is not None and rank >= world_size:
         raise SpecError(f"--rank is {rank}, and ranks count from 0. Pass a --world-size above that.")
     ranks = range(world_size) if rank is None else [rank]
-    choice = Choice(epoch=epoch, step=step, steps=batches, world_size=world_size, ranks=ranks)
+    choice = PreviewOptions(epoch=epoch, step=step, steps=batches, world_size=world_size, ranks=ranks)
     with console(stderr=True).status("Building batches"):
         sample = take_sample(target.connect(), target.spec, choice, with_lengths=bool(html))
     if not html:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from rich.progress import BarColumn, Progress, SpinnerColumn, TaskProgressColumn, TimeRemainingColumn
 
-from batchwell._connection import Connection
+from batchwell._connect.connection import Connection
 from batchwell.v1.service_pb2 import SurveyRequest, SurveyResponse
 from batchwell_server.cli.terminal import console, count
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import yaml
 
-from batchwell._spec import to_spec
+from batchwell._describe.spec import to_spec
 from batchwell.errors import SpecError
 from batchwell_server.core.spec import MAX_SPEC_BYTES
 

@@ -28,7 +28,7 @@ def status(
 ) -> None:
     """Show the jobs, each rank's step and the slowest rank. Exit with 1 unless all replicas are ready."""
     # Here, so that the other commands don't wait for them.
-    from batchwell._connection import Connection
+    from batchwell._connect.connection import Connection
     from batchwell_server.cli.terminal import printable
 
     files = {name: path for name, path in {"ca": tls_ca, "cert": tls_cert, "key": tls_key}.items() if path}

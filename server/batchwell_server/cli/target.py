@@ -14,7 +14,7 @@ from batchwell.v1.spec_pb2 import Spec
 from batchwell_server.cli.flags import DEFAULT_BATCH_SIZE, override, spec_flags
 
 if TYPE_CHECKING:
-    from batchwell._connection import Connection
+    from batchwell._connect.connection import Connection
 
 _REQUIRED = {"data": "chats.jsonl", "tokenizer": "openai-community/gpt2", "task": "sft", "max_length": "2048"}
 
@@ -28,7 +28,7 @@ class Target:
     access: dict[str, Any]
 
     def connect(self) -> "Connection":
-        from batchwell._connection import Connection
+        from batchwell._connect.connection import Connection
 
         return Connection(self.address, **self.access)
 
@@ -73,8 +73,8 @@ def _make_target(
     **flags: Any,
 ) -> Target:
     # Here, so that the other commands don't wait for it.
-    from batchwell._releases import with_order
-    from batchwell._spec import to_spec
+    from batchwell._connect.releases import with_order
+    from batchwell._describe.spec import to_spec
 
     spec = to_spec(override(_read_file(files, flags["data"]) if files else {}, flags))
     given = {"data" if field.name == "mixture" else field.name for field, _ in spec.ListFields()}

@@ -6,7 +6,7 @@ import unicodedata
 
 from rich.console import Console
 
-from batchwell._findings import count as count
+from batchwell._deliver.findings import count as count
 
 # Scripts and emoji need these two, and they do no harm.
 _JOINERS = "\u200c\u200d"

@@ -2,7 +2,7 @@
 
 from rich.filesize import decimal
 
-from batchwell._connection import Connection
+from batchwell._connect.connection import Connection
 from batchwell.errors import BatchwellError
 from batchwell.v1.service_pb2 import SurveyRequest, SurveyResponse
 from batchwell.v1.spec_pb2 import Spec

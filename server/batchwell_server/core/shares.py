@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from batchwell._words import hint_for
+from batchwell._describe.suggestions import hint_for
 from batchwell.errors import SpecError
 from batchwell.v1 import spec_pb2
 

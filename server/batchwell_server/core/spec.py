@@ -8,7 +8,7 @@ from typing import Any
 from google.protobuf import json_format, struct_pb2
 from google.protobuf.unknown_fields import UnknownFieldSet
 
-from batchwell._words import hint_for
+from batchwell._describe.suggestions import hint_for
 from batchwell.errors import SpecError
 from batchwell.v1 import spec_pb2
 from batchwell_server.core.shares import Stage, check_shares, read_stages

@@ -1,4 +1,4 @@
-"""Work on several runs at once, within a bound in bytes, and give them in their order."""
+"""Work on several packets at once, within a bound in bytes, and give them in their order."""
 
 import asyncio
 from collections.abc import AsyncGenerator, Callable, Coroutine

@@ -20,9 +20,9 @@ from batchwell_server.sources.differences import Differences
 from batchwell_server.sources.pin import EarlierPass
 from batchwell_server.steps.position import (
     Balance,
-    Cursor,
     Parked,
     Position,
+    SourceCursor,
     damaged_position,
     load_position,
     start_of,
@@ -180,7 +180,7 @@ class _Adapter:
         balance = Balance(period_at(self._spec, position.tokens).start, credits)
         return replace(position, draws=(0,) * len(position.cursors), balance=balance)
 
-    def _go_on(self, was: Parked, source: Source, fresh: Cursor, epoch: int) -> Cursor:
+    def _go_on(self, was: Parked, source: Source, fresh: SourceCursor, epoch: int) -> SourceCursor:
         causes, start = set(self._new_order), was.cursor.epoch
         if was.digest != _digest(self._new, source.name):
             causes |= _differences(self._old, was.name, self._new, source.name)
@@ -203,7 +203,7 @@ class _Adapter:
             )
         return cursor
 
-    def _keep_up(self, was: Parked, epochs: float | None) -> tuple[Cursor, set[str]]:
+    def _keep_up(self, was: Parked, epochs: float | None) -> tuple[SourceCursor, set[str]]:
         """The cursor under the spec's new keywords, and those that make its window start again."""
         cursor = was.cursor
         if self._new_order:
@@ -233,7 +233,7 @@ class _Adapter:
         return replace(start, given=dump_given(given), entered=cursor.reached), set()
 
 
-def _restart(was: Parked, fresh: Cursor, epoch: int) -> Cursor:
+def _restart(was: Parked, fresh: SourceCursor, epoch: int) -> SourceCursor:
     """The start of a pass, with the source's accounts."""
     old = was.cursor
     passes = old.passes + old.reached * sample_of(old.epoch, was.epochs)

@@ -26,7 +26,7 @@ _decoder = msgspec.msgpack.Decoder(_Record)
 _sizes_decoder = msgspec.msgpack.Decoder(tuple[ExtentSize, ...])
 
 
-class Contents:
+class WindowRecords:
     """A window is named by its source's `Pin.content_key` and its `WindowFacts.digest`, which a state has."""
 
     def __init__(self, cache: Cache) -> None:

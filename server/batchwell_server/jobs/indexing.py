@@ -12,12 +12,12 @@ from batchwell_server.cache.cache import Cache
 from batchwell_server.cache.memo import Memo
 from batchwell_server.jobs.chunks import Chunks, Loading
 from batchwell_server.jobs.concurrency import abandon, gather
-from batchwell_server.jobs.contents import Contents
+from batchwell_server.jobs.contents import WindowRecords
 from batchwell_server.jobs.job import Job, JobSource, OrderedSource
 from batchwell_server.orders import needs_indexing, open_order
 from batchwell_server.orders.order import ExtentSize, Order, Pick
 from batchwell_server.orders.passes import Passes
-from batchwell_server.steps.position import Cursor, damaged_position
+from batchwell_server.steps.position import SourceCursor, damaged_position
 
 _CHUNKS_AT_ONCE = 16
 _REPORT_SECONDS = 0.25
@@ -42,12 +42,12 @@ class Indexer:
     def __init__(self, cache: Cache, chunks: Chunks, workers: int) -> None:
         self._cache = cache
         self._chunks = chunks
-        self._contents = Contents(cache)
+        self._contents = WindowRecords(cache)
         self._workers = workers
         self._indexes: WeakKeyDictionary[JobSource, _SourceIndex] = WeakKeyDictionary()
         self._shared: Memo[None] = Memo(0)
 
-    async def open(self, job: Job, source: JobSource, cursor: Cursor) -> OrderedSource:
+    async def open(self, job: Job, source: JobSource, cursor: SourceCursor) -> OrderedSource:
         """Under "global", this waits for the source's pass."""
 
         async def make() -> tuple[Order, str]:

@@ -57,7 +57,7 @@ class Job:
     tokenizer: LoadedTokenizer
     sources: Sequence[JobSource]
     resolution: Resolution
-    # With a position, a world size and a rank, this names a run.
+    # With a position, a world size and a rank, this names a packet.
     key: str
 
     @property

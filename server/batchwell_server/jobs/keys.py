@@ -19,7 +19,7 @@ from batchwell_server.tasks.task import Task
 
 # Of tokenized chunks: how files are read, what tasks encode, and the stored form.
 TOKENS_VERSION = 7
-# Of all that is made from them: orders, windows, runs and surveys.
+# Of all that is made from them: orders, windows, packets and surveys.
 BATCHES_VERSION = 8
 # Of decoded images.
 PIXELS_VERSION = 2

@@ -1,11 +1,11 @@
-"""The plans of a job's runs, which all its ranks on this replica share."""
+"""The plans of a job's packets, which all its ranks on this replica share."""
 
 import time
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from batchwell_server.cache.convoys import Convoys
+from batchwell_server.cache.executor import BatchingExecutor
 from batchwell_server.cache.memo import Memo
 from batchwell_server.jobs.concurrency import Background, gather
 from batchwell_server.jobs.held import WindowKey
@@ -13,7 +13,7 @@ from batchwell_server.jobs.job import OrderedSource
 from batchwell_server.jobs.prefetch import Goal, Prefetcher
 from batchwell_server.jobs.windows import IsSpread, Windows
 from batchwell_server.steps.mixture import expected_rows
-from batchwell_server.steps.plan import Plan, first_step_needs, plan_run, steps_per_run
+from batchwell_server.steps.plan import Plan, first_step_needs, plan_packet, steps_per_packet
 from batchwell_server.steps.position import Position, load_position
 from batchwell_server.steps.walk import Walk
 
@@ -21,7 +21,7 @@ from batchwell_server.steps.walk import Walk
 @dataclass(eq=False)
 class SharedPlan:
     plan: Plan
-    # The windows that no later run needs. They are released when every stream here has taken its rows.
+    # The windows that no later packet needs. They are released when every stream here has taken its rows.
     used_up: list[WindowKey]
     served: int = 0
     released: bool = False
@@ -33,13 +33,13 @@ class Planning:
 
     windows: Windows
     # The thread that turns plans into messages.
-    builders: Convoys
+    builders: BatchingExecutor
     plans: Memo[SharedPlan]
     background: Background
 
 
 class Planner:
-    """For one job on so many ranks. It loads the indexes that `plan_run` needs, and looks ahead."""
+    """For one job on so many ranks. It loads the indexes that `plan_packet` needs, and looks ahead."""
 
     def __init__(self, planning: Planning, world_size: int) -> None:
         self._planning = planning
@@ -81,12 +81,12 @@ class Planner:
             lacking = self._add_at_hand(sources, walks, needs)
             await gather(self._wait_for(sources[n], walks[n], needs[n], memory_per_byte) for n in lacking)
 
-        run_steps = steps_per_run(spec, walks)
-        needs = expected_rows(spec, position, walks, run_steps * step_rows)
+        packet_steps = steps_per_packet(spec, walks)
+        needs = expected_rows(spec, position, walks, packet_steps * step_rows)
         if self._add_at_hand(sources, walks, needs):
             await self._let_windows_catch_up()
             self._add_at_hand(sources, walks, needs)
-        plan = plan_run(position, walks, spec, self._world_size, run_steps)
+        plan = plan_packet(position, walks, spec, self._world_size, packet_steps)
 
         used_up = []
         for source, walk, rows in zip(sources, walks, needs, strict=True):
@@ -130,8 +130,8 @@ class Planner:
     async def _let_windows_catch_up(self) -> None:
         """Wait for the messages that are being built, and then at most as long again for the job's windows.
 
-        An idle replica waits for nothing. A busy one would otherwise find no window built, so its runs would
-        be short, and their many messages would keep it busy.
+        An idle replica waits for nothing. A busy one would otherwise find no window built, so its packets
+        would be short, and their many messages would keep it busy.
         """
         started = time.monotonic()
         await self._planning.builders.drain()

@@ -11,7 +11,7 @@ from batchwell_server.jobs.windows import IsSpread, Windows
 from batchwell_server.orders.order import WindowId
 from batchwell_server.windows.index import WindowIndex
 
-# Of one source. Thousands of ranks would want more for a whole run, but each is lost work if the job stops.
+# Of one source. Thousands of ranks would want more for a whole packet, but each is lost if the job stops.
 _MOST_WINDOWS_AHEAD = 16
 # At windows that other replicas are building.
 _SECONDS_BETWEEN_LOOKS = 0.1

@@ -13,7 +13,7 @@ from batchwell_server.cache.memo import Memo
 from batchwell_server.jobs.carrying import Carried, FileNews, carry_over, read_cutting
 from batchwell_server.jobs.chunks import Chunks
 from batchwell_server.jobs.concurrency import gather
-from batchwell_server.jobs.contents import Contents
+from batchwell_server.jobs.contents import WindowRecords
 from batchwell_server.jobs.fingerprint import pins_in, source_names
 from batchwell_server.jobs.indexing import Indexer
 from batchwell_server.jobs.job import Job, JobSource
@@ -22,7 +22,7 @@ from batchwell_server.orders import needs_indexing
 from batchwell_server.orders.order import ExtentSize, WindowId
 from batchwell_server.sources.differences import Differences, compare, some_of
 from batchwell_server.sources.pin import EarlierPass, Pin, load_pin
-from batchwell_server.steps.position import Cursor, Position, load_position
+from batchwell_server.steps.position import Position, SourceCursor, load_position
 from batchwell_server.windows.content import Content
 from batchwell_server.windows.leftover import Given, dump_given, load_given
 from batchwell_server.windows.rest import rest_in
@@ -40,7 +40,7 @@ class Resumed:
 class Resumer:
     """Every rank loads the same state, so those that overlap share the work."""
 
-    def __init__(self, resolver: Resolver, indexer: Indexer, chunks: Chunks, contents: Contents) -> None:
+    def __init__(self, resolver: Resolver, indexer: Indexer, chunks: Chunks, contents: WindowRecords) -> None:
         self._resolver = resolver
         self._indexer = indexer
         self._chunks = chunks
@@ -58,7 +58,7 @@ class Resumer:
         pins = {name: load_pin(text) for name, text in pins_in(resume.fingerprint).items()}
         sources = dict(zip(job.resolution.sources, job.sources, strict=True))
         news = {
-            name: await self._find_news(job, sources.get(name), pin, places.get(name, Cursor()))
+            name: await self._find_news(job, sources.get(name), pin, places.get(name, SourceCursor()))
             for name, pin in pins.items()
         }
         carried = carry_over(resume, job.spec, job.resolution.fingerprint, news)
@@ -74,7 +74,9 @@ class Resumer:
         resumed = Resumed(job, carried.position, warnings + carried.warnings)
         return await self._go_on(spec, resumed, carried, pins, news)
 
-    async def _find_news(self, job: Job, source: JobSource | None, pin: Pin, cursor: Cursor) -> FileNews:
+    async def _find_news(
+        self, job: Job, source: JobSource | None, pin: Pin, cursor: SourceCursor
+    ) -> FileNews:
         earlier = pin.earlier if pin.earlier and pin.earlier.number == cursor.epoch else None
         found = await asyncio.to_thread(compare, pin, source.listing.files) if source else Differences()
         if not found:
@@ -111,7 +113,7 @@ class Resumer:
             }
             job = await self._resolver.resolve(spec, texts)
 
-        async def settle(name: str, source: JobSource, cursor: Cursor) -> Cursor:
+        async def settle(name: str, source: JobSource, cursor: SourceCursor) -> SourceCursor:
             if not (carried.trusts_data and name in continued and news[continued[name]].may_differ):
                 return cursor
             if (found := news[continued[name]].differences) and name in earlier:
@@ -129,7 +131,9 @@ class Resumer:
         cursors = await gather(settle(*triple) for triple in triples)
         return Resumed(job, replace(position, cursors=tuple(cursors)), sorted(warnings))
 
-    async def _settle(self, job: Job, source: JobSource, cursor: Cursor, old: Pin) -> Cursor | None:
+    async def _settle(
+        self, job: Job, source: JobSource, cursor: SourceCursor, old: Pin
+    ) -> SourceCursor | None:
         """The cursor in the window as it is now. None if it can't be told what the window has given."""
         at, start = cursor.at, cursor.at_start_of(cursor.at)
         if not (cursor.row or cursor.given):
@@ -155,7 +159,7 @@ class Resumer:
                 Given(cutting, order.sample(at), cursor.row, cursor.digest, cursor.lead, cursor.step_rows)
             )
 
-        def move_on(was: Content) -> Cursor | None:
+        def move_on(was: Content) -> SourceCursor | None:
             following = order.after(at, content.reached)
             try:
                 left = without_given(was, given, job.task, order, at, following)
@@ -170,7 +174,7 @@ class Resumer:
         return None
 
 
-def _digests(cursor: Cursor) -> list[int]:
+def _digests(cursor: SourceCursor) -> list[int]:
     """Those that the open window has had."""
     return list(filter(None, [cursor.digest, *(one.digest for one in load_given(cursor.given))]))
 

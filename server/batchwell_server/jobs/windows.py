@@ -21,7 +21,7 @@ from batchwell_server.core.digests import digest
 from batchwell_server.jobs import metrics
 from batchwell_server.jobs.chunks import Chunks
 from batchwell_server.jobs.concurrency import Background, Turns, gather
-from batchwell_server.jobs.contents import Contents
+from batchwell_server.jobs.contents import WindowRecords
 from batchwell_server.jobs.exchange import TIME_TO_LIVE, Exchange, index_name
 from batchwell_server.jobs.held import HeldWindow, HeldWindows, WindowKey
 from batchwell_server.jobs.job import OrderedSource
@@ -53,7 +53,7 @@ class Windows:
         self._builds: Memo[HeldWindow] = Memo(0)
         self._helped: Lru[None] = Lru(_KEPT_HELPED)
         self._contents: WeakValueDictionary[Hashable, Content] = WeakValueDictionary()
-        self._records = Contents(cache)
+        self._records = WindowRecords(cache)
         # The digests under which each content has been recorded. A small source has many passes.
         self._recorded: WeakKeyDictionary[Content, set[int]] = WeakKeyDictionary()
         self._turns = Turns(shared=_BUILDING, per_job=_BUILDING_PER_JOB)

@@ -23,7 +23,7 @@ _decoder = msgspec.msgpack.Decoder(
 
 
 @dataclass(frozen=True)
-class Offsets:
+class GroupOffsets:
     """How far a group has been read. Users keep this in checkpoints, as `WindowId.offsets`."""
 
     # How many of the chunks that are drawn at random have been.
@@ -53,12 +53,13 @@ def parts_before(chunks: Ints, first_parts: int) -> Ints:
     return parts
 
 
-def next_stops(offsets: Offsets, windows: int, first_parts: int, key: int) -> Ints:
+def next_stops(offsets: GroupOffsets, windows: int, first_parts: int, key: int) -> Ints:
     """The chunk before which each extent stops, if it gives one in `windows` of what it has left.
 
     Chunks are whole. What is rounded off one extent is carried to its neighbour, which is most like it.
 
-    >>> next_stops(Offsets(0, np.array([0, 0, 7]), np.array([30, 10, 60])), windows=10, first_parts=1, key=0)
+    >>> offsets = GroupOffsets(0, np.array([0, 0, 7]), np.array([30, 10, 60]))
+    >>> next_stops(offsets, windows=10, first_parts=1, key=0)
     array([ 3,  1, 13])
     """
     stop = parts_before(offsets.read, first_parts) * windows + offsets.left

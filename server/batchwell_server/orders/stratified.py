@@ -20,7 +20,7 @@ import numpy as np
 from batchwell_server.core.arrays import Ints, indices_of, starts_of
 from batchwell_server.core.randomness import derive
 from batchwell_server.orders.order import ExtentSize, Order, Pick, Reached, WindowId, least_bytes
-from batchwell_server.orders.pacing import Offsets, estimate_left, next_stops, parts_before
+from batchwell_server.orders.pacing import GroupOffsets, estimate_left, next_stops, parts_before
 from batchwell_server.orders.strata import stratified_groups, stratified_shuffle
 from batchwell_server.sources.extents import ChunkSizes, Listing
 
@@ -69,7 +69,7 @@ class StratifiedOrder(Order):
         if at.group >= self._groups or not at.offsets:
             return at.group < self._groups and at.window == 0
         try:
-            offsets = Offsets.load(at.offsets)
+            offsets = GroupOffsets.load(at.offsets)
         except msgspec.DecodeError:
             return False
         fit = len(offsets.read) == len(offsets.left) == len(self._members(at))
@@ -93,7 +93,9 @@ class StratifiedOrder(Order):
             return predicted
         if self._only_measures(at):
             left = np.array([1 + estimate_left(1, one, self._first_parts) for one in reached], np.int64)
-            return self._next(at, Offsets(0, np.zeros_like(left), left, self._stretch(reached, len(left))))
+            return self._next(
+                at, GroupOffsets(0, np.zeros_like(left), left, self._stretch(reached, len(left)))
+            )
         start, stop = self._start_and_stop(at)
         picked = np.flatnonzero(stop.read > start.read).tolist()
         reached = reached[: len(picked)]  # The picks of long extents come first.
@@ -129,7 +131,7 @@ class StratifiedOrder(Order):
         own = left if following.group > at.group else left - self._bytes_left(at, stop)
         return own / max(left + later, 1)
 
-    def _bytes_read(self, start: Offsets) -> int:
+    def _bytes_read(self, start: GroupOffsets) -> int:
         read = int(parts_before(start.read, self._first_parts).sum()) * self._part_bytes * start.stretch
         return read + start.drawn * self._drawable.chunk_bytes
 
@@ -156,13 +158,13 @@ class StratifiedOrder(Order):
     def _only_measures(self, at: WindowId) -> bool:
         return bool(self._long) and not at.offsets and not self._fits
 
-    def _start(self, at: WindowId) -> Offsets:
+    def _start(self, at: WindowId) -> GroupOffsets:
         if at.offsets:
-            return Offsets.load(at.offsets)
+            return GroupOffsets.load(at.offsets)
         left = -(-self._guesses[self._members(at)] // self._part_bytes)
-        return Offsets(0, np.zeros_like(left), left)
+        return GroupOffsets(0, np.zeros_like(left), left)
 
-    def _start_and_stop(self, at: WindowId) -> tuple[Offsets, Offsets]:
+    def _start_and_stop(self, at: WindowId) -> tuple[GroupOffsets, GroupOffsets]:
         """Where the window begins, and where it ends if the estimates hold."""
         start = self._start(at)
         windows = self._windows_left(at, start)
@@ -175,9 +177,9 @@ class StratifiedOrder(Order):
         read = next_stops(reach, windows, self._first_parts, rounding)
         left = np.maximum(start.left - self._parts_between(start.read, read), start.left > 0)
         drawn = start.drawn + -(-(len(self._places(at)) - start.drawn) // windows)
-        return start, Offsets(drawn, read, left, start.stretch)
+        return start, GroupOffsets(drawn, read, left, start.stretch)
 
-    def _windows_left(self, at: WindowId, start: Offsets) -> int:
+    def _windows_left(self, at: WindowId, start: GroupOffsets) -> int:
         """This one included. What is left is divided evenly, so that the last is no smaller than the rest."""
         if self._fits and not at.offsets:
             return 1
@@ -185,7 +187,7 @@ class StratifiedOrder(Order):
         budget = max(self._budget(at), self._first_parts * self._part_bytes * start.stretch)
         return max((self._bytes_left(at, start) + budget // 2) // budget, 1)
 
-    def _bytes_left(self, at: WindowId, start: Offsets) -> int:
+    def _bytes_left(self, at: WindowId, start: GroupOffsets) -> int:
         undrawn = len(self._places(at)) - start.drawn
         return int(start.left.sum()) * self._part_bytes * start.stretch + undrawn * self._drawable.chunk_bytes
 
@@ -195,7 +197,7 @@ class StratifiedOrder(Order):
             self.window_bytes if at.group else min(self._first_bytes << min(earlier, 32), self.window_bytes)
         )
 
-    def _next(self, at: WindowId, stop: Offsets) -> WindowId:
+    def _next(self, at: WindowId, stop: GroupOffsets) -> WindowId:
         if self._bytes_left(at, stop):
             return WindowId(at.epoch, at.group, at.window + 1, stop.dump())
         return WindowId(at.epoch, at.group + 1) if at.group + 1 < self._groups else WindowId(at.epoch + 1)

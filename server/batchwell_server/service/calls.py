@@ -8,7 +8,7 @@ from typing import Any
 
 import grpc
 
-from batchwell._status import CHECKS_FIELDS, to_status, to_trailers
+from batchwell._connect.status import CHECKS_FIELDS, to_status, to_trailers
 from batchwell.errors import BatchwellError, UnavailableError
 from batchwell_server.jobs import metrics
 from batchwell_server.service.access import has_token

@@ -17,12 +17,12 @@ from prometheus_client import REGISTRY
 
 from batchwell_server.cache.cache import open_cache
 from batchwell_server.jobs.chunks import Chunks
-from batchwell_server.jobs.contents import Contents
+from batchwell_server.jobs.contents import WindowRecords
 from batchwell_server.jobs.images import ImageDecoder
 from batchwell_server.jobs.indexing import Indexer
+from batchwell_server.jobs.packets import Packets
 from batchwell_server.jobs.resolver import Resolver
 from batchwell_server.jobs.resuming import Resumer
-from batchwell_server.jobs.runs import Runs
 from batchwell_server.jobs.seeking import Seeker
 from batchwell_server.jobs.survey import Surveys
 from batchwell_server.jobs.tokenizers import Tokenizers
@@ -124,19 +124,19 @@ async def _assemble(
     indexer = Indexer(cache, chunks, settings.workers)
     for_plans = (memory - cached) // 16
     windows = Windows(cache, chunks, memory - cached - for_plans)
-    runs = Runs(cache, windows, ImageDecoder(cache, workers), for_plans)
+    packets = Packets(cache, windows, ImageDecoder(cache, workers), for_plans)
     surveys = Surveys(cache, chunks, indexer)
-    for part in (windows, runs, surveys):
+    for part in (windows, packets, surveys):
         stack.callback(part.close)
     tokenizers = Tokenizers(loader, workers, settings.roots, scratch, settings.trust_remote_code)
     resolver = Resolver(settings.roots, tokenizers, workers, settings.transforms, cache)
     return Servicer(
         calls=calls,
         resolver=resolver,
-        resumer=Resumer(resolver, indexer, chunks, Contents(cache)),
+        resumer=Resumer(resolver, indexer, chunks, WindowRecords(cache)),
         indexer=indexer,
         surveys=surveys,
-        runs=runs,
+        packets=packets,
         seeker=Seeker(windows),
         cache=cache,
         condition=Condition(calls, cache, loader, workers),

@@ -32,9 +32,9 @@ from batchwell_server.jobs.decoding import decode, describe_tokenizer
 from batchwell_server.jobs.fingerprint import pins_in
 from batchwell_server.jobs.indexing import Indexer
 from batchwell_server.jobs.job import Job, OrderedSource
+from batchwell_server.jobs.packets import Packets
 from batchwell_server.jobs.resolver import Resolver
 from batchwell_server.jobs.resuming import Resumed, Resumer
-from batchwell_server.jobs.runs import Runs
 from batchwell_server.jobs.seeking import Seeker
 from batchwell_server.jobs.survey import Surveys
 from batchwell_server.service.calls import Calls, Context
@@ -58,13 +58,13 @@ class Servicer:
     resumer: Resumer
     indexer: Indexer
     surveys: Surveys
-    runs: Runs
+    packets: Packets
     seeker: Seeker
     cache: Cache
     condition: Condition
 
     def handler(self) -> grpc.GenericRpcHandler:
-        """Not the generated registration, because cached runs are sent as the bytes that they are."""
+        """Not the generated registration, because cached packets are sent as the bytes that they are."""
         unary, stream = grpc.unary_unary_rpc_method_handler, grpc.unary_stream_rpc_method_handler
         methods: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
             "Resolve": unary(self._resolve, ResolveRequest.FromString, ResolveResponse.SerializeToString),
@@ -110,9 +110,11 @@ class Servicer:
                 await stream.send(StreamBatchesResponse(warning=warning))
             await self._index(job, stream)
             sources = await self._open(job, position)
-            async with aclosing(self.runs.stream(sources, start, request.world_size, request.rank)) as runs:
-                async for run in runs:
-                    await stream.send_run(run)
+            async with aclosing(
+                self.packets.stream(sources, start, request.world_size, request.rank)
+            ) as packets:
+                async for packet in packets:
+                    await stream.send_packet(packet)
 
     async def _seek(self, request: SeekRequest, context: Context) -> SeekResponse:
         async with self.calls.admit(context, stream=True):

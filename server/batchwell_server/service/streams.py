@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 
 from batchwell.v1.service_pb2 import StreamBatchesRequest, StreamBatchesResponse
-from batchwell_server.batches.finished import FinishedRun
+from batchwell_server.batches.finished import Packet
 from batchwell_server.jobs import metrics
 from batchwell_server.jobs.concurrency import abandon
 from batchwell_server.jobs.job import Job
@@ -45,14 +45,14 @@ class OpenStream:
         async with self._writing:
             await self._context.write(response.SerializeToString())
 
-    async def send_run(self, run: FinishedRun) -> None:
+    async def send_packet(self, packet: Packet) -> None:
         assert self.job
         metrics.STREAM_WAIT_SECONDS.observe(self.waiting_seconds)
-        metrics.BY_JOB.add("job_served_tokens", self.job.key, run.tokens)
+        metrics.BY_JOB.add("job_served_tokens", self.job.key, packet.tokens)
         self._waiting_since = None
         async with self._writing:
-            await self._context.write(run.message)
-        self._waiting_since, self._position = time.monotonic(), run.end or self._position
+            await self._context.write(packet.message)
+        self._waiting_since, self._position = time.monotonic(), packet.end or self._position
 
 
 class Streams:

@@ -12,10 +12,10 @@ from msgspec.structs import replace
 from batchwell.errors import DataError, SpecError
 from batchwell_server.core.spec import Source, check_choice
 from batchwell_server.sources import urls
-from batchwell_server.sources.choice import Choice
 from batchwell_server.sources.differences import compare
 from batchwell_server.sources.extents import File, Listing
 from batchwell_server.sources.faults import quoted
+from batchwell_server.sources.file_filter import FileFilter
 from batchwell_server.sources.formats import FORMATS
 from batchwell_server.sources.formats.megatron import open_index
 from batchwell_server.sources.limits import MAX_FILES
@@ -46,7 +46,7 @@ _HELD_OUT = re.compile(r"(?<![a-z])(test|val|valid|validation|dev|eval)(?![a-z])
 
 def list_source(source: Source, roots: DataRoots, chunk_bytes: int) -> Listing:
     _check(source)
-    choice = Choice(source.exclude)
+    choice = FileFilter(source.exclude)
     files = _find_each(source, roots, choice)
     choice.check_patterns()
     _check_pairs([file for file in files if file.index][:_SNIFFED_FILES])
@@ -59,7 +59,7 @@ def list_source(source: Source, roots: DataRoots, chunk_bytes: int) -> Listing:
 
 def list_pinned(source: Source, roots: DataRoots, chunk_bytes: int, pin: Pin) -> Listing:
     """The pin's files as they are now. No other file is looked at, as it may be half written."""
-    choice = Choice(source.exclude, frozenset(pin.outline.names))
+    choice = FileFilter(source.exclude, frozenset(pin.outline.names))
     files = _find_each(source, roots, choice)
     if differences := compare(pin, files):
         raise DataError(
@@ -76,7 +76,7 @@ def empty_files(listing: Listing) -> list[str]:
     return [name for name in empty if guess(name)[1] or name.lower().endswith(".json")]
 
 
-def _find_each(source: Source, roots: DataRoots, choice: Choice) -> list[File]:
+def _find_each(source: Source, roots: DataRoots, choice: FileFilter) -> list[File]:
     found: dict[tuple[str, str], File] = {}
     for name in source.data:
         found |= {(file.name, file.url): file for file in _find(name, source.format, roots, choice)}
@@ -110,7 +110,7 @@ def _check_count(count: int) -> None:
         )
 
 
-def _find(name: str, format: str, roots: DataRoots, choice: Choice) -> list[File]:
+def _find(name: str, format: str, roots: DataRoots, choice: FileFilter) -> list[File]:
     found, is_one = _find_all(name, roots)
     if not (files := choice.among(found)) and found:
         return []

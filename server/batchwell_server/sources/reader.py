@@ -17,7 +17,7 @@ from batchwell_server.sources.content import check_unchanged
 from batchwell_server.sources.extents import ChunkSizes, Extent, File
 from batchwell_server.sources.extras import STEERING, Extra, find_extras, without_namesakes
 from batchwell_server.sources.faults import Fault
-from batchwell_server.sources.form import Form
+from batchwell_server.sources.file_kind import FileKind
 from batchwell_server.sources.formats import FORMATS
 from batchwell_server.sources.formats.blocks import Block, Parsed, Record, Scan, fold
 from batchwell_server.sources.ignoring import is_ignored, remove_ignored
@@ -98,7 +98,7 @@ def known_to(reading: Reading) -> frozenset[Column]:
     return known | tops_read_by(preparer_of(reading).expressions)
 
 
-def _check_division(file: File, form: Form) -> None:
+def _check_division(file: File, form: FileKind) -> None:
     format = FORMATS[form.format]
     divides = (format.lines or format.indexed) if file.single_chunk else format.row_groups
     if file.extents > 1 and not (form.plain and divides):
@@ -112,7 +112,7 @@ def _check_division(file: File, form: Form) -> None:
 @lru_cache(maxsize=4096)
 def _detect(
     file: File,
-    form: Form,
+    form: FileKind,
     shapes: tuple[Shape, ...],
     given: tuple[tuple[str, Column], ...],
     ignore: tuple[str, ...],

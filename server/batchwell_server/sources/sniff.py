@@ -18,7 +18,7 @@ from batchwell_server.sources.content import (
     transcode,
 )
 from batchwell_server.sources.extents import File
-from batchwell_server.sources.form import Form
+from batchwell_server.sources.file_kind import FileKind
 from batchwell_server.sources.formats import FORMATS, json
 from batchwell_server.sources.meter import Meter
 
@@ -56,17 +56,17 @@ def guess(name: str) -> tuple[str, bool]:
 
 
 @lru_cache(maxsize=4096)
-def sniff(file: File, format: str, encoding: str) -> Form:
+def sniff(file: File, format: str, encoding: str) -> FileKind:
     """`format` and `encoding` are as in the spec."""
     if file.index:
-        return Form(format="megatron")
+        return FileKind(format="megatron")
     pieces = stored_pieces(file)
     head = next(pieces, b"")
     if compression := compression_of(head):
         head = joined(decompress(Feed(chain([head], pieces)), compression, file.name)).read(_HEAD_BYTES)
     for name, candidate in FORMATS.items():
         if candidate.magic and re.match(candidate.magic, head):
-            return Form(format=name, compression=compression)
+            return FileKind(format=name, compression=compression)
     for magic, words in _NOT_DATA:
         if re.match(magic, head):
             raise DataError(f"{file.name} is {words}.")
@@ -96,7 +96,7 @@ def sniff(file: File, format: str, encoding: str) -> Form:
     name = name or "json"
     if not FORMATS[name].prose and _WEB_PAGE.match(head):
         raise DataError(f"{file.name} is a web page, not the data. Use the address of the raw file.")
-    form = Form(
+    form = FileKind(
         format=name,
         compression=compression,
         encoding=encoding,

@@ -1,4 +1,4 @@
-"""Plan a run: which rows each rank gets in its steps. This is a pure function of the windows' indexes."""
+"""Plan a packet: which rows each rank gets in its steps. This is a pure function of the windows' indexes."""
 
 import math
 from collections import Counter
@@ -19,11 +19,11 @@ from batchwell_server.steps.stepper import Stepper
 from batchwell_server.steps.walk import Slice, Walk
 from batchwell_server.windows.index import ROW_TOTALS, WindowIndex, count_dropped_step
 
-# A rank's run of full rows has at most this many slots, a message of about 1 MiB, and this many steps.
-_RUN_SLOTS = 1 << 19
-_RUN_STEPS = 32
-# The trainer waits for an epoch's first run, and these cover the time that the second takes.
-_FIRST_RUN_STEPS = 4
+# A rank's packet of full rows has at most this many slots, a message of about 1 MiB, and this many steps.
+_PACKET_SLOTS = 1 << 19
+_PACKET_STEPS = 32
+# The trainer waits for an epoch's first packet, and these cover the time that the second takes.
+_FIRST_PACKET_STEPS = 4
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,7 +39,7 @@ class Plan:
     rows: Ints
     # What no step reports, as it comes after the last.
     counts: Counter[str]
-    # The position at which the next run starts. Empty: the epoch is over.
+    # The position at which the next packet starts. Empty: the epoch is over.
     end: bytes
 
     @property
@@ -56,11 +56,11 @@ class Plan:
         return found
 
 
-def steps_per_run(spec: Spec, walks: Sequence[Walk]) -> int:
-    """Where rows are short, a run has more steps. Their padding may be as wide as ever, hence a limit."""
+def steps_per_packet(spec: Spec, walks: Sequence[Walk]) -> int:
+    """Where rows are short, a packet has more steps. Their padding may be as wide as ever, hence a limit."""
     if spec.processor:  # One batch's pixels are many megabytes.
         return 1
-    steps = min(max(_RUN_SLOTS // (spec.batch_size * spec.max_length), 1), _RUN_STEPS)
+    steps = min(max(_PACKET_SLOTS // (spec.batch_size * spec.max_length), 1), _PACKET_STEPS)
     costs = [window.mean_cost for walk in walks for window in walk.windows if len(window)]
     room = spec.max_length / max(costs, default=spec.max_length)
     return steps * (4 if room >= 4 else 2 if room >= 2 else 1)
@@ -71,23 +71,25 @@ def first_step_needs(start: Position, walks: Sequence[Walk], spec: Spec, world_s
     return Stepper(start, walks, spec, spec.batch_size * world_size).first_needs()
 
 
-def plan_run(start: Position, walks: Sequence[Walk], spec: Spec, world_size: int, run_steps: int) -> Plan:
-    """The steps from `start` to the end of their run, from walks that stand at its cursors.
+def plan_packet(
+    start: Position, walks: Sequence[Walk], spec: Spec, world_size: int, packet_steps: int
+) -> Plan:
+    """The steps from `start` to the end of their packet, from walks that stand at its cursors.
 
-    The walks must have the windows for the first step. The run ends before a step for which they lack one, so
-    that no batch waits for a window after its own. At the latest it ends at a multiple of `run_steps`, so
-    that a resumed stream falls back in line with the cached ones.
+    The walks must have the windows for the first step. The packet ends before a step for which they lack one,
+    so that no batch waits for a window after its own. At the latest it ends at a multiple of `packet_steps`,
+    so that a resumed stream falls back in line with the cached ones.
     """
     step_rows = spec.batch_size * world_size
     in_use = [walk for walk in walks if walk.windows]
-    if start.step == 0 and all(max(map(len, walk.windows)) > run_steps * step_rows for walk in in_use):
-        run_steps = min(run_steps, _FIRST_RUN_STEPS)
+    if start.step == 0 and all(max(map(len, walk.windows)) > packet_steps * step_rows for walk in in_use):
+        packet_steps = min(packet_steps, _FIRST_PACKET_STEPS)
     stepper = Stepper(start, walks, spec, step_rows)
     slices: list[Slice] = []
     turns: list[int] = []
     steps: list[Step] = []
-    while not stepper.ended and (not steps or stepper.position.step % run_steps):
-        taken = stepper.next_steps(run_steps - stepper.position.step % run_steps)
+    while not stepper.ended and (not steps or stepper.position.step % packet_steps):
+        taken = stepper.next_steps(packet_steps - stepper.position.step % packet_steps)
         if taken is None or not taken.positions:
             break
         slices += taken.slices

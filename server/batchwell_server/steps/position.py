@@ -30,7 +30,7 @@ _Share = Annotated[float, msgspec.Meta(ge=0, le=1)]
 _Amount = Annotated[float, msgspec.Meta(ge=-1e18, le=1e18)]
 
 
-class Cursor(msgspec.Struct, frozen=True, array_like=True):
+class SourceCursor(msgspec.Struct, frozen=True, array_like=True):
     """The next row of one source."""
 
     # The number of the pass.
@@ -64,7 +64,7 @@ class Cursor(msgspec.Struct, frozen=True, array_like=True):
     def at(self) -> WindowId:
         return WindowId(self.epoch, self.group, self.window, self.offsets, self.given)
 
-    def at_start_of(self, at: WindowId) -> "Cursor":
+    def at_start_of(self, at: WindowId) -> "SourceCursor":
         return replace(self, **msgspec.structs.asdict(at), row=0, digest=0, lead=0, step_rows=0)
 
 
@@ -85,14 +85,14 @@ class Parked(msgspec.Struct, frozen=True, array_like=True):
     # Of its entries in the fingerprint, bar its weight and its epochs.
     digest: str
     epochs: float | None
-    cursor: Cursor
+    cursor: SourceCursor
 
 
 class Position(msgspec.Struct, frozen=True, array_like=True):
     # The number of the next step.
     step: _Count
     # One for each source, in the order of their names.
-    cursors: tuple[Cursor, ...]
+    cursors: tuple[SourceCursor, ...]
     # What the mixture has drawn from each source since `balance.since`: tokens under weight_by="tokens", and
     # else rows, or steps where it takes those whole.
     draws: tuple[_Tokens, ...]
@@ -116,11 +116,13 @@ def start_of(epoch: int, spec: Spec) -> Position:
     first = epoch * PASSES_PER_EPOCH if spec.has_epochs else epoch
     if first > MAX_COUNT:
         raise SpecError(f"The epoch is {epoch:,}. Pass one up to {MAX_COUNT // PASSES_PER_EPOCH:,}.")
-    cursors = [Cursor(first)] * len(spec.sources)
+    cursors = [SourceCursor(first)] * len(spec.sources)
     if len(cursors) > 1 and not spec.is_legacy:
         salts = [derive(0, source.name) >> 32 for source in spec.sources]
         halvings = window_halvings([source.weight for source in spec.sources])
-        cursors = [Cursor(first, salt=salt, halvings=n) for salt, n in zip(salts, halvings, strict=True)]
+        cursors = [
+            SourceCursor(first, salt=salt, halvings=n) for salt, n in zip(salts, halvings, strict=True)
+        ]
     return Position(0, tuple(cursors), (0,) * len(cursors))
 
 

@@ -14,7 +14,7 @@ from batchwell_server.core.arrays import Ints
 from batchwell_server.core.spec import Spec
 from batchwell_server.layouts import keeps_sources_apart, takes_whole_steps
 from batchwell_server.orders.order import Order, WindowId
-from batchwell_server.steps.position import Cursor
+from batchwell_server.steps.position import SourceCursor
 from batchwell_server.windows.index import WindowIndex
 from batchwell_server.windows.leftover import data_changed
 
@@ -36,7 +36,7 @@ class Slice(NamedTuple):
 class Walk:
     """It loads nothing itself: ask which window is `missing`, `add` that one's index, and then `take`."""
 
-    def __init__(self, source: int, order: Order, cursor: Cursor, spec: Spec, step_rows: int) -> None:
+    def __init__(self, source: int, order: Order, cursor: SourceCursor, spec: Spec, step_rows: int) -> None:
         self.source = source
         self.cursor = cursor
         # The open window, and those after it that have been added.
@@ -129,7 +129,7 @@ class Walk:
                 lead = (count - wanted) % self._step_rows if takes_whole_steps(self._spec) else 0
             self._enter(lead, _end_of(left, self.cursor.entered))
 
-    def take_here(self, count: int, times: int) -> tuple[Slice, list[Cursor]]:
+    def take_here(self, count: int, times: int) -> tuple[Slice, list[SourceCursor]]:
         """From the open window, `count` rows so many times. Gives the cursor after each time too."""
         old, window = self.cursor, self.windows[0]
         rows = window.row_order(old.lead, old.step_rows)[old.row : old.row + count * times]
@@ -181,7 +181,7 @@ class Walk:
         """By counter, the first record that it counts, in words."""
         return {key: self._order.listing.name_record(source, origin) for key, origin in self.firsts.items()}
 
-    def _list_rows(self, windows: Sequence[WindowIndex], cursor: Cursor) -> Iterator[Draw]:
+    def _list_rows(self, windows: Sequence[WindowIndex], cursor: SourceCursor) -> Iterator[Draw]:
         first, lead, step_rows, start = cursor.row, cursor.lead, cursor.step_rows, cursor.entered
         listed, epoch, time = 0, cursor.epoch, self._order.time
         for window in windows:

@@ -14,7 +14,7 @@ from batchwell_server.core.arrays import Bools, Ints, restart_positions
 from batchwell_server.core.tokens import Tokens
 from batchwell_server.sources.chunk import Chunk
 from batchwell_server.tasks.bare_texts import enclose
-from batchwell_server.tasks.conversations import CONTEXT_ROLES, TEMPLATE_ROLES, Account, contexts_of
+from batchwell_server.tasks.conversations import CONTEXT_ROLES, TEMPLATE_ROLES, RecordNotes, contexts_of
 from batchwell_server.tasks.task import Options, Task
 from batchwell_server.tokenizer.tokenizer import Tokenizer
 
@@ -97,7 +97,7 @@ class Completions(Task[CompletionOptionsT]):
                 plain.append(joined)
         self._account_for_strings(chunk, list(compress(kept, plain)))
         if self.chat:
-            Account(chunk, self.chat).add(chats, tokenizer)
+            RecordNotes(chunk, self.chat).add(chats, tokenizer)
 
         each = 1 + len(roles)
         tokens = self._add_special_tokens(tokenizer.encode(texts), np.repeat(np.array(plain, bool), each))

@@ -40,7 +40,7 @@ def contexts_of(chunk: Chunk) -> list[Sequence[Any]]:
     return [system, tools, arguments]
 
 
-class Account:
+class RecordNotes:
     """Counts the notes of a chunk's records, and whatever of them is not in their text."""
 
     def __init__(self, chunk: Chunk, chat: Chat, *, weighs: bool = False) -> None:

@@ -11,7 +11,7 @@ from batchwell_server.chat.spans import Rendered, Span
 from batchwell_server.core.examples import Examples
 from batchwell_server.core.tokens import Tokens, concatenate, join, shared_start
 from batchwell_server.sources.chunk import Chunk
-from batchwell_server.tasks.conversations import Account
+from batchwell_server.tasks.conversations import RecordNotes
 from batchwell_server.tokenizer.tokenizer import Tokenizer
 
 # So many characters are rendered before they are tokenized. The examples of a chat repeat its history.
@@ -38,7 +38,7 @@ def encode_each(
                 encode_pairs([pair for pairs in waiting.values() for pair in pairs], chat, tokenizer)
             )
             joined = {at: _as_one(pairs) for at, pairs in waiting.items()}
-            Account(chunk, chat, weighs=True).add(joined, tokenizer)
+            RecordNotes(chunk, chat, weighs=True).add(joined, tokenizer)
             waiting, characters = {}, 0
     tokens = concatenate(groups)
     if set(weights) - {1}:

@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from batchwell._words import hint_for
+from batchwell._describe.suggestions import hint_for
 from batchwell.errors import DataError, SpecError
 from batchwell_server.sources.faults import quoted
 

@@ -17,7 +17,7 @@ from batchwell_server.tasks import overlong
 from batchwell_server.tasks.conversations import (
     CONTEXT_ROLES,
     TEMPLATE_ROLES,
-    Account,
+    RecordNotes,
     contexts_of,
     with_reasoning,
 )
@@ -99,11 +99,11 @@ class Sft(Task[SftOptions]):
         in_order = list(map(rendered.__getitem__, kept))
         tokens = self.chat.encode(in_order, tokenizer, prompts=self.generate)
         if not self.generate:
-            Account(chunk, self.chat, weighs=True).add(rendered, tokenizer)
+            RecordNotes(chunk, self.chat, weighs=True).add(rendered, tokenizer)
             tokens = with_message_weights(tokens, rendered, weighted, tokenizer)
             return Examples((tokens,), chunk.records[kept])
         references = {index: _reference(records[index][1]) for index in kept}
-        Account(chunk, self.chat).add_prompts(rendered, references)
+        RecordNotes(chunk, self.chat).add_prompts(rendered, references)
         for index in (
             index for index in kept if len(responses[index] or "") > 1 and type(responses[index]) is list
         ):

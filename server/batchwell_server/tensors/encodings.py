@@ -1,4 +1,4 @@
-"""Build the messages of `run.proto` from arrays. Each covers all the batches of a run."""
+"""Build the messages of `run.proto` from arrays. Each covers all the batches of a packet."""
 
 from typing import Any
 

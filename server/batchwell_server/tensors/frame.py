@@ -12,7 +12,7 @@ from batchwell_server.tensors.grid import Grid, Padding
 
 @dataclass(frozen=True, kw_only=True)
 class Frame:
-    """One rank's rows for the batches of a run.
+    """One rank's rows for the batches of a packet.
 
     A filler row holds one example, whose every part is a single pad token with 0 in all other columns.
     """

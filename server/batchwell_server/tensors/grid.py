@@ -1,4 +1,4 @@
-"""Where the tokens of a run's rows lie among their padding, and the tensors that follow from that."""
+"""Where the tokens of a packet's rows lie among their padding, and the tensors that follow from that."""
 
 import math
 from dataclasses import dataclass

@@ -13,7 +13,7 @@ def numbers(values: Array, batch_rows: Ints) -> Tensor:
 
 
 def only_in(batches: Bools, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """So a batch's keys follow from its own rows, and not from those that happen to share its run."""
+    """So a batch's keys follow from its own rows, and not from those that happen to share its packet."""
     for one in tensors.values():
         one.absent.extend(np.flatnonzero(~batches).tolist())
     return tensors if batches.any() else {}

@@ -9,7 +9,7 @@ from batchwell_server.cli.heading import name_data, name_settings
 from batchwell_server.cli.lengths import histogram, percentiles
 from batchwell_server.cli.preview.pieces import Piece
 from batchwell_server.cli.preview.rows import Line
-from batchwell_server.cli.preview.sample import Sample
+from batchwell_server.cli.preview.sample import Preview
 from batchwell_server.cli.terminal import count, printable
 
 _MOST_BINS = 48
@@ -17,7 +17,7 @@ _MOST_BINS = 48
 _MOST_QUERIES = 512
 
 
-def render_page(sample: Sample) -> str:
+def render_page(sample: Preview) -> str:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from batchwell._expand import Intervals
-from batchwell._origins import Contents, Example, Origin
+from batchwell._expand.encodings import Intervals
+from batchwell._expand.origins import Contents, Example, Origin
 from batchwell.v1.service_pb2 import DecodeResponse
 from batchwell_server.cli.preview.images import ShownImage, with_images
 from batchwell_server.cli.preview.pieces import Piece, read_pieces

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from batchwell._connection import Connection
-from batchwell._expand import Intervals, PixelBytes, absent_keys, expand_run, read_integers
-from batchwell._origins import Contents
-from batchwell._stats import Tally, group_counters
+from batchwell._connect.connection import Connection
+from batchwell._deliver.stats import Tally, group_counters
+from batchwell._expand.encodings import Intervals, PixelBytes, absent_keys, expand_packet, read_integers
+from batchwell._expand.origins import Contents
 from batchwell.errors import DataError, SpecError
 from batchwell.v1.run_pb2 import Step
 from batchwell.v1.service_pb2 import DecodeRequest, Record, SeekRequest, StreamBatchesRequest
@@ -26,7 +26,7 @@ _ENOUGH_EXAMPLES, _ENOUGH_TOKENS = 2000, 4_000_000
 
 
 @dataclass(frozen=True)
-class Batch:
+class ShownBatch:
     step: Step
     # None where the job has only one.
     rank: int | None
@@ -45,9 +45,9 @@ class Batch:
 
 
 @dataclass(frozen=True)
-class Sample:
+class Preview:
     spec: Spec
-    batches: list[Batch]
+    batches: list[ShownBatch]
     # Of the examples in all the batches that were fetched, as they lie in `input_ids`.
     lengths: Counter[int]
     # For the windows that the batches come from: each field that nothing read, and advice.
@@ -56,7 +56,7 @@ class Sample:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Choice:
+class PreviewOptions:
     """Which batches to show."""
 
     epoch: int
@@ -66,7 +66,7 @@ class Choice:
     ranks: Sequence[int]
 
 
-def take_sample(connection: Connection, spec: Spec, choice: Choice, *, with_lengths: bool) -> Sample:
+def take_sample(connection: Connection, spec: Spec, choice: PreviewOptions, *, with_lengths: bool) -> Preview:
     request = StreamBatchesRequest(spec=spec, world_size=choice.world_size, epoch=choice.epoch)
     if choice.step:
         _seek(connection, request, choice.step)
@@ -77,16 +77,16 @@ def take_sample(connection: Connection, spec: Spec, choice: Choice, *, with_leng
     for request.rank in choice.ranks:
         wanted = len(fetched) + choice.steps
         with closing(connection.stream_batches(request)) as responses:
-            for run in (response.run for response in responses if response.run.steps):
-                values, contents = expand_run(run), Contents(run)
-                for index in range(min(len(run.steps), wanted - len(fetched))):
+            for packet in (response.run for response in responses if response.run.steps):
+                values, contents = expand_packet(packet), Contents(packet)
+                for index in range(min(len(packet.steps), wanted - len(fetched))):
                     tensors = {key: next(each) for key, each in values.items()}
-                    for key in absent_keys(run).get(index, ()):
+                    for key in absent_keys(packet).get(index, ()):
                         del tensors[key]
                     fetched.append((tensors, contents, index))
                     ranks.append(request.rank)
-                    images.append(read_images(run.images, tensors))
-                lengths.update(read_integers(run.origins.lengths).tolist())
+                    images.append(read_images(packet.images, tensors))
+                lengths.update(read_integers(packet.origins.lengths).tolist())
                 if len(fetched) == wanted and (
                     not with_lengths or _is_enough(lengths) or spec.HasField("processor")
                 ):
@@ -122,7 +122,7 @@ def take_sample(connection: Connection, spec: Spec, choice: Choice, *, with_leng
         for origin, given in zip(origins, decoding.notes, strict=False)
     }
     batches = [
-        Batch(
+        ShownBatch(
             contents.step(index),
             rank if choice.world_size > 1 else None,
             _describe(tensors),
@@ -135,7 +135,7 @@ def take_sample(connection: Connection, spec: Spec, choice: Choice, *, with_leng
     for step in {batch.step.number: batch.step for batch in batches}.values():
         tally.add_counters(step.counters, step.firsts)
     advice = list(map(printable, explain(tally.counters, tally.firsts)))
-    return Sample(spec, batches, lengths, list(_describe_unused(tally)), advice)
+    return Preview(spec, batches, lengths, list(_describe_unused(tally)), advice)
 
 
 def _seek(connection: Connection, request: StreamBatchesRequest, step: int) -> None:

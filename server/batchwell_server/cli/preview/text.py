@@ -10,7 +10,7 @@ from rich.text import Text
 from batchwell_server.cli.heading import heading
 from batchwell_server.cli.preview.pieces import Piece
 from batchwell_server.cli.preview.rows import Line, Segment
-from batchwell_server.cli.preview.sample import Batch, Sample
+from batchwell_server.cli.preview.sample import Preview, ShownBatch
 from batchwell_server.cli.terminal import console, count, printable
 
 # Opening mark, closing mark and style. The data's own marks are spelled out, so that it can't forge one.
@@ -18,7 +18,7 @@ _KINDS = {"trained": ("⟦", "⟧", "green"), "masked": ("⟪", "⟫", "magenta"
 _MARKS = "⟦⟧⟪⟫↦↵⇥"
 
 
-def print_sample(sample: Sample) -> None:
+def print_sample(sample: Preview) -> None:
     out = console()
     out.print(heading(sample.spec))
     out.print(
@@ -42,7 +42,7 @@ def print_sample(sample: Sample) -> None:
             out.print(Padding.indent(Text("\n".join(lines)), 2))
 
 
-def _print_batch(out: Console, batch: Batch) -> None:
+def _print_batch(out: Console, batch: ShownBatch) -> None:
     step = batch.step
     where = "" if batch.rank is None else " on all ranks"
     trained = f"{step.loss_tokens:,} trained{where}"

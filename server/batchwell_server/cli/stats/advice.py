@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from batchwell._findings import MUCH, NOTES, find_notes, find_suspects
-from batchwell._stats import NO_LOSS
+from batchwell._deliver.findings import MUCH, NOTES, find_notes, find_suspects
+from batchwell._deliver.stats import NO_LOSS
 from batchwell_server.cli.terminal import count
 
 _MUCH_PADDING = 0.10

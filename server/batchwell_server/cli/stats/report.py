@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from batchwell._connection import Connection
-from batchwell._stats import group_counters
+from batchwell._connect.connection import Connection
+from batchwell._deliver.stats import group_counters
 from batchwell.v1.service_pb2 import SurveyRequest
 from batchwell.v1.spec_pb2 import Spec
 from batchwell_server.cli.lengths import histogram, percentiles

@@ -6,7 +6,7 @@ from importlib.metadata import entry_points
 from importlib.util import find_spec
 from pathlib import Path
 
-from batchwell._words import hint_for
+from batchwell._describe.suggestions import hint_for
 from batchwell.errors import SpecError
 from batchwell_server.core.transform import ModuleText, Transform
 from batchwell_server.sources.computed.code import public_functions, read_module, version_of, with_own_imports

@@ -10,7 +10,7 @@ from batchwell_server.core.arrays import Bools, Ints
 from batchwell_server.sources.content import joined
 from batchwell_server.sources.extents import ChunkSizes, Extent
 from batchwell_server.sources.faults import Fault
-from batchwell_server.sources.form import Form
+from batchwell_server.sources.file_kind import FileKind
 from batchwell_server.sources.meter import Meter
 
 Item = TypeVar("Item")
@@ -24,7 +24,7 @@ class Scan:
     """One extent, and how to read it."""
 
     extent: Extent
-    form: Form
+    form: FileKind
     sizes: ChunkSizes
     # Columns by which a header is recognised, and those that must be read. Names are folded.
     known: frozenset[str | int]

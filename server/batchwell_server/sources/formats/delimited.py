@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from batchwell._findings import count
+from batchwell._deliver.findings import count
 from batchwell.errors import DataError
 from batchwell_server.sources.faults import Fault, bad_encoding, oversized, quoted, too_large, unreadable
 from batchwell_server.sources.formats.blocks import Block, Parsed, Record, Scan, cut, fold

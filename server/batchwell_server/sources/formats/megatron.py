@@ -30,7 +30,7 @@ _KEPT_PAGES = 512
 
 
 @dataclass(frozen=True)
-class _Table:
+class _IndexArray:
     """One of the arrays of an index. It is read in pages, which are kept."""
 
     file: File
@@ -66,7 +66,7 @@ class _Table:
 
 
 @lru_cache(maxsize=_KEPT_PAGES)
-def _page(table: _Table, number: int) -> Array:
+def _page(table: _IndexArray, number: int) -> Array:
     start, width = min(number * _PAGE_ENTRIES, table.length), np.dtype(table.dtype).itemsize
     stop = min(start + _PAGE_ENTRIES, table.length)
     return np.frombuffer(
@@ -79,10 +79,10 @@ class Index:
     tokens: File
     id_type: np.dtype[np.generic]
     # Of each sequence: its tokens, and its first byte in the `.bin`.
-    lengths: _Table
-    offsets: _Table
+    lengths: _IndexArray
+    offsets: _IndexArray
     # The first sequence of each document, and at the end the number of sequences.
-    first_sequences: _Table
+    first_sequences: _IndexArray
 
     @property
     def documents(self) -> int:
@@ -141,16 +141,16 @@ def open_index(tokens: File) -> Index:
     index = Index(
         tokens,
         np.dtype(_ID_TYPES[code]),
-        lengths=_Table(file, _HEADER.size, sequences, "<i4"),
-        offsets=_Table(file, _HEADER.size + 4 * sequences, sequences, "<i8"),
-        first_sequences=_Table(file, _HEADER.size + 12 * sequences, borders, "<i8"),
+        lengths=_IndexArray(file, _HEADER.size, sequences, "<i4"),
+        offsets=_IndexArray(file, _HEADER.size + 4 * sequences, sequences, "<i8"),
+        first_sequences=_IndexArray(file, _HEADER.size + 12 * sequences, borders, "<i8"),
     )
     _check_ends(index, file)
     return index
 
 
 def _check_ends(index: Index, file: File) -> None:
-    def ends(table: _Table) -> tuple[int, int]:
+    def ends(table: _IndexArray) -> tuple[int, int]:
         last = table.length - 1
         return (int(table.read(0, 1)[0]), int(table.read(last, last + 1)[0])) if table.length else (0, 0)
 

@@ -1,0 +1,1 @@
+"""What the adapters for Trainer, TRL and Lightning and the helpers for plain PyTorch share."""

@@ -1,0 +1,49 @@
+"""Keeps filler rows out of a trainer's losses and metrics."""
+
+from typing import Any
+
+import torch
+from accelerate.utils import gather, pad_across_processes, recursively_apply
+
+from batchwell._adapters.loss import holds_pairs, real_rows, step_rows
+from batchwell._batch import Batch
+
+
+def without_filler_pairs(batch: Batch) -> Batch:
+    """A filler pair has no label, and still adds to a mean over pairs. A rank with nothing else keeps one."""
+    pairs, kept = len(batch.info.filler), max(real_rows(batch), 1)
+    # With images, a filler pair may hold the blank one that keeps this rank's vision tower running.
+    if not holds_pairs(batch) or kept == pairs or "pixel_values" in batch:
+        return batch
+    shorter = batch.copy()
+    shorter.update({key: torch.cat([rows[:kept], rows[pairs : pairs + kept]]) for key, rows in batch.items()})
+    return shorter
+
+
+def gather_real_rows(tensors: Any, batch: Batch, full_rows: int = -1, *, is_first_peer: bool = True) -> Any:
+    """As accelerate's `gather`, but of a value for each row only the real ones, however many a rank has.
+
+    Of the processes that share a batch, only the first gives its rows.
+    """
+    real = real_rows(batch)
+    kept = {full_rows: real, len(batch.info.filler): real}  # By a tensor's length.
+    if holds_pairs(batch):
+        kept |= {max(real, 1): real, 2 * max(real, 1): 2 * real}
+    if not is_first_peer:
+        kept = dict.fromkeys(kept, 0)
+
+    processes = torch.distributed.get_world_size() if torch.distributed.is_initialized() else 1
+    has_idle_ranks = "completion_mask" in batch and step_rows(batch) < processes
+
+    def gather_one(tensor: torch.Tensor) -> Any:
+        if not tensor.ndim:
+            # TRL averages these over the ranks, and KTO's loss has such a mean: its KL term.
+            values = gather(tensor)
+            return (
+                values[gather(torch.tensor([real], device=tensor.device)) > 0] if has_idle_ranks else values
+            )
+        lengths = gather(torch.tensor([kept.get(len(tensor), len(tensor))], device=tensor.device)).tolist()
+        parts = gather(pad_across_processes(tensor)).chunk(len(lengths))
+        return torch.cat([part[:length] for part, length in zip(parts, lengths, strict=True)])
+
+    return recursively_apply(gather_one, tensors)

@@ -1,0 +1,1 @@
+"""Reaching a replica, and going on with another when it fails."""

@@ -1,0 +1,1 @@
+"""What to ask for: keywords to a spec."""

@@ -1,0 +1,1 @@
+"""Which share of the data is this process's, and whether the ranks agree."""
