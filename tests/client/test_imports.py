@@ -13,7 +13,8 @@ def run(code):
 
 
 def test_what_the_server_and_the_command_line_use_imports_no_torch():
-    modules = "errors v1.service_pb2_grpc _spec _status _connection _local _expand _origins"
+    modules = """errors v1.service_pb2_grpc _describe.spec _connect.status _connect.connection
+        _connect.private_server _expand.encodings _expand.origins"""
     imports = "; ".join(f"import batchwell.{name}" for name in modules.split())
     assert (
         run(f"import sys; {imports}; print({{'torch', 'batchwell_server'}} & set(sys.modules))") == "set()\n"
