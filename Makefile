@@ -110,7 +110,8 @@ bench: .venv/.bench
 
 # LitData's own requirements would bring torchvision, and with it another torch.
 .venv/.bench: .venv/.dev
-	$(PIP) --editable '.[dev]' matplotlib boto3 lightning-utilities obstore tifffile
+	$(PIP) --editable '.[dev]' matplotlib boto3 lightning-utilities obstore tifffile \
+		zephon==0.2.0 gigatoken==0.10.0
 	$(PIP) --no-deps litdata==0.2.76
 	@touch $@
 

@@ -24,7 +24,7 @@ _FIGURES = {measure.__name__: measure for measure in (post_training, *_COSTS, *_
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    names = [*dict.fromkeys(work.peer for work in WORKS), *_FIGURES]
+    names = [*(work.name for work in WORKS), *_FIGURES]
     parser.add_argument(
         "only", nargs="*", help=f"Some of: {', '.join(names)}. Default: all but the last five."
     )
@@ -45,9 +45,11 @@ def main() -> None:
         comparisons = []
         print("| work | peer | batchwell | the peer | ratio |\n|---|---|---|---|---|")
         for work in WORKS:
-            if work.peer in chosen and work.corpus in present:
-                comparisons.append(compared := compare(work, corpora, arguments.rounds))
-                peer = f"{work.peer_title}, {compared.peer_workers} workers"
+            if work.name not in chosen or work.corpus not in present:
+                continue
+            for compared in compare(work, corpora, arguments.rounds):
+                comparisons.append(compared)
+                peer = f"{compared.peer.title}, {compared.peer_workers} workers"
                 ours, theirs = (_spread(rates, unit=1e6) for rates in (compared.ours, compared.theirs))
                 _print_row(work.title, peer, ours, theirs, _spread(compared.ratios))
         if arguments.chart and comparisons:

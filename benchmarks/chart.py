@@ -2,6 +2,7 @@
 
 import statistics
 from collections.abc import Sequence
+from itertools import groupby
 from pathlib import Path
 
 from matplotlib.figure import Figure
@@ -11,16 +12,17 @@ from benchmarks.throughput import Comparison
 
 def draw(comparisons: Sequence[Comparison], path: Path) -> None:
     """Each work has a scale of its own, from zero, as they differ a hundredfold."""
-    figure = Figure(figsize=(8, 0.8 * len(comparisons) + 0.5), layout="constrained")
+    works = [list(group) for _, group in groupby(comparisons, lambda one: one.work.title)]
+    heights = [len(peers) + 1 for peers in works]
+    figure = Figure(figsize=(8, 0.22 * sum(heights) + 0.3 * len(works) + 0.5), layout="constrained")
     figure.suptitle("Millions of real tokens a second, in the trainer's process", fontsize=11)
-    for axes, compared in zip(
-        figure.subplots(len(comparisons), squeeze=False)[:, 0], comparisons, strict=True
-    ):
-        rates = [statistics.median(rates) / 1e6 for rates in (compared.theirs, compared.ours)]
-        bars = axes.barh([compared.work.peer_title, "batchwell"], rates, color=["#9aa3ad", "#1f6feb"])
-        ratio = statistics.median(compared.ratios)
-        axes.bar_label(bars, [f"{rates[0]:.3g}", f"{rates[1]:.3g}  ({ratio:.1f}x)"], padding=4)
-        axes.set_title(compared.work.title, loc="left", fontsize=10, fontweight="bold", pad=2)
-        axes.set(xlim=(0, 1.25 * max(rates)), xticks=[], frame_on=False)
+    all_axes = figure.subplots(len(works), squeeze=False, height_ratios=heights)[:, 0]
+    for axes, peers in zip(all_axes, works, strict=True):
+        sides = {one.peer.title: one.theirs for one in reversed(peers)} | {"batchwell": peers[0].ours}
+        rates = [statistics.median(rounds) / 1e6 for rounds in sides.values()]
+        bars = axes.barh(list(sides), rates, color=["#9aa3ad"] * len(peers) + ["#1f6feb"])
+        axes.bar_label(bars, [f"{rate:.3g}" for rate in rates], padding=4)
+        axes.set_title(peers[0].work.title, loc="left", fontsize=10, fontweight="bold", pad=2)
+        axes.set(xlim=(0, 1.15 * max(rates)), xticks=[], frame_on=False)
         axes.tick_params(length=0)
     figure.savefig(path, dpi=110)

@@ -28,32 +28,27 @@ datasets.disable_progress_bars()
 
 
 def streamed_text(path: Path, scratch: Path, workers: int) -> Pass:
-    rows = partial(_text_rows, _tokenizer(TEXT))
+    rows = partial(_text_rows, new_tokenizer(TEXT))
     stream = _stream(path, scratch, workers).map(rows, batched=True, remove_columns=_columns(path))
     return partial(_slots, DataLoader(stream.with_format("torch"), BATCH_SIZE, num_workers=workers))
 
 
 def streamed_chats(path: Path, scratch: Path, workers: int) -> Pass:
-    tokenizer = _tokenizer(CHATS)
+    tokenizer = new_tokenizer(CHATS)
     rows = partial(_chat_rows, tokenizer)
     stream = _stream(path, scratch, workers).map(rows, batched=True, remove_columns=_columns(path))
     collator = DataCollatorForSeq2Seq(tokenizer)
     return partial(_attended, DataLoader(stream, BATCH_SIZE, collate_fn=collator, num_workers=workers))
 
 
-def arrow_text(path: Path, scratch: Path, workers: int) -> Pass:
-    prepared = _prepare(path, scratch / "arrow-text", partial(_text_rows, _tokenizer(TEXT)))
-    return partial(_slots, _shuffled(prepared.with_format("torch"), workers))
-
-
 def arrow_chats(path: Path, scratch: Path, workers: int) -> Pass:
-    tokenizer = _tokenizer(CHATS)
+    tokenizer = new_tokenizer(CHATS)
     prepared = _prepare(path, scratch / "arrow-chats", partial(_chat_rows, tokenizer))
     return partial(_attended, _shuffled(prepared, workers, DataCollatorForSeq2Seq(tokenizer)))
 
 
 def arrow_mlm(path: Path, scratch: Path, workers: int) -> Pass:
-    tokenizer = _tokenizer(MLM)
+    tokenizer = new_tokenizer(MLM)
     prepared = _prepare(path, scratch / "arrow-mlm", partial(_mlm_rows, tokenizer))
     return partial(_attended, _shuffled(prepared, workers, DataCollatorForLanguageModeling(tokenizer)))
 
@@ -76,7 +71,7 @@ def litdata_text(path: Path, scratch: Path, workers: int) -> Pass:
     return lambda: sum(batch.numel() for batch in loader)
 
 
-def _tokenizer(spec: dict[str, Any]) -> Any:
+def new_tokenizer(spec: dict[str, Any]) -> Any:
     """A new one, whose cache of words is empty."""
     return AutoTokenizer.from_pretrained(spec["tokenizer"])
 
@@ -86,12 +81,21 @@ def _columns(path: Path) -> list[str]:
         return list(json.loads(file.readline()))
 
 
+def split_lines(path: Path, scratch: Path, count: int) -> list[Path]:
+    """Files in a folder of their own, which take the lines of `path` in turn."""
+    folder = scratch / f"{path.stem}-split-{count}"
+    shards = [folder / f"shard-{index}.jsonl" for index in range(count)]
+    if not folder.exists():
+        folder.mkdir()
+        lines = path.read_bytes().splitlines(keepends=True)
+        for index, shard in enumerate(shards):
+            shard.write_bytes(b"".join(lines[index::count]))
+    return shards
+
+
 def _stream(path: Path, scratch: Path, workers: int) -> Any:
     """With a shard for each worker, which a stream needs to use them."""
-    lines = path.read_bytes().splitlines(keepends=True)
-    shards = [scratch / f"shard-{index}.jsonl" for index in range(max(workers, 1))]
-    for index, shard in enumerate(shards):
-        shard.write_bytes(b"".join(lines[index :: len(shards)]))
+    shards = split_lines(path, scratch, max(workers, 1))
     stream = datasets.IterableDataset.from_json([str(shard) for shard in shards], cache_dir=str(scratch))
     return stream.shuffle(seed=0, buffer_size=10_000, max_buffer_input_shards=1)
 
@@ -148,10 +152,11 @@ def _mlm_rows(tokenizer: Any, batch: Columns) -> Columns:
 
 
 def _documents(path: Path) -> Iterator[torch.Tensor]:
-    tokenizer = _tokenizer(TEXT)
-    texts = [json.loads(line)["text"] for line in path.read_bytes().splitlines()]
-    for ids in tokenizer(texts, verbose=False)["input_ids"]:
-        yield torch.tensor([*ids, tokenizer.eos_token_id], dtype=torch.int32)
+    tokenizer, lines = new_tokenizer(TEXT), path.read_bytes().splitlines()
+    distinct = list(dict.fromkeys(lines))
+    encoded = tokenizer([json.loads(line)["text"] for line in distinct], verbose=False)["input_ids"]
+    documents = (torch.tensor([*ids, tokenizer.eos_token_id], dtype=torch.int32) for ids in encoded)
+    yield from map(dict(zip(distinct, documents, strict=True)).get, lines)
 
 
 def _slots(batches: Iterable[Any]) -> int:

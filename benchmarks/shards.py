@@ -62,6 +62,17 @@ class Shards:
         return texts
 
 
+def as_shards(path: Path, kind: str, count: int) -> Path:
+    """The texts of a JSONL file, in their order, as a folder of shards."""
+    folder = path.with_name(f"{path.stem}-{kind}")
+    folder.mkdir()
+    texts = [json.loads(line)["text"] for line in path.open()]
+    for index in range(count):
+        start, stop = (len(texts) * border // count for border in (index, index + 1))
+        _write(folder / f"{index:04}.{SUFFIXES[kind]}", kind, texts[start:stop])
+    return folder
+
+
 def _write(path: Path, kind: str, texts: list[str]) -> None:
     if kind == "Parquet":
         pq.write_table(pa.table({"text": texts}), path, row_group_size=1000)
