@@ -7,6 +7,7 @@ from tests.support.training import EXAMPLES, SCRIPTS, run_plainly
 
 RUN_BY_TESTS = ["demo", "from_collator", "train_recipe", *(f"with_{script}" for script in SCRIPTS)]
 RUN_BY_TESTS += ["with_fsdp_tp", "with_context_parallel", "with_megatron", "torchtitan_loader"]
+RUN_BY_TESTS += ["with_trl_images"]
 
 
 def test_every_example_is_run_by_a_test():

@@ -181,7 +181,13 @@ def test_the_pretraining_guide_runs(examples_server, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("BATCHWELL_ADDRESS", examples_server.address)
     sizes = {"hidden_size": 4, "intermediate_size": 4, "num_hidden_layers": 1, "num_attention_heads": 1}
-    model = AutoModelForCausalLM.from_config(LlamaConfig(vocab_size=49152, **sizes))
+    model = AutoModelForCausalLM.from_config(LlamaConfig(vocab_size=64, **sizes))
+
+    def fold_ids(_, args, batch):
+        """Logits for the whole vocabulary would take a second in each step."""
+        return args, batch | {key: batch[key].clamp(max=63) for key in ("input_ids", "labels")}
+
+    model.register_forward_pre_hook(fold_ids, with_kwargs=True)
     steps, shown = [], ""
     model.register_forward_pre_hook(lambda *_: steps.append(names["dataset"].state_dict()["step"] - 1))
     names = {"model": model, "optimizer": torch.optim.SGD(model.parameters())}
