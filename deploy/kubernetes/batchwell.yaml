@@ -1,4 +1,4 @@
-# Replicas behind one DNS name. docs/operations.md says what to create first.
+# Replicas behind one DNS name. docs/guides/cluster.md says what to create first.
 apiVersion: v1
 kind: Service
 metadata:

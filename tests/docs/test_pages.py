@@ -13,7 +13,7 @@ from batchwell.v1.spec_pb2 import Spec
 from tests.support.cli import output
 from tests.support.data import ROOT
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
 
 def blocks(page, language):
@@ -60,7 +60,7 @@ def test_the_client_pages_programs_run(server, model):
 
 
 def test_the_spec_page_has_every_keyword():
-    rows = re.findall(r"^\| (`.*?) \|", (ROOT / "docs/spec.md").read_text().split("\n## ")[0], re.MULTILINE)
+    rows = re.findall(r"^\| (`.*?) \|", (ROOT / "docs/spec.md").read_text().split("\n## ")[1], re.MULTILINE)
     assert set(re.findall(r"\w+", " ".join(rows))) == set(Spec.DESCRIPTOR.fields_by_name)
 
 

@@ -1,4 +1,4 @@
-"""Runs the post-training recipes of docs/trainers.md, and each library's own trainer beside them."""
+"""Runs the post-training programs of docs/guides/, and each library's own trainer beside them."""
 
 import re
 from dataclasses import dataclass, field
@@ -12,8 +12,13 @@ from batchwell import SpecError
 from tests.support.data import BERT, ROOT, read_jsonl, reference
 from tests.support.training import flat
 
-PAGE = (ROOT / "docs/trainers.md").read_text().partition("\n## Post-training\n")[2]
-RECIPES = dict(re.findall(r"\n### (.*)\n\n```python\n((?s:.*?))```", PAGE))
+_GUIDES = "".join((ROOT / f"docs/guides/{name}.md").read_text() for name in ("preferences", "encoders"))
+# Each section's program, by its heading.
+RECIPES = {
+    section.partition("\n")[0]: program
+    for section in _GUIDES.split("\n## ")
+    for program in re.findall(r"(?s)```python\n((?:import|from) .*?)```", section)
+}
 _SETTINGS = {
     "learning_rate": 1e-2,
     "logging_steps": 1,

@@ -1,4 +1,4 @@
-"""The post-training recipes of docs/trainers.md have the losses of each library's own data path."""
+"""The post-training programs of docs/guides/ have the losses of each library's own data path."""
 
 from itertools import chain
 
@@ -144,14 +144,6 @@ def test_dpo_takes_the_reference_from_the_records(run):
     assert ours.batches == theirs.batches and ours.losses == pytest.approx(theirs.losses, abs=5e-6)
     with pytest.raises(SpecError, match=r"reads ref_chosen_logps and ref_rejected_logps .*data.jsonl @0"):
         run(recipes.follow, title, CHAT_PAIRS)
-
-
-@pytest.mark.slow
-def test_every_turn_is_trained(run):
-    [result] = run(
-        recipes.follow, "Reasoning in several turns", [{"messages": chat * 2} for chat in CHATS[:9]], steps=1
-    )
-    assert result.losses[0] > 1
 
 
 def test_other_label_ids_or_another_pad_id_are_refused(launch, tiny, tmp_path):

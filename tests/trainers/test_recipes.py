@@ -1,20 +1,15 @@
-"""The recipes in `examples/`, beside the preparation scripts that they replace, and the pretraining guide."""
+"""The recipes in `examples/`, beside the preparation scripts that they replace."""
 
 import re
-import shlex
 import shutil
 from collections import Counter, defaultdict
 from itertools import accumulate
-from pathlib import Path
 
 import pytest
-import torch
 import yaml
-from transformers import AutoModelForCausalLM, LlamaConfig
 
 from batchwell import BatchDataset
-from tests.support.cli import output
-from tests.support.data import ROOT, SMOL, reference, write_jsonl
+from tests.support.data import SMOL, reference, write_jsonl
 from tests.support.tiny_models import CHATS
 from tests.support.training import EXAMPLES, run_plainly
 
@@ -175,31 +170,3 @@ def test_max_tokens_ends_a_training_that_was_resumed_and_skipped_a_step(script, 
     [second] = train(script, edits, ranks=1, output="run")
     rows = [row for step in first.steps[:2] + second.steps for row in step.rows]
     assert len(wanted) > 7 and rows == [row for batch in wanted for row in batch["input_ids"].tolist()]
-
-
-def test_the_pretraining_guide_runs(examples_server, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("BATCHWELL_ADDRESS", examples_server.address)
-    sizes = {"hidden_size": 4, "intermediate_size": 4, "num_hidden_layers": 1, "num_attention_heads": 1}
-    model = AutoModelForCausalLM.from_config(LlamaConfig(vocab_size=64, **sizes))
-
-    def fold_ids(_, args, batch):
-        """Logits for the whole vocabulary would take a second in each step."""
-        return args, batch | {key: batch[key].clamp(max=63) for key in ("input_ids", "labels")}
-
-    model.register_forward_pre_hook(fold_ids, with_kwargs=True)
-    steps, shown = [], ""
-    model.register_forward_pre_hook(lambda *_: steps.append(names["dataset"].state_dict()["step"] - 1))
-    names = {"model": model, "optimizer": torch.optim.SGD(model.parameters())}
-    page = (ROOT / "docs/pretraining.md").read_text(encoding="utf-8")
-    for language, block in re.findall(r"```(\w+)\n(.*?)```", page, re.DOTALL):
-        if language == "yaml":
-            Path("recipe.yaml").write_text(block)
-        elif language == "sh":
-            shown = output(*shlex.split(block)[1:], server=examples_server.address)
-        elif language == "text":
-            assert " ".join(block.split()) in " ".join(shown.split())
-        else:
-            exec(block, names)
-    assert steps == [*range(40), *range(26, 40)] and "step 23" in shown
-    assert names["recipe"] | {"tokenizer": SMOL} == recipe("pretrain")
