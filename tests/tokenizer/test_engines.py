@@ -25,7 +25,7 @@ from tests.support.tokenizers import (
     save_bpe,
 )
 
-REAL = {SMOL: "fast", GPT2: "fast", ROBERTA: "fast", BERT: "tokenizers", T5: "tokenizers"}
+REAL = {SMOL: "fast", GPT2: "fast", ROBERTA: "fast", BERT: "word_cache", T5: "word_cache"}
 
 
 @pytest.fixture(scope="module", params=[*REAL, *KINDS])

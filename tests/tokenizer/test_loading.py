@@ -166,7 +166,7 @@ def test_without_a_hub_its_cache_serves_and_torch_is_never_imported():
     reference(BERT)
     code = f"""
 import sys
-from batchwell_server.tokenizer.loading import load_pickled
+from batchwell_server.jobs.loader import load_pickled
 from batchwell_server.tokenizer.bundle import Locator
 def load(name):
     return load_pickled(Locator(name=name, folder=None, added_tokens=(), trust_remote_code=False))[0]

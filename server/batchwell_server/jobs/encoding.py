@@ -48,7 +48,8 @@ def prepare_tokenizer(candidates_path: Path) -> str:
 
 
 def check_recipe(recipe: Recipe) -> None:
-    _task(recipe).check(_tokenizer(recipe.candidates_path))
+    """It builds no engine, which a job whose tokens are cached would wait for in vain."""
+    _task(recipe).check()
 
 
 def encode_chunks(recipe: Recipe, reading: Reading, wanted: Sequence[tuple[Extent, int]]) -> Encoded:
@@ -108,10 +109,15 @@ def _read_chunks(reading: Reading, wanted: Sequence[tuple[Extent, int]]) -> list
 
 @lru_cache(maxsize=32)
 def _task(recipe: Recipe) -> Task[Any]:
-    return make_task(recipe.spec, _tokenizer(recipe.candidates_path).vocabulary)
+    return make_task(recipe.spec, _candidates(recipe.candidates_path).reference.vocabulary)
 
 
 @lru_cache(maxsize=4)
 def _tokenizer(candidates_path: Path) -> Tokenizer:
+    return _candidates(candidates_path).choose()
+
+
+@lru_cache(maxsize=4)
+def _candidates(candidates_path: Path) -> Candidates:
     candidates: Candidates = pickle.loads(candidates_path.read_bytes())
-    return candidates.choose()
+    return candidates

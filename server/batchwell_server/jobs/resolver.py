@@ -96,6 +96,7 @@ class Resolver:
                 raise await self._scanner.with_first_record(error, job) from None
             job = await asyncio.to_thread(make_job, replace(spec, options=options), tokenizer, listings, pins)
         await self._checked.get(job.recipe, lambda: self._workers.run(check_recipe, job.recipe, job=job.key))
+        self._tokenizers.prepare_workers(tokenizer, job.key)
         return job
 
     def _with_code(self, spec: Spec) -> Spec:

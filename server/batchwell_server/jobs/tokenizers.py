@@ -8,15 +8,16 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from batchwell_server.cache.lru import Lru
 from batchwell_server.cache.memo import Memo
 from batchwell_server.core.digests import digest
 from batchwell_server.core.spec import Spec
 from batchwell_server.jobs import metrics
 from batchwell_server.jobs.encoding import prepare_tokenizer
+from batchwell_server.jobs.loader import file_versions, load_pickled
 from batchwell_server.processors.loading import load_with_processor
 from batchwell_server.sources.roots import DataRoots
 from batchwell_server.tokenizer.bundle import Locator
-from batchwell_server.tokenizer.loading import load_pickled
 from batchwell_server.tokenizer.vocabulary import Vocabulary
 from batchwell_server.workers.pool import WorkerPool
 
@@ -49,10 +50,11 @@ class Tokenizers:
         self._scratch = scratch
         self._trust_remote_code = trust_remote_code
         self._loaded: Memo[LoadedTokenizer] = Memo(_KEPT_TOKENIZERS)
+        self._prepared: Lru[None] = Lru(_KEPT_TOKENIZERS)
 
     async def get(self, spec: Spec) -> LoadedTokenizer:
         folder = await asyncio.to_thread(self._roots.local_folder, spec.tokenizer)
-        versions = await asyncio.to_thread(_versions, folder) if folder else []
+        versions = await asyncio.to_thread(file_versions, folder) if folder else []
         locator = Locator(
             name=spec.tokenizer,
             folder=folder,
@@ -61,6 +63,13 @@ class Tokenizers:
         )
         key = digest(spec.tokenizer, str(folder), versions, spec.added_tokens, spec.processor)
         return await self._loaded.get(key, lambda: self._load(key, locator, spec.processor))
+
+    def prepare_workers(self, tokenizer: LoadedTokenizer, job_key: str) -> None:
+        """Have every worker build and probe its engine now, unless they were told to before."""
+        if (path := tokenizer.candidates_path) not in self._prepared:
+            self._prepared.put(path, None, weight=1)
+            note = partial(_note_engine, tokenizer.vocabulary.name)
+            self._workers.broadcast(prepare_tokenizer, path, job=job_key, then=note)
 
     async def _load(self, key: str, locator: Locator, processor: str) -> LoadedTokenizer:
         if processor:
@@ -72,16 +81,9 @@ class Tokenizers:
         loaded = LoadedTokenizer(vocabulary, path)
         weakref.finalize(loaded, path.unlink, missing_ok=True)
         await asyncio.to_thread(lambda: loaded.candidates_path.write_bytes(pickled))  # It holds `loaded`.
-        self._workers.broadcast(prepare_tokenizer, path, job=key, then=partial(_note_engine, locator.name))
         return loaded
 
 
 def _note_engine(tokenizer: str, engine: str) -> None:
     metrics.TOKENIZER_ENGINES.labels(engine).inc()
     log.info("A worker runs the tokenizer %r with the engine %r", tokenizer, engine)
-
-
-def _versions(folder: Path) -> list[tuple[str, int, int, int]]:
-    files = [path for pattern in ("*", "additional_chat_templates/*") for path in folder.glob(pattern)]
-    statuses = ((path, path.stat()) for path in sorted(files) if path.is_file())
-    return [(str(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns) for path, status in statuses]

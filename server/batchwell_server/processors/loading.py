@@ -65,7 +65,8 @@ def _reader(locator: Locator) -> Callable[[str], str]:
 
     if folder := locator.folder:
         return lambda name: (folder / name).read_text("utf-8") if (folder / name).is_file() else ""
-    repository, options = pin_commit(locator.name)
+    location = pin_commit(locator.name)
+    repository, options = location.path, location.options
 
     def read(name: str) -> str:
         try:

@@ -48,7 +48,7 @@ class Completions(Task[CompletionOptionsT]):
                 train_on="all",
             )
 
-    def check(self, tokenizer: Tokenizer) -> None:
+    def check(self) -> None:
         if self.chat:
             self.chat.check(spans=False)
 

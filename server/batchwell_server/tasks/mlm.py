@@ -77,7 +77,7 @@ class Mlm(Task[MlmOptions]):
                 "the chosen tokens, and add up to more than 1. Lower one of them."
             )
 
-    def check(self, tokenizer: Tokenizer) -> None:
+    def check(self) -> None:
         if not self._ordinary.any():
             raise SpecError("ignore_token_ids leaves no token to choose. Name fewer ids.")
 

@@ -66,7 +66,7 @@ class Sft(Task[SftOptions]):
             PRETOKENIZED if trained else Shape(("prompt",), context, extras, trained),
         )
 
-    def check(self, tokenizer: Tokenizer) -> None:
+    def check(self) -> None:
         # Data that is tokenized already needs no template, and only `encode` sees the data.
         if self.chat.fingerprint:
             self.chat.check(spans=not self.generate)

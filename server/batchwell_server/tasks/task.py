@@ -111,7 +111,7 @@ class Task(ABC, Generic[OptionsT]):
         """What `encode` must know of a source by this name, as a plain value. It is `Chunk.settings`."""
         return None
 
-    def check(self, tokenizer: Tokenizer) -> None:
+    def check(self) -> None:
         """Refuse what only a trial can show, before the first batch."""
 
     def token_settings(self) -> Any:

@@ -9,6 +9,8 @@ from collections.abc import Callable
 from pathlib import Path, PurePath
 from typing import Any
 
+import msgspec
+
 from batchwell.errors import SpecError
 
 # Settings that hold text, which may look like a path and is never opened.
@@ -41,9 +43,17 @@ def confine(name: str, find: Callable[[str], str | None]) -> dict[str, None]:
     check("special_tokens_map.json", read("special_tokens_map.json"))
     check("config.json", {"configuration_files": read("config.json").get("configuration_files")})
     for file in ("tokenizer.json", *settings.get("fast_tokenizer_files", ())):
-        model = read(file).get("model", {})
-        check(file, {key: model[key] for key in ("vocab", "merges") if isinstance(model.get(key), str)})
+        if path := find(file):
+            check(file, _paths_in_model(Path(path).read_bytes()))
     return stale
+
+
+def _paths_in_model(definition: bytes) -> dict[str, str]:
+    """The vocabulary and merges of a `tokenizer.json`, if they are strings. Decoding lists would be slow."""
+    parts = msgspec.json.decode(definition, type=dict[str, msgspec.Raw])
+    model = msgspec.json.decode(parts.get("model", b"{}"), type=dict[str, msgspec.Raw])
+    values = {key: bytes(model.get(key, b"")) for key in ("vocab", "merges")}
+    return {key: json.loads(value) for key, value in values.items() if value.startswith(b'"')}
 
 
 def _leads_outside(value: object) -> bool:

@@ -2,6 +2,8 @@
 
 import os
 from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from batchwell.errors import BatchwellError, SpecError, UnavailableError
@@ -11,9 +13,23 @@ _HUB_SECONDS = 10
 _REFUSALS = (400, 401, 403, 404)
 
 
-def pin_commit(name: str) -> tuple[str, dict[str, Any]]:
-    """The repository, and the options that pin it to one commit: from the local cache if the hub is down."""
+@dataclass(frozen=True)
+class Location:
+    """Where `transformers` finds a tokenizer's files."""
+
+    # A folder's path or a repository's name, and the options of `from_pretrained` that pin its commit.
+    path: str
+    options: dict[str, Any]
+    # The folder on this machine that has the files, once they are downloaded.
+    folder: Path
+    # The files that the hub lists for that commit, if it answered.
+    listed_files: tuple[str, ...] = ()
+
+
+def pin_commit(name: str) -> Location:
+    """The commit that the name stands for now. If the hub is down, the one that its local cache has."""
     from huggingface_hub import HfApi, constants
+    from huggingface_hub.file_download import repo_folder_name
     from huggingface_hub.utils import validate_repo_id
 
     repository, _, revision = name.partition("@")
@@ -21,15 +37,18 @@ def pin_commit(name: str) -> tuple[str, dict[str, Any]]:
     if ".." in revision or revision.startswith("/"):
         raise SpecError(f'The tokenizer "{name}" has no valid revision. Pass a branch, tag or commit.')
     options: dict[str, Any] = {"cache_dir": os.path.abspath(constants.HF_HUB_CACHE)}
+    listed: tuple[str, ...] = ()
     try:
         # Left to itself, `transformers` would try a dead hub for minutes.
-        HfApi().model_info(repository, revision=revision or None, timeout=_HUB_SECONDS)
+        info = HfApi().model_info(repository, revision=revision or None, timeout=_HUB_SECONDS)
+        listed = tuple(file.rfilename for file in info.siblings or ())
     except Exception as error:
         if _status(error) in _REFUSALS:
             raise
         options["local_files_only"] = True
     commit = HfApi().resolve_revision(repository, revision=revision or None, **options)
-    return repository, options | {"revision": commit}
+    cache = Path(options["cache_dir"], repo_folder_name(repo_id=repository, repo_type="model"))
+    return Location(repository, options | {"revision": commit}, cache / "snapshots" / commit.resolved, listed)
 
 
 def hub_error(name: str, error: Exception) -> BatchwellError | None:

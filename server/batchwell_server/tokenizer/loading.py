@@ -1,6 +1,7 @@
 """Loads a tokenizer with `transformers`, and describes it to processes that don't import that library."""
 
-import pickle
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -11,9 +12,11 @@ from batchwell_server.tokenizer import probe
 from batchwell_server.tokenizer.bundle import Locator, TokenizerBundle
 from batchwell_server.tokenizer.digits_engine import DigitsEngine
 from batchwell_server.tokenizer.fast_engine import FastEngine
+from batchwell_server.tokenizer.hub import Location
 from batchwell_server.tokenizer.reference import Reference, open_reference
 from batchwell_server.tokenizer.spelling import byte_level_name
 from batchwell_server.tokenizer.vocabulary import TEXT, Pattern, Vocabulary
+from batchwell_server.tokenizer.word_cache_engine import WordCacheEngine
 
 # Models that count positions from their pad id + 1, by `model_type` or tokenizer class, in letters only.
 _ROBERTA_FAMILY = (
@@ -22,30 +25,47 @@ _ROBERTA_FAMILY = (
 )
 
 
-def load_pickled(locator: Locator) -> tuple[Vocabulary, bytes]:
-    """The vocabulary, and the pickled `Candidates` for a process that only passes them on."""
-    candidates = load_candidates(locator)
-    return candidates.reference.vocabulary, pickle.dumps(candidates, pickle.HIGHEST_PROTOCOL)
+@dataclass(frozen=True, kw_only=True)
+class Description:
+    """All that is taken from `transformers` about one tokenizer. It is plain data."""
+
+    vocabulary: Vocabulary
+    # See `Reference`.
+    files_digest: str
+    # Its `tokenizer.json`, the engines that may run that with the fastest first, and the reference's ids for
+    # the texts of the probe. All are empty for a tokenizer that only its own Python can run.
+    definition: str = ""
+    engines: tuple[str, ...] = ()
+    expected: dict[str, list[int]] = field(default_factory=dict)
+
+    def candidates(self, locator: Locator) -> probe.Candidates:
+        bundle = partial(TokenizerBundle, vocabulary=self.vocabulary, locator=locator)
+        return probe.Candidates(
+            bundles=[bundle(engine=engine, content=self.definition) for engine in self.engines],
+            expected=self.expected,
+            reference=bundle(engine="python", content=self.files_digest),
+        )
 
 
 def load_candidates(locator: Locator) -> probe.Candidates:
+    return describe(locator).candidates(locator)
+
+
+def describe(locator: Locator, location: Location | None = None) -> Description:
     if not all(locator.added_tokens):
         raise SpecError("added_tokens holds an empty string. Leave it out.")
-    reference = open_reference(locator)
+    reference = open_reference(locator, location)
     definition = _definition(reference.tokenizer, locator.name)
-    vocabulary = _describe(reference, locator.name, definition)
-
-    def bundle(engine: str, content: str) -> TokenizerBundle:
-        return TokenizerBundle(vocabulary=vocabulary, locator=locator, engine=engine, content=content)
-
-    in_python = bundle("python", reference.files_digest)
+    vocabulary = _read_vocabulary(reference, locator.name, definition)
     if not definition:
-        return probe.Candidates(reference=in_python)
+        return Description(vocabulary=vocabulary, files_digest=reference.files_digest)
     parsed = msgspec.json.decode(definition)
-    return probe.Candidates(
-        bundles=[bundle(engine, definition) for engine in _suitable_engines(parsed)],
+    return Description(
+        vocabulary=vocabulary,
+        files_digest=reference.files_digest,
+        definition=definition,
+        engines=_suitable_engines(parsed),
         expected={text: reference.encode(text) for text in probe.texts(parsed)},
-        reference=in_python,
     )
 
 
@@ -67,12 +87,12 @@ def _definition(tokenizer: Any, name: str) -> str | None:
     return msgspec.json.encode(parts | dict.fromkeys(("padding", "truncation", "post_processor"))).decode()
 
 
-def _suitable_engines(definition: dict[str, Any]) -> list[str]:
-    fast = {"digits": DigitsEngine, "fast": FastEngine}
-    return [*(name for name, engine in fast.items() if engine.suits(definition)), "tokenizers"]
+def _suitable_engines(definition: dict[str, Any]) -> tuple[str, ...]:
+    fast = {"digits": DigitsEngine.suits, "fast": FastEngine.suits, "word_cache": WordCacheEngine.suits}
+    return (*(name for name, suits in fast.items() if suits(definition)), "tokenizers")
 
 
-def _describe(reference: Reference, name: str, definition: str | None) -> Vocabulary:
+def _read_vocabulary(reference: Reference, name: str, definition: str | None) -> Vocabulary:
     tokenizer = reference.tokenizer
     # Tokenizers that are built on tiktoken name their tokens by bytes.
     ids = {

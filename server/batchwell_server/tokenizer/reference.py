@@ -18,7 +18,7 @@ from batchwell.errors import BatchwellError, SpecError
 from batchwell_server.core.digests import digest
 from batchwell_server.tokenizer.bundle import Locator
 from batchwell_server.tokenizer.confinement import confine
-from batchwell_server.tokenizer.hub import hub_error, pin_commit
+from batchwell_server.tokenizer.hub import Location, hub_error, pin_commit
 
 _SETTINGS = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 
@@ -52,21 +52,31 @@ def import_transformers() -> None:
         del sys.modules["torch"]
 
 
-def open_reference(locator: Locator) -> Reference:
+def locate(locator: Locator) -> Location:
+    if locator.folder:
+        return Location(str(locator.folder.absolute()), {}, locator.folder.absolute())
+    try:
+        return pin_commit(locator.name)
+    except BatchwellError:
+        raise
+    except Exception as error:
+        raise _explain(locator, error) from error
+
+
+def open_reference(locator: Locator, location: Location | None = None) -> Reference:
     """It changes the working folder for a moment, so no other thread should depend on that."""
     import_transformers()
     from transformers import AutoTokenizer
     from transformers.utils import cached_file
 
+    location = location or locate(locator)
     try:
-        location, options = (
-            (str(locator.folder.absolute()), {}) if locator.folder else pin_commit(locator.name)
-        )
-        find = partial(cached_file, location, _raise_exceptions_for_missing_entries=False, **options)
+        options = location.options
+        find = partial(cached_file, location.path, _raise_exceptions_for_missing_entries=False, **options)
         # `transformers` prefers a local path to a hub name. In an empty folder there is none.
         with tempfile.TemporaryDirectory() as empty, contextlib.chdir(empty):
             tokenizer = AutoTokenizer.from_pretrained(
-                location,
+                location.path,
                 trust_remote_code=locator.trust_remote_code,
                 **options,
                 **confine(locator.name, find),

@@ -11,11 +11,13 @@ from batchwell_server.tokenizer.fast_engine import FastEngine
 from batchwell_server.tokenizer.long_texts import encode_texts
 from batchwell_server.tokenizer.python_engine import PythonEngine
 from batchwell_server.tokenizer.tokenizers_engine import TokenizersEngine
+from batchwell_server.tokenizer.word_cache_engine import WordCacheEngine
 from batchwell_server.tokenizer.words import Words
 
 ENGINES: dict[str, Callable[[TokenizerBundle], Engine]] = {
     "digits": DigitsEngine,
     "fast": FastEngine,
+    "word_cache": WordCacheEngine,
     "tokenizers": TokenizersEngine,
     "python": PythonEngine,
 }
