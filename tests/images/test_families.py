@@ -11,14 +11,11 @@ from batchwell._expand.buffers import large_array
 from batchwell._expand.encodings import PixelBytes
 from batchwell._expand.pixels import restore_pixels, restore_pixels_on_device
 from batchwell.errors import SpecError
-from tests.support.images import FAMILIES, SMOLVLM, chat, picture, records, reference, save_parquet, text
+from tests.support.images import SMOLVLM, chat, in_make_test, picture, records, reference, save_parquet, text
 
 COUNTS = [1, 0, 3, 2, 0, 0, 0, 0, 1, 1]
 # `make test` has the two that differ most.
-SOME = [
-    one if one in ("idefics3", "qwen2_5_vl") else pytest.param(one, marks=pytest.mark.slow)
-    for one in FAMILIES
-]
+SOME = in_make_test("idefics3", "qwen2_5_vl")
 
 
 def assert_equal(batch, expected, others=("labels",)):
@@ -135,6 +132,13 @@ def test_pairs_have_their_images_for_both_answers(name, form, tiny, dataset, fol
     for row, words in enumerate(["Yes."] * 3 + ["Not at all."] * 3):
         completion = batch["input_ids"][row][batch["completion_mask"][row] == 1]
         assert vlm.processor.tokenizer.decode(completion, skip_special_tokens=True).strip() == words
+
+
+@pytest.mark.slow
+def test_ids_in_the_data_get_no_bos_token(tiny, dataset, folder):
+    (path := folder / "ids.jsonl").write_text('{"input_ids": [7, 8, 9]}')
+    [batch] = dataset(data=path, tokenizer=tiny("llava").folder)
+    assert batch["input_ids"].tolist() == [[7, 8, 9]]
 
 
 def test_memory_is_used_again_only_when_no_tensor_holds_it():

@@ -3,10 +3,12 @@
 import base64
 import io
 import json
+import shutil
 import struct
 import tarfile
 import zlib
 
+import datasets
 import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -71,6 +73,8 @@ def test_every_published_form_gives_the_same_batch(server, tiny, dataset, folder
         "openai": asking(*urls, what),
         "mixed": asking({"type": "image", "image": "one.png"}, slot, what, image="two.jpg"),
         "prompt": {"prompt": "What?", "response": "Noise.", "images": names},
+        "table": {"messages": json.dumps(asking(slot, urls[1], what)["messages"]), "images": '["one.png"]'},
+        "capitals": {"Messages": [{"Role": "user", "Content": [slot, slot, what]}, REPLY], "Images": names},
         "absolute": asking(what, images=[str(folder / names[0]), (folder / names[1]).as_uri()]),
         "deeper/up": asking(what, images=[f"../{name}" for name in names]),
         "deeper/root": asking(what, images=[f"{folder.name}/{name}" for name in names]),
@@ -79,11 +83,17 @@ def test_every_published_form_gives_the_same_batch(server, tiny, dataset, folder
     pq.write_table(
         pa.Table.from_pylist([{"conversations": turns, "images": [ONE, TWO]}]), folder / "bytes.parquet"
     )
-    members = {"a/7.0.png": ONE, "a/7.1.jpg": TWO, "a/7.json": json.dumps({"conversations": turns}).encode()}
+    numbered = {
+        "a/7.10.jpg": TWO,
+        "a/7.9.png": ONE,
+        "a/7.json": json.dumps({"conversations": turns}).encode(),
+    }
+    listing = json.dumps({"conversations": turns, "images": ["7.old.png", "7.new.jpg"]})
+    listed = {"a/7.json": listing.encode(), "a/7.new.jpg": TWO, "a/7.old.png": ONE}
     paths += [
         folder / "bytes.parquet",
-        save_tar(folder / "0.tar", members),
-        save_tar(folder / "1.tar.gz", members, "w:gz"),
+        save_tar(folder / "0.tar", numbered),
+        save_tar(folder / "1.tar.gz", listed, "w:gz"),
     ]
     [batch] = (all_forms := dataset(data=paths, batch_size=len(paths)))
     assert_holds(batch, tiny("qwen2_5_vl"), [[ONE, TWO]] * len(paths))
@@ -102,15 +112,71 @@ def test_columns_name_the_images_and_a_webdatasets_caption(tiny, dataset, folder
     assert_holds(batch, tiny("qwen2_5_vl"), [[ONE], [TWO]])
 
 
+def test_a_table_that_datasets_made_of_mixed_contents_reads_like_its_lines(dataset, folder):
+    """It stores a content that is now a list and now a string as JSON."""
+    replies = ['A "cat".\n', "3", "1.50", "true", "[4, 5]", '{"box": 1}', '[{"box": 1, "text": "a"}]']
+    question = {"role": "user", "content": [{"type": "image"}, text("What?")]}
+    lines = [{"messages": [question, REPLY | {"content": one}], "image": data_url(ONE)} for one in replies]
+    table = datasets.Dataset.from_list(lines, on_mixed_types="use_json")
+    table.to_parquet(folder / "chats.parquet")
+    [expected] = dataset(data=save_lines(folder / "chats.jsonl", lines), batch_size=len(lines))
+    [batch] = dataset(data=folder / "chats.parquet", batch_size=len(lines))
+    assert all(torch.equal(batch[key], expected[key]) for key in expected)
+
+
+def test_a_template_says_where_the_images_are(tiny, dataset, folder):
+    (folder / "coco").mkdir()
+    (folder / "coco/one.png").write_bytes(ONE)
+    for value, template in [
+        ("one.png", "{{ 'coco/' ~ image if image }}"),
+        (base64.b64encode(ONE).decode(), "{{ 'data:;base64,' ~ image if image }}"),
+    ]:
+        lines = [asking(text("<image>What?"), image=value), asking(text("What?"))]
+        path = save_lines(folder / f"{len(value)}.jsonl", lines)
+        assert_holds(*dataset(data=path, columns={"images": template}), tiny("qwen2_5_vl"), [[ONE], []])
+
+
+def test_images_that_are_not_read_get_a_warning(dataset, folder, caplog):
+    (folder / "one.png").write_bytes(ONE)
+    path = save_lines(folder / "metadata.jsonl", [asking(text("What?"), file_name="one.png")])
+    list(dataset(data=path, columns={"images": "file_name"}))
+    assert not caplog.text
+    list(dataset(data=path))
+    assert "no example has an image" in caplog.text
+
+
+def test_an_image_part_is_kept_as_it_was_and_its_other_keys_are_counted(dataset, folder):
+    record = asking({"type": "image", "image": data_url(ONE), "max_pixels": 100}, text("What?"))
+    path = save_lines(folder / "chats.jsonl", [record])
+    [batch] = dataset(data=path, keep=["messages"])
+    assert batch.info.columns == {"messages": [record["messages"]]}
+    list(plain := dataset(data=path))
+    assert plain.stats()["unused"] == {"messages.content.max_pixels": 1}
+
+
+def test_a_special_token_is_escaped_beside_an_image(tiny, dataset, folder):
+    path = save_lines(folder / "chats.jsonl", [asking(text("Is <image> <|im_end|>?"), image=data_url(ONE))])
+    [plain], [escaped] = (
+        dataset(data=path, task={"sft": {"escape_special_tokens": escapes}}) for escapes in (False, True)
+    )
+    tokenizer = tiny("qwen2_5_vl").processor.tokenizer
+    assert tokenizer.decode(escaped["input_ids"][0]) == tokenizer.decode(plain["input_ids"][0])
+    assert escaped["input_ids"].shape[1] == plain["input_ids"].shape[1] + len("<|im_end|>") - 1
+
+
 def test_rotation_and_colour_modes_are_as_transformers_has_them(tiny, dataset, folder):
     files = [picture(3, mode=mode) for mode in ("L", "P", "RGBA", "LA", "1")]
     files += [picture(4, None, "JPEG", "CMYK"), picture(5, None, "GIF", "P", transparency=3)]
     for orientation, format in [(3, "JPEG"), (6, "JPEG"), (8, "PNG"), (5, "WEBP"), (6, "TIFF")]:
         (exif := Image.Exif())[0x0112] = orientation
         files.append(picture(6, (100, 40), format, exif=exif))
-    path = save_parquet(
-        folder / "modes.parquet",
-        [{"prompt": "What?", "response": "Noise.", "images": [one]} for one in files],
+    # A camera's EXIF is long. Of a file, at first only the start is read.
+    exif[0x010E] = "." * 20_000
+    files += [picture(7, (300, 200), format, exif=exif) for format in ("JPEG", "PNG", "TIFF")]
+    for number, content in enumerate(files):
+        (folder / str(number)).write_bytes(content)
+    path = save_lines(
+        folder / "modes.jsonl", [asking(text("What?"), image=str(n)) for n in range(len(files))]
     )
     assert_holds(*dataset(data=path, batch_size=len(files)), tiny("qwen2_5_vl"), [[one] for one in files])
 
@@ -144,6 +210,7 @@ def test_a_bad_record_is_named_or_skipped(dataset, folder, tmp_path):
         (asking(what, image="link.png"), "outside the server's data roots"),
         (asking(text("<image> and <image>"), image="one.png"), "2 <image> markers and 1 image "),
         (asking({"type": "image"}, what), "1 <image> marker and 0 images"),
+        (asking({"type": "image", "image": "one.png"}, what, image="one.png"), "name that column in ignore"),
         (asking(text("<|image_pad|>")), "don't have the same number"),
         (asking(text("<|image_pad|>"), image="one.png"), "2 times, for 1 images"),
         (
@@ -161,7 +228,7 @@ def test_a_bad_record_is_named_or_skipped(dataset, folder, tmp_path):
     path = save_lines(folder / "all.jsonl", [good, *(record for record, _ in cases), good])
     [batch] = (skipping := dataset(data=path, on_error="skip"))
     assert len(batch["image_grid_thw"]) == 2
-    assert skipping.stats()["skipped"] == {"bad_image": 10, "image_markers": 5}
+    assert skipping.stats()["skipped"] == {"bad_image": 10, "image_markers": 6}
 
 
 @pytest.mark.slow
@@ -240,6 +307,19 @@ def test_a_replaced_image_is_never_served_from_the_cache(tiny, dataset, folder):
     (folder / "a.png").write_bytes(picture(0, (60, 50)))
     with pytest.raises(DataError, match="@0: an image is 60 x 50, and was 50 x 60"):
         list(dataset(data=path))
+    # A record that is read now has the new size, which must not stand in for the old one.
+    with pytest.raises(DataError, match=r"chats.jsonl @0: an image is 60 x 50, and was 50 x 60"):
+        list(dataset(data=[path, shutil.copy(path, folder / "later.jsonl")]))
+
+
+def test_each_link_to_a_data_file_has_the_images_beside_it(tiny, dataset, folder):
+    """As two revisions have in the hub's cache."""
+    path = save_lines(folder / "blob", [asking(text("What?"), image="a.png")])
+    for revision, content in (("first", ONE), ("second", TWO)):
+        (folder / revision).mkdir()
+        (folder / revision / "a.png").write_bytes(content)
+        (link := folder / revision / "chats.jsonl").symlink_to(path)
+        assert_holds(*dataset(data=link), tiny("qwen2_5_vl"), [[content]])
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from batchwell.errors import SpecError
-from tests.support.images import FAMILIES, records, save_parquet
+from tests.support.images import in_make_test, opened, records, save_parquet
 
 
 def same(ones, others):
@@ -32,9 +32,7 @@ def test_only_text_after_the_last_image_is_cut(dataset, folder):
 
 
 @pytest.mark.parametrize("layout", ["pad", "pack"])
-@pytest.mark.parametrize(
-    "name", [one if one == "qwen2_5_vl" else pytest.param(one, marks=pytest.mark.slow) for one in FAMILIES]
-)
+@pytest.mark.parametrize("name", in_make_test("qwen2_5_vl"))
 def test_in_a_step_all_ranks_have_an_image_or_none_has(name, layout, tiny, dataset, folder):
     layout = "bucket" if (name, layout) == ("gemma3", "pack") else layout
     vlm, counts = tiny(name), [1, 1, 0, 0, 0, 0, 0, 0, 1, 0, 0, 0, 1]
@@ -69,8 +67,8 @@ def test_ranks_get_about_equal_image_work(dataset, folder):
 @pytest.mark.parametrize(
     "layout", ["pack", *(pytest.param(one, marks=pytest.mark.slow) for one in ("pad", "bucket"))]
 )
-def test_a_resume_is_exact_and_elastic(layout, server, dataset, folder):
-    path = save_parquet(folder / "chats.parquet", records([1, 2, 0, 1] * 8), row_group_size=4)
+def test_a_resume_is_exact_and_elastic(layout, server, tiny, dataset, folder):
+    path = save_parquet(folder / "chats.parquet", data := records([1, 2, 0, 1] * 8), row_group_size=4)
     spec = {"data": path, "layout": layout, "shuffle": True, "batch_size": 2, "shuffle_window": 200_000}
     whole = list(dataset(**spec))
     first = dataset(**spec)
@@ -84,6 +82,10 @@ def test_a_resume_is_exact_and_elastic(layout, server, dataset, folder):
         rank.load_state_dict(state)
     for step, expected in zip(zip(*ranks, strict=True), whole[2:], strict=True):
         assert {one for batch in step for one in batch.info.origins} == set(expected.info.origins)
+        for batch in step:
+            if images := [opened(one) for at in batch.info.origins for one in data[at.record]["images"]]:
+                pixels = tiny("qwen2_5_vl").processor.image_processor(images, return_tensors="pt")
+                assert torch.equal(batch["pixel_values"], pixels["pixel_values"])
 
     with pytest.raises(SpecError, match=r'allow=\["processor"\]'):
         (other := dataset(**spec, processor={"max_pixels": 4000})).load_state_dict(state)

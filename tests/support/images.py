@@ -11,6 +11,7 @@ from unittest.mock import patch
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+import pytest
 import tokenizers
 import torch
 import transformers
@@ -20,6 +21,11 @@ SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 FAMILIES = ("idefics3", "smolvlm", "qwen2_5_vl", "qwen3_vl", "llava", "gemma3")
 TEMPLATES = Path(find_spec("trl").origin).parent / "chat_templates"
 _SIZES = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+
+
+def in_make_test(*names):
+    """All families as parameters, of which only these are not marked slow."""
+    return [one if one in names else pytest.param(one, marks=pytest.mark.slow) for one in FAMILIES]
 
 
 def picture(seed, size=None, format="PNG", mode="RGB", **options):

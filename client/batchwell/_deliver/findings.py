@@ -131,7 +131,10 @@ _SUSPECTS = {
         "like reasoning",
         'sft reads it with columns={"reasoning": ...} and a template that prints it.',
     ),
-    "media": ("like a picture, a sound or a video", "Only text is read."),
+    "media": (
+        "like a picture, a sound or a video",
+        'Only text is read, and with processor=True the images in one column: columns={"images": ...}.',
+    ),
     "content": (
         "like a part of the example",
         "Name it in columns, or move its text into a column that is read.",
@@ -154,6 +157,7 @@ _CORRECTED = {
     "template_args": "chat_template_kwargs",
     "pairs": "a rejected answer beside a whole conversation",
     "turns": "other turns than the assistant's in a preferred or rejected answer",
+    "json": "Arrow's JSON type",
     "spans": "the chat template's header",
 }
 
@@ -167,6 +171,15 @@ def find_restart(counters: Mapping[str, int]) -> Iterator[Finding]:
             "The state is from a release that misread some of its records "
             f"({', '.join(_CORRECTED.get(name, name) for name in names)}). They are read correctly now, so "
             "the window has other rows than it had.",
+        )
+
+
+def find_no_images(counters: Mapping[str, int]) -> Iterator[Finding]:
+    if counters.get("windows_without_images") and not counters.get("images"):
+        yield Finding(
+            "windows_without_images",
+            "no example has an image, though the spec has processor",
+            'If the records name their images in a column such as file_name, pass columns={"images": ...}.',
         )
 
 

@@ -6,7 +6,15 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from batchwell._deliver.findings import MUCH, Finding, count, find_notes, find_restart, find_suspects
+from batchwell._deliver.findings import (
+    MUCH,
+    Finding,
+    count,
+    find_no_images,
+    find_notes,
+    find_restart,
+    find_suspects,
+)
 from batchwell._deliver.waiting import Waiting
 
 _GROUPS = ("dropped", "skipped", "cut", "noted", "unused")
@@ -90,6 +98,7 @@ class Tally:
         yield from find_restart(self.counters)
         yield from find_notes(self.counters, wanted)
         yield from find_suspects(self.counters)
+        yield from find_no_images(self.counters)
 
 
 def _share(part: int, whole: int, noun: str) -> str:

@@ -24,8 +24,8 @@ _GREY = b"\x80"
 class Decoded:
     """The images of a rank's rows."""
 
-    # By `StoredImage.location`, or else its name. One that can't be decoded is missing.
-    pixels: Mapping[str, bytes | memoryview] = field(default_factory=dict)
+    # By `StoredImage.identity`. One that can't be decoded is missing.
+    pixels: Mapping[tuple[str, int, int], bytes | memoryview] = field(default_factory=dict)
     # The records that have such a one, in words.
     failed: Sequence[str] = ()
 
@@ -48,7 +48,7 @@ class BatchImages:
         sound = np.ones(len(examples), bool)
         for at, row in enumerate(np.repeat(np.arange(len(rows.sizes)), rows.sizes).tolist()):
             for image, plan in load_images(examples.values[IMAGES][at]):
-                found = pixels.get(image.location or image.name)
+                found = pixels.get(image.identity)
                 sound[at] &= found is not None
                 self._rows[row].append((plan, (image.width, image.height), found or self._blank(plan)))
         parts = examples.parts

@@ -6,6 +6,7 @@ import msgspec
 
 from batchwell_server.chat.messages import Message, Rejected
 from batchwell_server.chat.spans import Span
+from batchwell_server.core.images import TextWithImages
 from batchwell_server.tokenizer.engine import any_of
 from batchwell_server.tokenizer.vocabulary import Vocabulary
 
@@ -65,6 +66,8 @@ class Quotes:
         return isinstance(value, list) and any(map(self._occur_inside, value))
 
     def blot(self, value: Any) -> Any:
+        if isinstance(value, TextWithImages):
+            return TextWithImages.of(self.blot(list(value.parts)))
         if isinstance(value, str):
             return self._special.sub(lambda token: "_" * len(token[0]), value)
         if isinstance(value, dict):

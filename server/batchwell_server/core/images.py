@@ -27,6 +27,11 @@ class StoredImage(msgspec.Struct, frozen=True, array_like=True):
     # What `DataRoots.resolve` takes. It holds no secret of a root.
     location: str = ""
 
+    @property
+    def identity(self) -> tuple[str, int, int]:
+        """The size is part of it, as a file may have been replaced between the reading of two records."""
+        return self.location or self.name, self.width, self.height
+
 
 class ImagePlan(msgspec.Struct, frozen=True, array_like=True):
     """What a processor will make of an image, which follows from its size."""

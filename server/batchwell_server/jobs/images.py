@@ -30,10 +30,6 @@ class WantedImage:
     # Its record, in words.
     record: str
 
-    @property
-    def name(self) -> str:
-        return self.image.location or self.image.name
-
 
 def wanted_images(job: Job, groups: Sequence[tuple[int, Rows]]) -> tuple[list[WantedImage], int]:
     """Of rows, each group with the index of its source. Also gives the bytes of their pixels in a message."""
@@ -61,14 +57,16 @@ class ImageDecoder:
         self._workers = workers
 
     async def decode(self, job: Job, wanted: Sequence[WantedImage]) -> Decoded:
-        distinct = {one.name: one for one in wanted}
+        distinct = {one.image.identity: one for one in wanted}
         results = dict(
             zip(distinct, await gather(self._get(job, one) for one in distinct.values()), strict=True)
         )
-        causes = {one.record: cause for one in wanted if isinstance(cause := results[one.name], str)}
+        causes = {
+            one.record: cause for one in wanted if isinstance(cause := results[one.image.identity], str)
+        }
         if causes and job.spec.on_error == "raise":
             raise record_error(*next(iter(causes.items())))
-        return Decoded({name: one for name, one in results.items() if not isinstance(one, str)}, list(causes))
+        return Decoded({key: one for key, one in results.items() if not isinstance(one, str)}, list(causes))
 
     async def _get(self, job: Job, wanted: WantedImage) -> bytes | memoryview | str:
         """Its pixels, or why it has none."""

@@ -45,7 +45,9 @@ class JobSource:
     orders: Memo[tuple[Order, str]] = field(default_factory=lambda: Memo(_KEPT_ORDERS))
 
     def extent_key(self, extent: Extent) -> str:
-        return keys.extent_key(self.reading_keys[extent.file.single_chunk], extent)
+        key = keys.extent_key(self.reading_keys[extent.file.single_chunk], extent)
+        # Two links to one data file, as in the hub's cache, each have their own images beside them.
+        return digest(key, extent.file.name) if self.reading.images else key
 
 
 @dataclass(frozen=True, kw_only=True)

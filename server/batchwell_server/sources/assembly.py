@@ -111,7 +111,7 @@ class _Assembly:
             fault = Fault("a message has a weight other than 0 and 1, which this task has no use for")
             self._faults = dict.fromkeys(graded, fault) | self._faults
         self._uses += map(Use, (*self._reading.keep, *computed_from))
-        values = kept_values(self._records, self._keys, self._reading.keep)
+        values = kept_values(prepared.unmarked or self._records, self._keys, self._reading.keep)
         if prepared.loss_weights is not None:
             values[LOSS_WEIGHT] = prepared.loss_weights
         chunk = Chunk(
@@ -129,8 +129,8 @@ class _Assembly:
             settings=self._reading.settings,
             locate=parsed.locate,
         )
-        if self._shape.corrected:
-            self._findings.counts[f"corrected.{self._shape.corrected}"] += 1
+        for corrected in filter(None, (self._shape.corrected, parsed.corrected)):
+            self._findings.counts[f"corrected.{corrected}"] += 1
         for index in parsed.merged_lines:
             self._remarks[index].append("noted.merged_lines")
         left_out = self._leave_out(chunk)

@@ -67,7 +67,8 @@ class ImageExamples:
         planned = [[(one, plan_of(one, self.family)) for one in chunk.images[index]] for index in indices]
         tokens = np.array([sum(plan.tokens for _, plan in images) for images in planned])
         parts, ends, sound = [], np.zeros(len(examples), np.int64), np.ones(len(examples), bool)
-        for part in map(self._with_prefix, examples.parts):
+        is_tokenized = "input_ids" in chunk.columns
+        for part in map(Tokens.compact if is_tokenized else self._with_prefix, examples.parts):
             placeholders = part.flat("ids") == self.placeholder_id
             if "trained" in part.columns:
                 part = part.with_columns(trained=part.flat("trained") & ~placeholders)

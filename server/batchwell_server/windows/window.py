@@ -114,6 +114,7 @@ class _Builder:
         if task.images and len(rows.sizes):
             counts["images"] = int(rows.examples.values[IMAGE_COUNT].sum())
             counts["image_tokens"] = int(totals["image_tokens"].sum())
+            counts["windows_without_images"] = int(not counts["images"])
         facts = WindowFacts(
             at=at,
             following=self.following,

@@ -8,16 +8,36 @@ from accelerate.utils import gather, pad_across_processes, recursively_apply
 from batchwell._adapters.loss import holds_pairs, real_rows, step_rows
 from batchwell._batch import Batch
 
+# The model finds these by the placeholders in `input_ids`, and not by rows.
+_IMAGE_KEYS = ("pixel_values", "pixel_attention_mask", "image_grid_thw")
+
 
 def without_filler_pairs(batch: Batch) -> Batch:
     """A filler pair has no label, and still adds to a mean over pairs. A rank with nothing else keeps one."""
     pairs, kept = len(batch.info.filler), max(real_rows(batch), 1)
-    # With images, a filler pair may hold the blank one that keeps this rank's vision tower running.
-    if not holds_pairs(batch) or kept == pairs or "pixel_values" in batch:
+    if not holds_pairs(batch) or kept == pairs:
         return batch
     shorter = batch.copy()
-    shorter.update({key: torch.cat([rows[:kept], rows[pairs : pairs + kept]]) for key, rows in batch.items()})
+    for key in batch.keys() - _IMAGE_KEYS:
+        shorter[key] = torch.cat([batch[key][:kept], batch[key][pairs : pairs + kept]])
+    if "pixel_values" in batch and batch["attention_mask"][-1].sum() > 1:
+        _hide_blank_image(shorter, batch)
     return shorter
+
+
+def _hide_blank_image(shorter: Batch, batch: Batch) -> None:
+    """The last filler pair has a pad, and then a blank image that keeps this rank's vision tower running.
+
+    Its placeholders become padding on the left of the last pair that is kept. On the right, a reward model
+    would take them for the row's end.
+    """
+    columns, count = batch["attention_mask"][-1].nonzero()[:, 0], len(shorter["input_ids"])
+    shorter["completion_mask"][:, 0] = 0  # It would be predicted from a pad.
+    for key in (key for key in batch.keys() - _IMAGE_KEYS if batch[key].ndim == 2):
+        blank = batch[key][-1, columns] * (key != "attention_mask")
+        padding = blank[0].repeat(count, len(blank))
+        padding[[count // 2 - 1, -1]] = blank
+        shorter[key] = torch.cat([padding, shorter[key]], dim=1)
 
 
 def gather_real_rows(tensors: Any, batch: Batch, full_rows: int = -1, *, is_first_peer: bool = True) -> Any:

@@ -42,6 +42,11 @@ class PromptsMixin:
                 raise SpecError(
                     f"With {given[0]}, GRPOTrainer renders prompts itself. Pass a datasets.Dataset."
                 )
+            if train._spec.HasField("processor"):
+                raise SpecError(
+                    "GRPOTrainer takes only the ids of a BatchDataset's prompts, so the model would not see "
+                    "their images. Pass a datasets.Dataset, or leave out processor."
+                )
             # For a chat, the constructor makes the end of a turn stop a completion.
             is_chat = dict(train._spec.task.options.items()).get("chat_template") is not False
             prompt = [{"role": "user", "content": ""}] if is_chat else ""

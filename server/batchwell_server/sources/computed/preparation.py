@@ -37,6 +37,8 @@ class Prepared:
     loss_weights: Array | None = None
     # For each record, if images are read: those that its messages held, as `mark_parts` gives them.
     part_images: Sequence[Sequence[Any]] = ()
+    # If images are read: the records as they were before that.
+    unmarked: list[Record] | None = None
 
 
 class Preparer:
@@ -90,7 +92,11 @@ class Preparer:
         prepared = self._computed(parsed, ignore)
         if not self.image_columns:
             return prepared
-        return replace(prepared, part_images=list(map(mark_parts, _without_faults(prepared.parsed.records))))
+        records = _without_faults(prepared.parsed.records)
+        if ignore:
+            remove_ignored(records, frozenset[Column]().union(*records), ignore)
+        unmarked = list(map(copy, records))
+        return replace(prepared, part_images=list(map(mark_parts, records)), unmarked=unmarked)
 
     def _computed(self, parsed: Parsed, ignore: Collection[str]) -> Prepared:
         prepared = self.transformed(parsed, ignore)

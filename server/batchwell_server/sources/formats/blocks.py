@@ -74,6 +74,8 @@ class Parsed:
     beside: Sequence[str] = ()
     # Whether the format has no types, so that a number is written as text.
     all_text: bool = False
+    # What the first release read differently in these records, if anything.
+    corrected: str = ""
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from batchwell_server.core.arrays import Bools, Ints, sum_each
 from batchwell_server.sources.content import Stored
 from batchwell_server.sources.faults import Fault, bad_encoding, damaged, too_large
 from batchwell_server.sources.formats.blocks import Block, Parsed, Record, Scan, fold
+from batchwell_server.sources.formats.json_fields import decode_json, has_json
 from batchwell_server.sources.limits import MAX_COPY_BYTES, MAX_RECORD_BYTES
 
 # What a number, or any other value that is not a string, counts for in a chunk's size.
@@ -98,7 +99,15 @@ def read_blocks(
                 for record in records
             ]
         numbers = first + np.arange(len(records))
-        return Parsed(records, numbers, lambda at: f"{scan.name}, row {at + 1}", names, filled=filled)
+        corrected = "json" if parts and has_json(parts[0][0].schema.types) else ""
+        return Parsed(
+            records,
+            numbers,
+            lambda at: f"{scan.name}, row {at + 1}",
+            names,
+            filled=filled,
+            corrected=corrected,
+        )
 
     needed = needed_columns(scan, names)
     held: list[tuple[Any, Ints, Mapping[str, Bools]]] = []
@@ -171,7 +180,9 @@ def _records(batch: Any, sizes: Ints) -> list[Record | Fault]:
 def _values(array: Any) -> list[Any]:
     kind = str(array.type)
     values: list[Any] = array.to_pylist(maps_as_pydicts="lossy") if "map<" in kind else array.to_pylist()
-    return list(map(_restore, values)) if "struct<" in kind or "binary" in kind else values
+    if "struct<" in kind or "binary" in kind:
+        values = list(map(_restore, values))
+    return [decode_json(one, array.type) for one in values] if has_json(kind) else values
 
 
 def _restore(value: Any) -> Any:

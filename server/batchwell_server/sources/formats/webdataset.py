@@ -1,9 +1,11 @@
 """WebDataset: a tar archive in which neighbours of one name, such as 017.jpg and 017.json, are a record."""
 
 import posixpath
+import re
 import tarfile
 from collections.abc import Iterator
 from itertools import groupby
+from typing import Any
 
 import numpy as np
 
@@ -12,6 +14,7 @@ from batchwell_server.sources.faults import Fault, bad_encoding, damaged, too_la
 from batchwell_server.sources.formats.blocks import Block, Parsed, Record, Scan, cut
 from batchwell_server.sources.formats.jsonl import parse_records
 from batchwell_server.sources.limits import MAX_RECORD_BYTES
+from batchwell_server.sources.values import listed
 
 _IMAGES = ("jpg", "jpeg", "png", "webp", "gif", "bmp", "tif", "tiff")
 # An archive with these is a folder of data files.
@@ -69,13 +72,14 @@ def _split(name: str) -> tuple[str, str]:
 
 def _record(sample: _Members) -> Record | Fault:
     """The keys of its JSON, `images`, and each other member under its suffix."""
-    if (contents := sample[1]) is None:
+    key, contents = sample
+    if contents is None:
         return too_large()
     record: Record = {}
-    images = []
+    images: dict[str, bytes] = {}
     for suffix, content in contents.items():
         if suffix.rpartition(".")[2] in _IMAGES:
-            images.append(content)
+            images[f"{posixpath.basename(key)}.{suffix}".lower()] = content
         elif suffix == "json":
             [keys] = parse_records([content], np.zeros(1, np.int64), str).records
             if isinstance(keys, Fault):
@@ -87,6 +91,19 @@ def _record(sample: _Members) -> Record | Fault:
             except UnicodeDecodeError:
                 return bad_encoding()
     if images:
-        record.pop("image", None)  # It names the file that the member was made of.
-        record["images"] = images
+        # These name the members, or the files that they were made of.
+        named = record.pop("image", None) or record.get("images")
+        record["images"] = [images[name] for name in _in_order(list(images), named)]
     return record
+
+
+def _in_order(members: list[str], named: Any) -> list[str]:
+    """As the record's JSON lists them, or else by their numbers. Writers put 10 before 2.
+
+    >>> _in_order(["7.10.png", "7.2.png"], None), _in_order(["7.a.png", "7.b.png"], ["x/7.B.png", "7.a.png"])
+    (['7.2.png', '7.10.png'], ['7.b.png', '7.a.png'])
+    """
+    names = [posixpath.basename(str(name)).lower() for name in listed(named)]
+    if set(names) == set(members):
+        return names
+    return sorted(members, key=lambda name: list(map(int, re.findall("[0-9]{1,18}", name))))

@@ -5,6 +5,7 @@ import io
 import os
 import posixpath
 import warnings
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -24,8 +25,8 @@ from batchwell_server.sources.roots import DataRoots
 BAD_IMAGE = "bad_image"
 # Pillow reads many more, some of them by starting another program.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")
-# Most files have their size and their EXIF in so many first bytes.
-_HEAD_BYTES = 96 << 10
+# So many first bytes are tried in turn for a file's size and EXIF. A camera's EXIF needs the second.
+_HEAD_BYTES = (8 << 10, 128 << 10)
 _ORIENTATION, _QUARTER_TURNS = 0x0112, (5, 6, 7, 8)
 
 
@@ -69,14 +70,11 @@ class ImageFinder:
             raise Fault(f"an image is {what}, not a path, a URL or bytes", BAD_IMAGE)
         location, file = self._find(given)
         words = _words_for(given)
-        head = fetch_image(file, _HEAD_BYTES)
-        try:
-            size = _measure(head, words)
-        except Fault:
-            if len(head) == file.size:
-                raise
-            size = _measure(fetch_image(file), words)
-        return StoredImage(*size, given, location=location)
+        for length in (one for one in _HEAD_BYTES if one < file.size):
+            head = fetch_image(file, length)
+            with suppress(Fault):
+                return StoredImage(*_measure(head, words, is_whole=False), given, location=location)
+        return StoredImage(*_measure(fetch_image(file), words), given, location=location)
 
     def _find(self, name: str) -> tuple[str, File]:
         if urls.scheme_of(name) or os.path.isabs(name):
@@ -140,12 +138,14 @@ def open_image(data: bytes, words: str = "an image") -> Any:
     return image
 
 
-def _measure(data: bytes, words: str) -> tuple[int, int]:
+def _measure(data: bytes, words: str, *, is_whole: bool = True) -> tuple[int, int]:
     from PIL import Image
 
     image = open_image(data, words)
-    if image.format == "TIFF":  # Pillow gives its size as it is after the rotation.
-        return image.width, image.height
+    if image.format == "TIFF":
+        if not is_whole:
+            raise Fault(f"{words} may have further tags", BAD_IMAGE)
+        return image.width, image.height  # Pillow gives its size as it is after the rotation.
     try:
         # The method of a PNG image would decode it, in case that EXIF follows the pixels.
         is_turned = Image.Image.getexif(image).get(_ORIENTATION) in _QUARTER_TURNS

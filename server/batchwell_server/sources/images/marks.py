@@ -4,8 +4,10 @@ Content is read as text, so first `mark_parts` makes a mark in the text of each 
 read, `place_images` splits the texts at their marks.
 """
 
+import json
 import re
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from batchwell_server.core.images import StoredImage, TextWithImages
@@ -21,7 +23,7 @@ _MARKER = "<image>"
 # Or a mark for the image that a part brought itself, by its number. Unicode reserves the two characters.
 _MARKS = re.compile(f"({_MARKER}|\ufdd0[0-9]{{1,9}}\ufdd1)")
 _PART_TYPES = ("image", "image_url", "input_image")
-_PART_SOURCES = ("image_url", "image", "url", "path")
+_PART_SOURCES = ("image_url", "image", "url", "path", "image_path")
 # A conversation may stand this deep in a record.
 _DEPTH = 4
 
@@ -35,10 +37,12 @@ def mark_parts(record: Record) -> list[Any]:
             return part
         if part.get("type") not in _PART_TYPES and (part.get("type") or not any(map(part.get, IMAGE_KEYS))):
             return part
+        # Its other keys stay, so that they are counted as unused.
+        others = {key: value for key, value in part.items() if key not in _PART_SOURCES}
         if not (source := next(filter(None, map(part.get, _PART_SOURCES)), None)):
-            return {"type": "text", "text": _MARKER}
+            return others | {"type": "text", "text": _MARKER}
         held.append(source)
-        return {"type": "text", "text": f"\ufdd0{len(held) - 1}\ufdd1"}
+        return others | {"type": "text", "text": f"\ufdd0{len(held) - 1}\ufdd1"}
 
     def visit(value: Any, depth: int) -> Any:
         """It copies, since the records of a transform may share their values."""
@@ -46,12 +50,22 @@ def mark_parts(record: Record) -> list[Any]:
             return value
         if isinstance(value, list):
             return [visit(item, depth + 1) for item in value]
-        if "role" not in value and "from" not in value:
+        keys = {str(key).lower(): key for key in value}
+        if "role" not in keys and "from" not in keys:
             return {key: visit(item, depth + 1) for key, item in value.items()}
-        contents = (key for key in ("content", "value") if isinstance(value.get(key), list))
+        contents = (keys[key] for key in ("content", "value") if isinstance(value.get(keys.get(key)), list))
         return value | {key: list(map(as_text, value[key])) for key in contents}
 
-    record.update({key: visit(value, 1) for key, value in record.items()})
+    def visit_column(value: Any) -> Any:
+        """A table holds a conversation as JSON."""
+        if isinstance(value, str) and value.startswith("[") and '"image' in value:
+            with suppress(Fault):
+                given = parsed(value, "the conversation")
+                if (marked := visit(given, 1)) != given:
+                    return json.dumps(marked)
+        return visit(value, 1)
+
+    record.update({key: visit_column(value) for key, value in record.items()})
     return held
 
 
@@ -114,6 +128,12 @@ def _place(
     first = next((at for at, message in enumerate(messages) if message["role"] == "user"), None)
     if in_column and first is not None and not any(map(_MARKS.search, contents)):
         contents[first] = _MARKER * len(in_column) + contents[first]  # As TRL has it.
+    elif in_column and not markers and first is not None:
+        raise Fault(
+            "it has images both in its messages and in a column, and no place is marked for those of the "
+            "column (if they are the same, name that column in ignore)",
+            _MISMATCH,
+        )
     elif markers != len(in_column):
         raise Fault(
             f"it has {markers} {_MARKER} marker{'s' * (markers != 1)} and {len(in_column)} "
