@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 from PIL import Image
@@ -24,6 +25,7 @@ from batchwell_server.service.settings import usable_cores
 from benchmarks.cluster import cpu_seconds, new_redis, new_server, peak_memory
 from tests.support.cli import output
 from tests.support.images import SMOLVLM, TinyVlm
+from tests.support.servers import Server
 
 _SIZES = ((640, 480), (480, 640), (640, 427), (500, 375), (640, 360), (500, 333), (612, 612), (333, 500))
 _SPEC = {"task": "sft", "max_length": 4096, "batch_size": 4}
@@ -31,6 +33,8 @@ _SPEC = {"task": "sft", "max_length": 4096, "batch_size": 4}
 _QWEN_PIXELS = {"min_pixels": 3136, "max_pixels": 12845056}
 # Its images cost far less than SmolVLM's, so it gets this many times as many.
 _QWEN_FACTOR = 6
+# As `datasets` writes images.
+_ROW_GROUP = 100
 
 
 class _Seconds(NamedTuple):
@@ -66,10 +70,13 @@ def main() -> None:
 def _speed(
     title: str, model: str | Path, options: dict[str, int], count: int, rounds: int, scratch: Path
 ) -> Iterator[tuple[str, str]]:
-    """Both sides have their processor loaded. In each round, the server has seen none of the images."""
+    """Both sides have their processor loaded. In each round, the server has seen none of the images.
+
+    TRL gets the processor's Pillow backend unless torchvision is installed. The store is in the page cache.
+    """
     spec = _SPEC | {"tokenizer": model, "processor": options or True}
     cold, later = [], []
-    theirs: dict[int, list[_Seconds]] = {0: [], usable_cores(): []}
+    theirs: dict[int, list[_Seconds]] = {each * usable_cores(): [] for each in range(3)}
     with (
         tempfile.TemporaryDirectory(dir=scratch) as store,
         new_redis() as redis,
@@ -82,9 +89,11 @@ def _speed(
             dataset = BatchDataset(server.address, data=path, **spec)
             for epoch, seconds in enumerate((cold, later)):
                 dataset.set_epoch(epoch)
+                decoded = _decoded(server)
                 before, client = cpu_seconds(server), _seconds(dataset)
                 # This also waits until the server is idle, as it must be for the peer's turn.
                 seconds.append(client._replace(cpu=client.own_cpu + cpu_seconds(server) - before))
+                assert _decoded(server) - decoded == (0 if epoch else count)
             for workers, seconds in theirs.items():
                 seconds.append(peer.submit(_peer_seconds, model, options, path, workers).result())
     medians = {workers: _median(seconds) for workers, seconds in theirs.items()}
@@ -103,42 +112,60 @@ def _speed(
     )
 
 
+def _decoded(server: Server) -> float:
+    return server.metric("batchwell_cache_requests_total", layer="images", result="miss")
+
+
 def _memory(model: Path, counts: Iterable[int], scratch: Path) -> Iterator[tuple[str, str]]:
     """Each on a new server. The processor makes the images small, so that many are quick."""
     spec = _SPEC | {"tokenizer": model, "layout": "pack"}
     for count in counts:
-        path = _write(scratch / f"memory-{count}.parquet", count)
+        path, own = _write(scratch / f"memory-{count}.parquet", count), psutil.Process()
         with new_redis("256mb") as redis, new_server(redis) as server:
+            batches = BatchDataset(server.address, data=path, processor={"max_pixels": 50176}, **spec)
             with peak_memory(server) as peak:
-                _seconds(BatchDataset(server.address, data=path, processor={"max_pixels": 50176}, **spec))
-            yield f"the server's peak memory, {count:,} images", f"{peak[0] / 1e6:,.0f} MB"
-            flags = spec | {"data": path, "processor": json.dumps(_QWEN_PIXELS), "server": server.address}
-            padding = json.loads(output("stats", "--json", **flags))["layouts"]["pack"]["padding_share"]
-            yield f"Qwen2.5-VL, padding in packed rows of 4,096, {count:,} images", f"{padding:.1%}"
+                trainer = max(own.memory_info().rss for _ in batches)
+            yield (
+                f"peak memory, {count:,} images",
+                f"the server {peak[0] / 1e6:,.0f} MB, the trainer {trainer / 1e6:,.0f} MB",
+            )
+            for title, name, options in (
+                ("Qwen2.5-VL", model, _QWEN_PIXELS),
+                ("SmolVLM-256M", SMOLVLM, True),
+            ):
+                flags = spec | {"data": path, "tokenizer": name, "processor": json.dumps(options)}
+                report = json.loads(output("stats", "--json", server=server.address, **flags))
+                padding = report["layouts"]["pack"]["padding_share"]
+                yield f"{title}, padding in packed rows of 4,096, {count:,} images", f"{padding:.1%}"
+        path.unlink()
 
 
 def _write(path: Path, count: int) -> Path:
-    """Made-up photos of COCO's sizes, each with a question and a reply of some words."""
+    """Made-up photos, each with a question and a reply of some words."""
     random = np.random.default_rng(0)
-    rows = []
-    for number in range(count):
+
+    def record(number: int) -> dict[str, Any]:
         turns = (("user", "What is in this picture?"), ("assistant", "A thing. " * random.integers(1, 20)))
         # What follows a JPEG's end is not read, and makes it another file for every cache.
         image = {"bytes": _photo(number % 32) + f"{path.name} {number}".encode(), "path": None}
-        rows.append({"messages": [{"role": role, "content": words} for role, words in turns], "image": image})
-    pq.write_table(
-        pa.Table.from_pylist(rows), path, row_group_size=100, compression="none", use_dictionary=False
-    )
+        return {"messages": [{"role": role, "content": words} for role, words in turns], "image": image}
+
+    schema = pa.Table.from_pylist([record(0)]).schema
+    with pq.ParquetWriter(path, schema, compression="none", use_dictionary=False) as writer:
+        for first in range(0, count, _ROW_GROUP):
+            numbers = range(first, min(first + _ROW_GROUP, count))
+            writer.write_table(pa.Table.from_pylist(list(map(record, numbers)), schema))
     return path
 
 
 @cache
 def _photo(seed: int) -> bytes:
-    width, height = _SIZES[seed % len(_SIZES)]
-    coarse = np.random.default_rng(seed).integers(0, 256, (height // 12, width // 12, 3), np.uint8)
-    Image.fromarray(coarse).resize((width, height), Image.Resampling.BICUBIC).save(
-        file := io.BytesIO(), "JPEG"
-    )
+    """Of COCO's sizes, and with grain, so that its file is about as large as COCO's: 170 KB on average."""
+    (width, height), random = _SIZES[seed % len(_SIZES)], np.random.default_rng(seed)
+    coarse = Image.fromarray(random.integers(0, 256, (height // 12, width // 12, 3), np.uint8))
+    smooth = np.asarray(coarse.resize((width, height), Image.Resampling.BICUBIC))
+    grainy = (smooth + random.normal(0, 12, (height, width, 1))).clip(0, 255).astype(np.uint8)
+    Image.fromarray(grainy).save(file := io.BytesIO(), "JPEG", quality=95)
     return file.getvalue()
 
 
