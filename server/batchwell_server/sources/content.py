@@ -7,7 +7,7 @@ import lzma
 import re
 import sys
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from typing import Any
@@ -201,8 +201,6 @@ def _is_plainly(encoding: str, head: bytes) -> bool:
     return "\ufffd" not in codecs.getincrementaldecoder(encoding)("replace").decode(head)
 
 
-def transcode(pieces: Iterator[bytes], encoding: str) -> Iterator[bytes]:
-    decoder = codecs.getincrementaldecoder(encoding)("batchwell.mark")
-    for piece in pieces:
-        yield decoder.decode(piece).encode(errors="surrogatepass")
-    yield decoder.decode(b"", final=True).encode(errors="surrogatepass")
+def transcode(pieces: Iterable[bytes], encoding: str) -> Iterator[bytes]:
+    texts = codecs.iterdecode(pieces, encoding, "batchwell.mark")
+    return (text.encode(errors="surrogatepass") for text in texts)

@@ -81,7 +81,7 @@ def sniff(file: File, format: str, encoding: str) -> FileKind:
         )
     encoding, overrules_mark = encoding_of(head, encoding)
     if encoding != "utf-8":
-        head = b"".join(transcode(iter([head]), encoding))
+        head = b"".join(transcode([head], encoding))
     if carriage_returns := b"\n" not in head and b"\r" in head[:-1]:
         head = head.replace(b"\r", b"\n")
     head = head.removeprefix(BOM_UTF8)

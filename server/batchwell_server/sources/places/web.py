@@ -1,5 +1,6 @@
 """Files on a web server. A folder is the page of links that the server shows for it."""
 
+import os
 import re
 import tempfile
 import threading
@@ -9,9 +10,9 @@ from html.parser import HTMLParser
 from itertools import islice
 from typing import IO
 from urllib.parse import unquote, urljoin
-from weakref import WeakValueDictionary
 
 import xxhash
+from cachetools import LRUCache, cached
 from requests import Response
 
 from batchwell.errors import DataError
@@ -31,10 +32,10 @@ _HASHED = "hash-"
 
 _RANGE = re.compile(r"bytes (?:(\d+)-\d+|\*)/(\d+)")
 
-# Whole files from servers that ignore ranges. The one used longest ago comes first.
-_copies: dict[File, IO[bytes]] = {}
-_file_locks: WeakValueDictionary[File, threading.Lock] = WeakValueDictionary()
-_copies_lock = threading.Lock()
+# Whole files from servers that ignore ranges. Each counts for a minimum size, which limits the open files.
+_copies: LRUCache[File, IO[bytes]] = LRUCache(
+    MAX_COPY_BYTES, getsizeof=lambda copy: max(copy.tell(), MAX_COPY_BYTES // _MAX_COPIES)
+)
 
 
 class _Links(HTMLParser):
@@ -105,7 +106,8 @@ def fetch(file: File, start: int, stop: int) -> bytes:
             raise changed(file.name)
         data = part
     if not data:
-        return _read_copy(file, start, stop)
+        copy = _local_copy(file)
+        return os.pread(copy.fileno(), stop - start, start)
     return data + fetch(file, start + len(data), stop) if len(data) < stop - start else data
 
 
@@ -147,26 +149,16 @@ def _download(response: Response, name: str, write: Callable[[bytes], object]) -
     return size, _HASHED + digest.hexdigest()
 
 
-def _read_copy(file: File, start: int, stop: int) -> bytes:
+@cached(_copies, key=lambda file: file, condition=threading.Condition())
+def _local_copy(file: File) -> IO[bytes]:
+    """Download the file once, whichever threads need it. An evicted copy closes when no thread holds it."""
+
     def download(response: Response) -> IO[bytes] | None:
         copy = tempfile.TemporaryFile()  # noqa: SIM115
         size, hashed = _download(response, file.name, copy.write)
+        copy.flush()
         return copy if size == file.size and file.version in (hashed, _identify(response)[1]) else None
 
-    # Only those who need the same file wait for its download.
-    with _copies_lock:
-        file_lock = _file_locks.setdefault(file, threading.Lock())
-    with file_lock:
-        with _copies_lock:
-            copy = _copies.pop(file, None)
-        if not (copy := copy or get(file.url, file.name, file.redirects, download)):
-            raise changed(file.name)
-        copy.seek(start)
-        data = copy.read(stop - start)
-        with _copies_lock:
-            while _copies and (
-                len(_copies) >= _MAX_COPIES or sum(one.size for one in (file, *_copies)) > MAX_COPY_BYTES
-            ):
-                _copies.pop(next(iter(_copies))).close()
-            _copies[file] = copy
-        return data
+    if not (copy := get(file.url, file.name, file.redirects, download)):
+        raise changed(file.name)
+    return copy
