@@ -1,1 +1,1 @@
-"""What every stage stands on: ragged arrays, examples, randomness and the checked spec."""
+"""What all stages share: ragged arrays, examples, randomness and the checked spec."""

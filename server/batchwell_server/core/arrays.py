@@ -9,7 +9,7 @@ Array = NDArray[Any]
 Ints = NDArray[np.int64]
 Bools = NDArray[np.bool_]
 
-# From this mean length on, copying slice by slice beats building an index for every value.
+# At this mean length and above, copying slice by slice is faster than building an index for every value.
 _SLICE_LENGTH = 24
 
 
@@ -113,7 +113,7 @@ def count_true(mask: Bools, starts: Ints, stops: Ints) -> Ints:
 
 
 def weave(*arrays: Array) -> Array:
-    """One value of each array in turn.
+    """Interleave the arrays: one value of each in turn.
 
     >>> weave(np.array([1, 2]), np.array([8, 9]))
     array([1, 8, 2, 9])

@@ -13,7 +13,7 @@ _RECORD_BITS = 43
 
 
 def origin_number(file: int, record: int) -> int:
-    """One number for a record of a source."""
+    """Pack a record's file index and its number in that file into one integer."""
     return file << _RECORD_BITS | record
 
 
@@ -31,10 +31,13 @@ def origins_of(examples: Examples) -> Ints:
 
 
 def identities_of(examples: Examples) -> Ints:
-    """Equal for the pieces of one record. Unlike origins, they tell apart what a transform made of one."""
+    """A number per example that is the same for all pieces of one record.
+
+    Unlike origins, these numbers differ between the records that a transform made from one input record.
+    """
     if OUTPUT not in examples.values:
         return origins_of(examples)
-    # No bits are free, so this is a hash. It only counts records, and decides no batch.
+    # An origin has no free bits, so this is a hash. It is only used to count records, and affects no batch.
     identities: Ints = origins_of(examples) ^ examples.values[OUTPUT] * np.int64(0x5851F42D4C957F2D)
     return identities
 
@@ -44,11 +47,12 @@ class Counts(Counter[str]):
 
     def __init__(self, counts: Mapping[str, int], origins: Mapping[str, Ints] | None = None) -> None:
         super().__init__(counts)
-        # By key, as `origin_number` gives them: every record that has a note, and else at least the first.
+        # For each key, the `origin_number`s of the counted records: all of them for a note, and at least the
+        # first for any other key.
         self.origins = dict(origins or {})
 
     def add(self, key: str, examples: Examples, which: Array, amount: int | None = None) -> None:
-        """Count the examples at these indices, or where this mask is True: one each, or `amount` in all."""
+        """Count the examples that `which` selects, by index or mask: one each, or `amount` in total."""
         origins = origins_of(examples)[which]
         self[key] += len(origins) if amount is None else amount
         if len(origins):

@@ -1,4 +1,4 @@
-"""Names for content, as cache keys and fingerprints use them."""
+"""Hashes of content, for cache keys and fingerprints."""
 
 import hashlib
 
@@ -6,5 +6,5 @@ import msgspec
 
 
 def digest(*values: object) -> str:
-    """A collision-resistant name for JSON-like values and dataclasses. The order of keys doesn't count."""
+    """A collision-resistant hash of JSON-like values and dataclasses. The order of keys doesn't matter."""
     return hashlib.sha256(msgspec.json.encode(values, order="sorted")).hexdigest()[:32]

@@ -10,10 +10,10 @@ from batchwell_server.core import tokens
 from batchwell_server.core.arrays import Array, Ints
 from batchwell_server.core.tokens import Tokens
 
-# The names in `Examples.values` that the stages themselves know.
+# The names in `Examples.values` that have a meaning outside the tasks.
 # The columns that `keep` names, as a JSON object.
 KEPT = "kept"
-# Which of the records that a transform made of one the example is from, counted from 0.
+# If a transform made several records from one: the index, among those, of this example's record.
 OUTPUT = "output"
 # The record's factor for the loss of all its labels.
 LOSS_WEIGHT = "loss_weight"
@@ -21,19 +21,19 @@ LOSS_WEIGHT = "loss_weight"
 
 @dataclass(frozen=True)
 class Examples:
-    """Every field has one entry an example."""
+    """Every field has one entry per example."""
 
     # One sequence for most tasks. Two for an encoder's input and its target, or for a preference pair.
     parts: tuple[Tokens, ...]
     # The record that it came from, as `Chunk.records` numbers it.
     records: Ints
-    # The index of the record's file. A task leaves it out: the window sets it.
+    # The index of the record's file. Tasks leave it unset, and the window fills it in.
     files: Ints | None = None
     # For prompts: the answer in the data, as an array of `str` objects.
     references: Array | None = None
-    # Whatever else travels with an example, by name: numbers of any type, `[examples]` or `[examples, K]`,
-    # or an array of `bytes` objects. Every piece of an example that is cut has them. See `blank_values` for
-    # filler, and for examples that lack a name which others have.
+    # Other values per example, by name: a numeric array of shape `[examples]` or `[examples, K]`, or an array
+    # of `bytes` objects. When an example is split, every piece gets its values. Filler, and examples that
+    # lack a name which others have, get `blank_values`.
     values: Mapping[str, Array] = field(default_factory=dict)
 
     def __len__(self) -> int:
@@ -46,7 +46,7 @@ class Examples:
 
     @property
     def nbytes(self) -> int:
-        """Roughly the memory that they hold on to, with what a window adds for each."""
+        """Roughly the memory that they use, including what a window adds per example."""
         columns = (column for part in self.parts for column in part.columns.values())
         texts = 0 if self.references is None else sum(map(len, self.references))
         for values in self.values.values():

@@ -1,7 +1,7 @@
 """Counter-based randomness: a number is a hash of a key and a counter, so nothing has state.
 
-The project owns it because numpy's generators may change between releases, and a saved position must mean
-the same order for good. Any change here changes `ORDER_VERSION`.
+It is implemented here because numpy's generators may change between releases, and a saved position must
+always mean the same order. Any change here needs a new `ORDER_VERSION`.
 """
 
 import numpy as np
@@ -54,7 +54,8 @@ def permute(key: int, count: int, indices: Ints) -> Ints:
     round_keys = [derive(key, number) for number in range(_FEISTEL_ROUNDS)]
     values = indices.astype(np.uint64)
     outside = np.ones(len(values), bool)
-    # A Feistel network shuffles a power of four. Applying it until a value is in range shuffles the range.
+    # A Feistel network permutes a range whose size is a power of four. Applying it again to each value until
+    # that is below `count` permutes the smaller range (cycle walking).
     while outside.any():
         left, right = values[outside] >> half, values[outside] & low
         for round_key in round_keys:

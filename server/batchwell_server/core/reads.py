@@ -7,7 +7,10 @@ from typing import Protocol
 
 
 class Abandoned(BaseException):
-    """Nobody wants the call's answer any more. No `except Exception` may take this for a broken file."""
+    """Nobody wants the call's answer any more.
+
+    It is a `BaseException`, so that no `except Exception` mistakes it for a broken file.
+    """
 
 
 class ReadWatcher(Protocol):
@@ -24,7 +27,7 @@ watcher: ContextVar[ReadWatcher | None] = ContextVar("watcher", default=None)
 
 @contextmanager
 def reading(name: str, *, remote: bool) -> Iterator[None]:
-    """Other calls of this process may run during the block, so what it shares with them needs a lock."""
+    """Wrap a read. Other calls of this process may run meanwhile, so state shared with them needs a lock."""
     if (call := watcher.get()) is None:
         yield
         return

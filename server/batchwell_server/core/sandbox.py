@@ -1,6 +1,7 @@
-"""Jinja as `transformers` sets it up for chat templates, but with no clock, no chance and a budget.
+"""Jinja as `transformers` sets it up for chat templates, with a fixed date, no randomness and a budget.
 
-The budget counts steps and characters, never seconds, so a busy machine changes no verdict.
+The budget counts steps and characters, never seconds, so a template succeeds or fails the same way on a busy
+machine.
 """
 
 import json
@@ -26,10 +27,10 @@ from batchwell.errors import SpecError
 TODAY = datetime(2025, 1, 1)
 
 _MAX_INTEGER_BITS = 1 << 12
-# Making, searching or comparing a string or a list costs a step for this many characters or items.
-_ITEMS_A_STEP = 1 << 10
-# The filters and methods that don't go through the whole of their value.
-_QUICK = frozenset(("length", "first", "last", "default", "d", "startswith", "endswith"))
+# Building, searching or comparing a string or a list costs one step per this many characters or items.
+_ITEMS_PER_STEP = 1 << 10
+# The filters and methods whose cost doesn't depend on the length of their value.
+_CONSTANT_COST = frozenset(("length", "first", "last", "default", "d", "startswith", "endswith"))
 
 
 @dataclass(slots=True)
@@ -42,7 +43,7 @@ class Budget:
 
     @classmethod
     def of(cls, variables: dict[str, Any]) -> "Budget":
-        # Real templates look at every pair of messages, and escape or indent their text.
+        # Real templates may compare every pair of messages, and escape or indent their text.
         size, messages = len(repr(variables)), len(variables["messages"])
         return cls(steps=200_000 + 16 * size + 16 * messages**2, length=4_000_000 + 16 * size)
 
@@ -112,7 +113,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
 
     def metered(self, tree: nodes.Template) -> nodes.Template:
         """The tree, changed to charge the budget for its loops and joins."""
-        changed: nodes.Template = _Meter().visit(tree).set_environment(self)
+        changed: nodes.Template = _InsertCharges().visit(tree).set_environment(self)
         return changed
 
     def concat(self, pieces: Iterable[str]) -> Any:
@@ -123,7 +124,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
 
     def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         budget.get().spend(1)
-        if getattr(function, "__name__", "") not in _QUICK:
+        if getattr(function, "__name__", "") not in _CONSTANT_COST:
             charge(getattr(function, "__self__", None))
         return charge(super().call(context, function, *args, **kwargs))
 
@@ -140,7 +141,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
 
 
 class DictMaker:
-    """`dict`, with none of the type's attributes to climb on."""
+    """Stands in for `dict`, without the type's attributes, through which a template could escape."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> dict[Any, Any]:
         return dict(*args, **kwargs)
@@ -150,7 +151,7 @@ class DictMaker:
 
 
 class PublicNamespace(Namespace):
-    """A namespace that can't pose as another object, as Python looks up some names that start with `_`."""
+    """A namespace that refuses names starting with `_`, which could make it pose as another object."""
 
     def __init__(self, /, *args: Any, **kwargs: Any) -> None:
         Namespace.__init__(self)
@@ -168,8 +169,8 @@ def through(name: str, value: nodes.Expr, *args: nodes.Expr) -> nodes.Filter:
     return nodes.Filter(value, name, list(args), [], None, None, lineno=value.lineno or 1)
 
 
-class _Meter(NodeTransformer):
-    """Charge for what the sandbox has no hook for."""
+class _InsertCharges(NodeTransformer):
+    """Insert charges to the budget for the operations that Jinja's sandbox has no hook for."""
 
     def visit_For(self, node: nodes.For) -> nodes.Node:
         node.iter = through("count steps", node.iter)  # type: ignore[arg-type]
@@ -182,7 +183,8 @@ class _Meter(NodeTransformer):
     def visit_Compare(self, node: nodes.Compare) -> nodes.Node:
         self.generic_visit(node)
         for left, operand in zip([node, *node.ops], node.ops, strict=False):
-            # Comparing with a constant takes no longer than that is long, unless a search is for it.
+            # A comparison with a short constant is cheap. A search for one is not, so for `in` only the
+            # container's side counts.
             sides = [operand] if operand.op in ("in", "notin") else [left, operand]
             if not any(_is_short_constant(side.expr) for side in sides):  # type: ignore[attr-defined]
                 operand.expr = through("charge", operand.expr)
@@ -194,7 +196,7 @@ class _Meter(NodeTransformer):
 
 
 def _is_short_constant(node: nodes.Expr) -> bool:
-    return isinstance(node, nodes.Const) and len(str(node.value)) < _ITEMS_A_STEP
+    return isinstance(node, nodes.Const) and len(str(node.value)) < _ITEMS_PER_STEP
 
 
 def _count_steps(items: Iterable[Any]) -> Iterator[Any]:
@@ -205,22 +207,22 @@ def _count_steps(items: Iterable[Any]) -> Iterator[Any]:
 
 
 def charge(value: Any) -> Any:
-    if isinstance(value, (str, list, tuple, range)) and len(value) >= _ITEMS_A_STEP:
+    if isinstance(value, (str, list, tuple, range)) and len(value) >= _ITEMS_PER_STEP:
         budget.get().allow(len(value))
-        budget.get().spend(len(value) // _ITEMS_A_STEP)
+        budget.get().spend(len(value) // _ITEMS_PER_STEP)
     return value
 
 
 def _charged(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
     # A filter may get the environment or the context first.
-    place = None if name in _QUICK else int(hasattr(function, "jinja_pass_arg"))
+    value_index = None if name in _CONSTANT_COST else int(hasattr(function, "jinja_pass_arg"))
 
     @wraps(function)
     def charged(*args: Any, **kwargs: Any) -> Any:
-        # With no budget this fails, which keeps Jinja from running a filter on constants as it compiles.
+        # This raises when no budget is set, which stops Jinja from running filters at compile time.
         budget.get().spend(1)
-        if place is not None:
-            charge(args[place])
+        if value_index is not None:
+            charge(args[value_index])
         return charge(function(*args, **kwargs))
 
     return charged

@@ -12,7 +12,7 @@ MAX_EPOCHS = 1000
 MAX_STAGES = 100
 MAX_TOKENS = 1 << 56
 
-_TWO_WAYS = (
+_WEIGHTS_OR_EPOCHS = (
     "For an endless mixture, give each source a weight and pass repeat=True (max_tokens can end it). "
     "For a finite one, give each source epochs, such as epochs=1 for every example once."
 )
@@ -41,8 +41,10 @@ def check_shares(spec: spec_pb2.Spec) -> None:
     if spec.mixture and not is_finite:
         _check_weights("The mixture", [source.weight for source in spec.mixture.values()])
         if not spec.repeat:
-            raise SpecError(f"A mixture with weights has no end, as its sources end apart. {_TWO_WAYS}")
-    if spec.order in ("", "legacy") and (new := _beyond_legacy(spec, is_finite)):
+            raise SpecError(
+                f"A mixture with weights has no end, as its sources end apart. {_WEIGHTS_OR_EPOCHS}"
+            )
+    if spec.order in ("", "legacy") and (new := _unsupported_by_legacy(spec, is_finite)):
         raise SpecError(
             f'The order "legacy", which a state of version 1 also selects, does not support {new}. Pass '
             'order="streaming", and load such a state with allow=["order", ...].'
@@ -77,9 +79,11 @@ def read_stages(spec: spec_pb2.Spec) -> tuple[Stage, ...]:
 
 def _check_source(name: str, source: spec_pb2.Source, is_finite: bool) -> None:
     if is_finite and source.HasField("weight"):
-        raise SpecError(f'The source "{name}" has a weight, in a mixture that also has epochs. {_TWO_WAYS}')
+        raise SpecError(
+            f'The source "{name}" has a weight, in a mixture that also has epochs. {_WEIGHTS_OR_EPOCHS}'
+        )
     if not source.HasField("epochs" if is_finite else "weight"):
-        raise SpecError(f'The source "{name}" has neither a weight nor epochs. {_TWO_WAYS}')
+        raise SpecError(f'The source "{name}" has neither a weight nor epochs. {_WEIGHTS_OR_EPOCHS}')
     if is_finite and not 0 < source.epochs <= MAX_EPOCHS:
         raise SpecError(
             f'The source "{name}" has epochs={source.epochs:g}. Pass a number above 0 and up to '
@@ -95,7 +99,7 @@ def _check_weights(owner: str, weights: Iterable[float]) -> None:
         raise SpecError(f"{owner} has no weight above 0. Give at least one source some.")
 
 
-def _beyond_legacy(spec: spec_pb2.Spec, is_finite: bool) -> str:
+def _unsupported_by_legacy(spec: spec_pb2.Spec, is_finite: bool) -> str:
     given = {
         "epochs": is_finite,
         "a weight of 0": not all(source.weight for source in spec.mixture.values()),

@@ -66,7 +66,7 @@ class Source:
 
 @dataclass(frozen=True, kw_only=True)
 class Spec:
-    """See `spec.proto`. An empty string or None is left to the task or the tokenizer."""
+    """See `spec.proto`. An empty string or None means that the task or the tokenizer decides."""
 
     sources: tuple[Source, ...]
     tokenizer: str
@@ -93,7 +93,7 @@ class Spec:
     repeat: bool = False
     last_step: str = "fill"
     on_error: str = "raise"
-    # What an unset field means. Clients have another default, which they send.
+    # The value for a spec that leaves the field unset. Current clients always send their own default.
     order: str = "legacy"
     weight_by: str = "rows"
     stages: tuple[Stage, ...] = ()
@@ -104,12 +104,12 @@ class Spec:
 
     @property
     def is_legacy(self) -> bool:
-        """Whether every byte must be the first release's."""
+        """Whether the batches must equal those of the first release, byte for byte."""
         return self.order == "legacy"
 
     @property
     def has_epochs(self) -> bool:
-        """Whether it is a mixture of so many `epochs` of each source, and not one by weights."""
+        """Whether the mixture is given as `epochs` per source, and not as weights."""
         return self.sources[0].epochs is not None
 
 
@@ -134,7 +134,7 @@ def read_spec(message: spec_pb2.Spec) -> Spec:
     ):
         if keyword not in given:
             raise SpecError(f"The spec has no {keyword}. Pass one, such as {keyword}={example}.")
-    apart = (*SOURCE_KEYWORDS, "mixture", "task", "added_tokens", "stages", "processor")
+    read_separately = (*SOURCE_KEYWORDS, "mixture", "task", "added_tokens", "stages", "processor")
     sources = _read_sources(message, given)
     check_shares(message)
     spec = Spec(
@@ -144,14 +144,14 @@ def read_spec(message: spec_pb2.Spec) -> Spec:
         task=message.task.name,
         options=_read_struct(message.task.options),
         added_tokens=tuple(message.added_tokens),
-        **{keyword: value for keyword, value in given.items() if keyword not in apart},
+        **{keyword: value for keyword, value in given.items() if keyword not in read_separately},
     )
     _check(spec)
     return spec
 
 
 def check_choice(keyword: str, value: str, choices: Collection[str]) -> None:
-    """Refuse a value that is not among the choices, and point to what may be meant."""
+    """Refuse a value that is not among the choices, and suggest the closest one."""
     if value not in choices:
         hint = hint_for(keyword, value, choices)
         raise SpecError(f'Unknown {keyword} "{value[:100]}".{hint} Choose from: {", ".join(choices)}.')
@@ -240,7 +240,7 @@ def _read_source(name: str, message: spec_pb2.Spec | spec_pb2.Source) -> Source:
 
 
 def _read_loss_weight(text: str) -> str:
-    """A number is spelled one way, however it was given."""
+    """Normalize a number's spelling, so that "2" and "2.0" are the same spec. An expression is kept."""
     try:
         number = float(text)
     except ValueError:
@@ -254,17 +254,17 @@ def _read_transform(message: spec_pb2.Transform) -> Transform:
 
 
 def _read_struct(struct: struct_pb2.Struct) -> dict[str, Any]:
-    """A Struct has neither integers nor an order of keys: restore the first, and fix the second."""
+    """Convert to a dict. A Struct has no integers and no key order, so restore integers and sort the keys."""
 
-    def settle(value: Any) -> Any:
+    def normalize(value: Any) -> Any:
         if isinstance(value, dict):
-            return {key: settle(value[key]) for key in sorted(value)}
+            return {key: normalize(value[key]) for key in sorted(value)}
         if isinstance(value, list):
-            return [settle(item) for item in value]
+            return [normalize(item) for item in value]
         return int(value) if isinstance(value, float) and value.is_integer() else value
 
     try:
-        settled: dict[str, Any] = settle(json_format.MessageToDict(struct))
+        normalized: dict[str, Any] = normalize(json_format.MessageToDict(struct))
     except ValueError as error:
         raise SpecError(f"An option is not a finite number ({error}). Pass a finite one.") from error
-    return settled
+    return normalized

@@ -12,7 +12,7 @@ from batchwell_server.core.arrays import Array, Ints, count_true, gather, indice
 class Tokens:
     """Sequence i is `[starts[i] : starts[i] + lengths[i]]` of every column.
 
-    A column has one value a token. Four are known to all stages, and a task may add its own:
+    A column has one value per token. Four are known to all stages, and a task may add its own:
 
     - `ids`: unsigned, always there.
     - `trained`: bool, whether the token has a label. Absent: every token has.
@@ -123,10 +123,10 @@ def strip_end(tokens: Tokens, token: int) -> Tokens:
 
 
 def shared_start(ones: Tokens, others: Tokens) -> Ints:
-    """How many ids each sequence and its counterpart start with alike."""
+    """The length of the common prefix of each pair of sequences."""
     lengths = np.minimum(ones.lengths, others.lengths)
-    unlike = ones.narrow(0, lengths).flat("ids") != others.narrow(0, lengths).flat("ids")
-    places, starts = np.flatnonzero(np.append(unlike, True)), starts_of(lengths)
+    differs = ones.narrow(0, lengths).flat("ids") != others.narrow(0, lengths).flat("ids")
+    places, starts = np.flatnonzero(np.append(differs, True)), starts_of(lengths)
     shared: Ints = np.minimum(places[np.searchsorted(places, starts)] - starts, lengths)
     return shared
 

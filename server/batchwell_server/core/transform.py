@@ -18,9 +18,9 @@ class Transform:
     # The function's keyword arguments, as a JSON object.
     options: str = "{}"
     # The rest is empty until the server has looked the name up.
-    # The function's name in the first of the modules. The others are those of its own that it may import.
+    # The function's name in `modules[0]`. The other modules are the user's own, which it may import.
     function: str = ""
-    # Workers run these texts and never the files, so the tokens are those of the code in their cache key.
+    # Workers run these texts and never read the files, so the code that runs is the code in the cache key.
     modules: tuple[ModuleText, ...] = ()
     # A digest of only the code that the function reaches, for the fingerprint.
     version: str = ""
