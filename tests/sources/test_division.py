@@ -147,7 +147,7 @@ def test_extents_that_are_read_in_turn_are_read_once_and_hold_no_descriptor(tmp_
 
 def test_a_full_pool_changes_nothing(tmp_path, monkeypatch):
     monkeypatch.setattr(pool, "MAX_READERS", 2)
-    monkeypatch.setattr(reader, "_pool", pool.Pool())
+    monkeypatch.setattr(reader, "_pool", pool.ReaderPool())
     for number in range(5):
         save(tmp_path / f"{number}.jsonl.gz", documents(40, number * 40))
     extents, reading = plan(tmp_path, chunk_bytes=200)

@@ -1,4 +1,4 @@
-"""From a block's records to a chunk: read the roles, leave out what is to be, and account for the rest."""
+"""From a block's records to a chunk: read the roles, drop the records to skip, and count unused fields."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -24,35 +24,35 @@ from batchwell_server.sources.columns import (
 )
 from batchwell_server.sources.computed.preparation import Prepared
 from batchwell_server.sources.computed.transforms import OUTPUT_BITS
-from batchwell_server.sources.extras import STEERING, Extra, add_extra, reason_to_skip
+from batchwell_server.sources.extras import SKIP_ROLES, Extra, add_extra, reason_to_skip
 from batchwell_server.sources.faults import Fault
 from batchwell_server.sources.findings import Findings
 from batchwell_server.sources.formats.blocks import Block, Parsed, Record
-from batchwell_server.sources.ignoring import is_ignored, remove_ignored
+from batchwell_server.sources.ignored_columns import is_ignored, remove_ignored
 from batchwell_server.sources.images.files import ImageFinder
 from batchwell_server.sources.images.marks import listed_images, place_images
-from batchwell_server.sources.keeping import kept_values
+from batchwell_server.sources.kept_columns import kept_values
 from batchwell_server.sources.remarks import Remarks
 from batchwell_server.sources.roles import ROLES
 from batchwell_server.sources.split import in_validation
-from batchwell_server.sources.suspects import WORDY_KINDS, Setting, is_flag, marks_place_of, suspicion
+from batchwell_server.sources.suspects import TEXT_KINDS, RecordUse, is_flag, marks_place_of, suspect_kind
 from batchwell_server.sources.unused import Leftover, Use, find_leftovers, with_values
 from batchwell_server.sources.weights import GRADED
 
-# Of a chunk's records, so many show whether a column only repeats others.
+# This many of a chunk's records are compared, to see whether a column only repeats other columns.
 _COMPARED_RECORDS = 32
 
 
 @dataclass(frozen=True)
 class FileShape:
-    """Where a file keeps what a task reads."""
+    """Which columns of a file hold the roles that a task reads."""
 
     fields: tuple[Field, ...] = ()
     extras: tuple[Extra, ...] = ()
-    setting: Setting = Setting()  # noqa: RUF009 (it is a tuple)
-    # Why the first release could not read the file like this, if it couldn't.
+    record_use: RecordUse = RecordUse()  # noqa: RUF009 (it is a tuple)
+    # If the first release read this file differently: the keyword (`format` or `encoding`) that it ignored.
     corrected: str = ""
-    # Of the columns that are not read, those which in the first records hold nothing new.
+    # Unread columns that need no warning, because in the first records they hold only flags or repeated text.
     harmless: frozenset[str] = frozenset()
     # As in `Scan`.
     needed: frozenset[Column] = frozenset()
@@ -87,7 +87,7 @@ class _Assembly:
         self._remarks: dict[int, Remarks] = defaultdict(list)
         self._uses: list[Use] = []
         self._images: list[list[StoredImage]] = []
-        self._findings = Findings(shape.setting, reading.ignore)
+        self._findings = Findings(shape.record_use, reading.ignore)
 
     def chunk(
         self, block: Block, prepared: Prepared, computed_from: Sequence[Column], finder: ImageFinder | None
@@ -105,7 +105,7 @@ class _Assembly:
             self._read(field)
         if finder:
             self._place_images(prepared, finder)
-        self._find_marked_media()
+        self._reject_unread_media()
         if not self._reading.takes_weights:
             graded = (index for index, remarks in self._remarks.items() if GRADED in remarks)
             fault = Fault("a message has a weight other than 0 and 1, which this task has no use for")
@@ -135,9 +135,9 @@ class _Assembly:
             self._remarks[index].append("noted.merged_lines")
         left_out = self._leave_out(chunk)
         for extra in self._extras:
-            if extra.role not in STEERING:
+            if extra.role not in SKIP_ROLES:
                 self._add(extra, left_out)
-        self._account(chunk, left_out)
+        self._count_unused(chunk, left_out)
         if not left_out:
             return chunk
         kept = [index not in left_out for index in range(len(chunk))]
@@ -168,14 +168,14 @@ class _Assembly:
         records, keys = self._records, self._keys
         values, may_be_faulty = read_field(field, records, keys, self._remarks)
         if may_be_faulty:
-            self._keep_fractions(values, field)
+            self._keep_numbers_verbatim(values, field)
             self._faults = {at: one for at, one in enumerate(values) if isinstance(one, Fault)} | self._faults
         self._faults = find_attachments(field, records, keys) | self._faults
         missing = 0 if field.required else values.count(None)
         if field.required or missing < len(values):
             self._columns[field.role] = values
             self._names[field.role] = spelling_of(field.columns, keys)
-        # What belongs to a role is lost with it.
+        # Context, history and mask columns count as used only in records that have the role itself.
         present = (
             [at for at, one in enumerate(values) if one is not None] if 0 < missing < len(values) else None
         )
@@ -185,7 +185,7 @@ class _Assembly:
                 self._use_first(columns, present)
 
     def _use_first(self, columns: tuple[Column, ...], among: list[int] | None) -> None:
-        """As `pick` reads them."""
+        """Mark as used, in each record, the first of `columns` with a value: the one that `pick` reads."""
         found = present_of(columns, self._keys)
         for column in found:
             self._uses.append(Use(column, among))
@@ -193,8 +193,8 @@ class _Assembly:
                 values = pick(self._records, self._keys, [column])
                 among = [at for at in (range(len(values)) if among is None else among) if values[at] is None]
 
-    def _keep_fractions(self, values: list[Any], field: Field) -> None:
-        """An answer written as the number 2.50 stays "2.50"."""
+    def _keep_numbers_verbatim(self, values: list[Any], field: Field) -> None:
+        """Keep numbers as they were written, so that the answer 2.50 becomes "2.50" and not "2.5"."""
         verbatim = self._parsed.verbatim
         for column in (*field.columns, *field.context) if verbatim else ():
             for index, value in enumerate(pick(self._records, self._keys, [column])):
@@ -208,11 +208,13 @@ class _Assembly:
         remove_ignored([record], list(record), self._reading.ignore)
         return record
 
-    def _find_marked_media(self) -> None:
-        """Under whatever name a picture stands, a text that marks its place is incomplete without it."""
+    def _reject_unread_media(self) -> None:
+        """Reject records whose text has a placeholder, such as "<image>", for media in an unread column."""
         field = next((field for field in self._shape.fields if field.attachments), None)
         for name in sorted(map(str, (*self._keys, *self._parsed.filled))) if field else ():
-            if suspicion(name, self._shape.setting) != "media" or is_ignored(name, self._reading.ignore):
+            if suspect_kind(name, self._shape.record_use) != "media" or is_ignored(
+                name, self._reading.ignore
+            ):
                 continue
             assert field
             if name in self._parsed.filled:
@@ -235,8 +237,8 @@ class _Assembly:
             held_out = reading.split == "train"
             others = [
                 index
-                for index, judge in self._judges_of_split(chunk)
-                if in_validation(self._columns, judge, reading.validation_share, self._images) == held_out
+                for index, decider in self._split_deciders(chunk)
+                if in_validation(self._columns, decider, reading.validation_share, self._images) == held_out
             ]
             if others:
                 self._findings.add("skipped.other_split", int(chunk.records[others[0]]), len(others))
@@ -246,7 +248,7 @@ class _Assembly:
                 chunk.count(index, "skipped.zero_weight")
                 left_out.add(index)
         for extra in self._extras:
-            for column, values, indices in self._values_of(extra) if extra.role in STEERING else ():
+            for column, values, indices in self._values_of(extra) if extra.role in SKIP_ROLES else ():
                 reasons = {at: reason_to_skip(extra.role, values[at]) for at in indices if at not in left_out}
                 self._uses.append(Use(column, [at for at in reasons if reasons[at] is not None]))
                 for index in (at for at in reasons if reasons[at]):
@@ -255,16 +257,19 @@ class _Assembly:
                     left_out.add(index)
         return left_out
 
-    def _judges_of_split(self, chunk: Chunk) -> Iterable[tuple[int, int]]:
-        """Each sound record, and the one whose side it takes: the first of those that have its origin."""
-        sound = [index for index in range(len(chunk)) if index not in self._faults]
+    def _split_deciders(self, chunk: Chunk) -> Iterable[tuple[int, int]]:
+        """Pair each valid record with the record that decides its split.
+
+        That is the record itself, or the first of those that a transform made from the same input record.
+        """
+        valid = [index for index in range(len(chunk)) if index not in self._faults]
         if not chunk.output_bits:
-            return zip(sound, sound, strict=True)
-        origins = chunk.records[sound] >> chunk.output_bits
-        return zip(sound, (sound[at] for at in origins.searchsorted(origins).tolist()), strict=True)
+            return zip(valid, valid, strict=True)
+        origins = chunk.records[valid] >> chunk.output_bits
+        return zip(valid, (valid[at] for at in origins.searchsorted(origins).tolist()), strict=True)
 
     def _values_of(self, extra: Extra) -> list[tuple[Column, list[Any], Sequence[int]]]:
-        """Each of its columns that is there, with its values and the records that have one."""
+        """For each of the extra's columns that is present: its values, and the records that have one."""
         present = present_of(extra.columns, self._keys)
         picked = ((column, pick(self._records, self._keys, [column])) for column in present)
         return [(column, values, with_values(values)) for column, values in picked]
@@ -288,7 +293,7 @@ class _Assembly:
             done.update(used)
             self._uses.append(Use(column, used))
 
-    def _account(self, chunk: Chunk, left_out: set[int]) -> None:
+    def _count_unused(self, chunk: Chunk, left_out: set[int]) -> None:
         findings, records = self._findings, chunk.records
         for index in sorted(self._remarks.keys() - left_out):
             for key in dict.fromkeys(self._remarks[index]):
@@ -301,8 +306,8 @@ class _Assembly:
                 indices = [index for index in indices if index not in left_out]
             if not indices:
                 continue
-            if (kind := suspicion(name, self._shape.setting)) and name not in self._shape.harmless:
-                suspect = self._first_with_news(indices, values, kind) if values else indices[0]
+            if (kind := suspect_kind(name, self._shape.record_use)) and name not in self._shape.harmless:
+                suspect = self._first_with_new_content(indices, values, kind) if values else indices[0]
                 if suspect is not None:
                     findings.add_suspect(name, records.item(suspect), kind)
             findings.add_unused(name, records.item(indices[0]), len(indices))
@@ -310,8 +315,8 @@ class _Assembly:
             chunk.leave_unused(0, name)
 
     def _leftovers(self) -> list[Leftover]:
-        """A column that was not even parsed comes without values."""
-        # A table's column that is passed by its number has its name too.
+        """The fields that nothing read. A column that was not parsed at all comes without values."""
+        # A column that the spec selects by number is also present under its name, so mark that as used too.
         names = self._parsed.unread
         named = [Use(names[at]) for at in self._keys if type(at) is int and at < len(names)] if names else []
         leftovers = list(find_leftovers(self._records, self._keys, self._uses + named))
@@ -320,9 +325,13 @@ class _Assembly:
             leftovers.append((name, indices, []))
         return leftovers
 
-    def _first_with_news(self, indices: Sequence[int], values: Sequence[Any], kind: str) -> int | None:
-        """Many datasets repeat a prompt or an answer in a column of its own, which loses nothing."""
-        columns = self._columns.values() if kind in WORDY_KINDS else ()
+    def _first_with_new_content(self, indices: Sequence[int], values: Sequence[Any], kind: str) -> int | None:
+        """The first record in which the field adds something to what was read, if there is one.
+
+        Many datasets repeat a prompt or an answer in a separate column, and leaving that unread loses
+        nothing.
+        """
+        columns = self._columns.values() if kind in TEXT_KINDS else ()
         for index in indices[:_COMPARED_RECORDS]:
             value = values[index]
             if not (columns and repeats(value, [column[index] for column in columns])) and not is_flag(

@@ -21,15 +21,16 @@ class Shape:
 
     required: tuple[str, ...]
     optional: tuple[str, ...] = ()
-    # What it takes in if a record has it, with no say in detection: "response" or any of `EXTRA_ROLES`.
+    # Roles that are read if a record has them, but don't affect detection: "response" or any of
+    # `EXTRA_ROLES`.
     extras: tuple[str, ...] = ()
-    # False for prompts to generate from, whose weights and labels mean nothing.
+    # False for prompts to generate from. Their weights and labels are not used.
     trained: bool = True
 
 
 @dataclass(frozen=True, kw_only=True)
 class Reading:
-    """All that decides which records an extent gives, and in what form."""
+    """All the settings that decide which records an extent gives, and in what form."""
 
     # What the task accepts, in its order of preference.
     shapes: tuple[Shape, ...]
@@ -61,7 +62,7 @@ class Reading:
 
     @property
     def templates(self) -> tuple[tuple[str, str], ...]:
-        """The roles that `columns` gives a template, each with that."""
+        """The (role, template) pairs for the entries of `columns` that are templates."""
         return tuple(
             (role, one) for role, one in self.columns.items() if isinstance(one, str) and "{{" in one
         )
@@ -85,24 +86,25 @@ class Chunk:
     | `words`, `tags`, `positive`, `negative` | a list of strings |
     | `margin` and the other `NUMBER_ROLES` | a float |
 
-    An optional role may be absent, or None for some records. One that only a fuller shape requires counts as
-    optional. A chunk with no record may have no column.
-    A message is a dict in OpenAI's form with no None in it. It always has `role` and a string `content`,
-    and the `arguments` of a tool call are parsed. Other keys, such as `weight`, are as in the file.
-    A message that is not to be trained has the weight 0, however the file says so. If that holds for only a
-    piece of it, it has an `Untrained`.
+    An optional role may be absent, or None for some records. A role that only a larger shape requires counts
+    as optional. A chunk with no records may have no columns.
+
+    A message is a dict in OpenAI's form with no None in it. It always has `role` and a string `content`, and
+    the `arguments` of a tool call are parsed. Other keys, such as `weight`, are as in the file. A message
+    that is not to be trained has the weight 0, however the file says so. If only a part of it is not trained,
+    it has an `Untrained`.
     """
 
     columns: Mapping[str, list[Any]]
     # By role: its column, as the file spells it.
     names: Mapping[str, str]
-    # Of each record: the byte offset of its line in a line-based file, else its index in the file.
-    # Under a transform, `output_bits` further bits number the records that it made of one.
+    # For each record: the byte offset of its line in a line-based file, or else its index in the file. With a
+    # transform, this is shifted left by `output_bits`, and the low bits number the transform's outputs.
     records: Ints
     output_bits: int = 0
     # What each record's examples get as `Examples.values`. A task need not pass them on.
     values: Mapping[str, Array] = field(default_factory=dict)
-    # Under `Reading.images`, each record's in their order. A content that has some is a `TextWithImages`.
+    # With `Reading.images`: each record's images, in order. Content with images is a `TextWithImages`.
     images: Sequence[Sequence[StoredImage]] = ()
     # Whether the extent has no further chunk.
     last: bool
@@ -114,7 +116,7 @@ class Chunk:
     on_error: str
     # As in `Reading`.
     settings: Any = None
-    # Words for a value of `records`: "chats/part-03.jsonl, line 1208". It may have to read the file.
+    # Describes a value of `records`: "chats/part-03.jsonl, line 1208". It may have to read the file.
     locate: Callable[[int], str]
 
     def __len__(self) -> int:
@@ -128,7 +130,7 @@ class Chunk:
         self.findings.add(key, int(self.records[index]))
 
     def leave_unused(self, index: int, field: str, kind: str | None = None) -> None:
-        """Count a field of the record that is not in its example. Without a `kind`, the name tells it."""
+        """Count a field that the record's example lacks. By default, `kind` follows from the field's name."""
         record = int(self.records[index])
         self.findings.add_suspect(field, record, kind)
         self.findings.add_unused(field, record)

@@ -1,4 +1,4 @@
-"""From records to roles: where a role's values stand in a file, and taking them from there."""
+"""From records to roles: which columns of a file hold a role, and reading its values from them."""
 
 import json
 from collections.abc import Collection, Iterable, Sequence
@@ -21,25 +21,25 @@ Column = str | int
 
 @dataclass(frozen=True)
 class Field:
-    """Where a file keeps a role. A record's value is the first that it has under one of `columns`."""
+    """The columns that hold a role. Each record uses the first of `columns` in which it has a value."""
 
     role: str
     columns: tuple[Column, ...]
     required: bool = False
-    # Columns whose text follows the prompt after a blank line, and one that holds earlier turns.
+    # `context` is appended to the prompt after a blank line. `history` holds earlier turns.
     context: tuple[str, ...] = ()
     history: tuple[str, ...] = ()
-    # Columns that belong to what a record asks, but can't be read into it: an image, a question's choices.
+    # Columns that are part of the question but can't be read as its text, such as an image or answer choices.
     attachments: tuple[str, ...] = ()
 
     @property
-    def tops(self) -> set[Column]:
-        """The folded names of the file's own columns that this may read."""
+    def top_columns(self) -> set[Column]:
+        """The folded names of the top-level columns that this may read."""
         columns = (*self.columns, *self.context, *self.history, *self.attachments, *ROLES[self.role].mask)
-        return {top for column in columns for top in tops_of(column)}
+        return {top for column in columns for top in top_columns_of(column)}
 
 
-def tops_of(column: Column) -> set[Column]:
+def top_columns_of(column: Column) -> set[Column]:
     return {fold(column), fold(column.partition(".")[0])} if isinstance(column, str) else {column}
 
 
@@ -50,7 +50,7 @@ def pick(records: list[Record], keys: Collection[Column], columns: Collection[Co
     ['a', 'b', None]
     """
     values: list[Any] = [None] * len(records)
-    for number, (key, path) in enumerate(way for column in columns for way in ways_to(column, keys)):
+    for number, (key, path) in enumerate(way for column in columns for way in paths_to(column, keys)):
         found = (
             [_descend(record.get(key), path) for record in records]
             if path
@@ -64,18 +64,18 @@ def pick(records: list[Record], keys: Collection[Column], columns: Collection[Co
 
 def spelling_of(columns: Iterable[Column], keys: Collection[Column]) -> str:
     """The first of these columns that the records have, as they spell it."""
-    ways = (way for column in columns for way in ways_to(column, keys))
+    ways = (way for column in columns for way in paths_to(column, keys))
     return next((".".join([str(key), *path]) for key, path in ways), "")
 
 
-def ways_to(column: Column, keys: Collection[Column]) -> Sequence[tuple[Column, list[str]]]:
-    """The keys under which a column may stand, best first, each with the path inside its value."""
-    return _ways_to(column, frozenset(keys))
+def paths_to(column: Column, keys: Collection[Column]) -> Sequence[tuple[Column, list[str]]]:
+    """The keys that may hold a column, best first, each with the path to follow inside its value."""
+    return _paths_to(column, frozenset(keys))
 
 
 @lru_cache(maxsize=1024)
-def _ways_to(column: Column, keys: frozenset[Column]) -> Sequence[tuple[Column, list[str]]]:
-    """A file's chunks mostly have the same keys."""
+def _paths_to(column: Column, keys: frozenset[Column]) -> Sequence[tuple[Column, list[str]]]:
+    """Cached, since a file's chunks mostly have the same keys."""
     ways: list[tuple[Column, list[str]]] = [(key, []) for key in _spellings(column, keys)]
     if isinstance(column, str) and "." in column:
         top, *path = column.split(".")
@@ -90,7 +90,7 @@ def present_of(columns: tuple[Column, ...], keys: Collection[Column]) -> Sequenc
 
 @lru_cache(maxsize=1024)
 def _present_of(columns: tuple[Column, ...], keys: frozenset[Column]) -> Sequence[Column]:
-    return [column for column in columns if _ways_to(column, keys)]
+    return [column for column in columns if _paths_to(column, keys)]
 
 
 def _spellings(column: Column, keys: Collection[Column]) -> list[Column]:
@@ -115,7 +115,7 @@ def _descend(value: Any, path: list[str]) -> Any:
 def read_field(
     field: Field, records: list[Record], keys: Collection[Column], remarks: dict[int, Remarks] | None = None
 ) -> tuple[list[Any], bool]:
-    """The role's value for each record, or the Fault in its way, and whether any may be a Fault.
+    """The role's value or a Fault for each record, and whether any of them may be a Fault.
 
     `remarks` are by the index of the record.
     """
@@ -129,46 +129,46 @@ def read_field(
     if role.is_ready(values) and not (any(contexts) or 0 in contexts or any(histories) or padded):
         return values, False
 
-    said: Remarks = []
+    pending: Remarks = []
     name, history_name = spelling_of(field.columns, keys), spelling_of(field.history, keys)
 
-    def file_under(index: int, column: str) -> None:
-        if said and remarks is not None:
+    def flush_remarks(index: int, column: str) -> None:
+        if pending and remarks is not None:
             remarks.setdefault(index, []).extend(
-                one.replace("unused.", f"unused.{column}", 1) for one in said
+                one.replace("unused.", f"unused.{column}", 1) for one in pending
             )
-        said.clear()
+        pending.clear()
 
     def read(index: int, value: Any, context: Any, history: Any, mask: Any) -> Any:
         if value is None:
-            return _lack(field, records[index]) if field.required else None
+            return _missing_column(field, records[index]) if field.required else None
         try:
-            value = value if role.is_ready([value]) else role.read(value, said)
-            if said:
-                file_under(index, name)
+            value = value if role.is_ready([value]) else role.read(value, pending)
+            if pending:
+                flush_remarks(index, name)
             if context not in (None, ""):
-                value = _join(value, role.read(context, said))
-            if history and (earlier := _earlier_turns(history, said)):
+                value = _join(value, role.read(context, pending))
+            if history and (earlier := _earlier_turns(history, pending)):
                 value = moved(earlier, history_name) + as_messages(value, "user")
-                file_under(index, history_name)
+                flush_remarks(index, history_name)
             if mask:
-                value = _without_padding(value, mask, field.role, said)
-                file_under(index, spelling_of(role.mask, keys))
+                value = _without_padding(value, mask, field.role, pending)
+                flush_remarks(index, spelling_of(role.mask, keys))
             return value
         except Fault as fault:
-            said.clear()
+            pending.clear()
             return fault
 
     return list(map(read, range(len(records)), values, contexts, histories, masks)), True
 
 
-def _lack(field: Field, record: Record) -> Fault:
+def _missing_column(field: Field, record: Record) -> Fault:
     present = (key for key in record if record[key] is not None)
     return Fault(f"the record has no {quoted(field.columns[:1])} (it has values for: {quoted(present)})")
 
 
 def find_attachments(field: Field, records: list[Record], keys: Collection[Column]) -> dict[int, Fault]:
-    """By index, the records whose text is only a part of what they ask."""
+    """A Fault, by index, for each record whose question would be incomplete without an attachment."""
     faults: dict[int, Fault] = {}
     for name in map(str, present_of(field.attachments, keys)):
         fault = attachment_fault(field, name, "not_text" if name in MEDIA_KEYS else "wrong_shape")
@@ -188,7 +188,7 @@ def attachment_fault(field: Field, name: str, reason: str) -> Fault:
 
 
 def repeats(value: Any, read: Collection[Any], depth: int = 0) -> bool:
-    """Whether a value holds no words but those of the values that were read from its record.
+    """Whether all the text in a value also occurs in the values that were read from its record.
 
     >>> repeats([{"role": "user", "content": "Why? "}], ["Why? Say.", None]), repeats(7, ["7"])
     (True, False)

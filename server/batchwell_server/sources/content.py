@@ -1,4 +1,4 @@
-"""From a file's stored bytes to its content: decompressed and, where it is text, in UTF-8."""
+"""From a file's stored bytes to its content: decompressed and, if it is text, in UTF-8."""
 
 import bz2
 import codecs
@@ -27,8 +27,9 @@ else:
 
 _PIECE_BYTES = 64 << 10
 _MAX_FETCH_BYTES = 512 << 10
-# An archive is fed in steps of this size, and each step's output is taken whole, up to the second size. How
-# much of it has been read is then a fact of the file, whatever a library buffers. The order depends on that.
+# A decompressor gets its input in steps of `_FEED_BYTES`, and each step's output is taken whole, up to
+# `_MAX_OUTPUT_BYTES`. How much input has been used then depends only on the file, and not on a library's
+# buffering. The order of the data depends on that amount.
 _FEED_BYTES = 4 << 10
 _MAX_OUTPUT_BYTES = 1 << 20
 
@@ -39,7 +40,7 @@ class Compression:
     suffixes: tuple[str, ...]
     magic: bytes
     open: Callable[[Any], Any]
-    # About the most that an open reader remembers of what it has read.
+    # Roughly the most memory that an open decompressor keeps of earlier output.
     lookback_bytes: int
 
 
@@ -62,12 +63,12 @@ COMPRESSIONS = (
     ),
 )
 
-# What can't be decoded becomes a byte that is never valid in UTF-8, so that only its record fails.
+# Undecodable bytes become a sequence that is never valid UTF-8, so that only their record fails.
 codecs.register_error("batchwell.mark", lambda error: ("\udcff", getattr(error, "end", 0)))
 
 
 class Stored(io.RawIOBase):
-    """The stored bytes of a file, in any order. `shared` is for those that every worker will need."""
+    """Random access to a file's stored bytes. `shared` marks ranges that every worker will need."""
 
     def __init__(self, file: File, *, shared: bool = False) -> None:
         self._file, self._offset, self._shared = file, 0, shared
@@ -110,14 +111,14 @@ class _Joined(io.RawIOBase):
 
 
 class Feed(io.RawIOBase):
-    """The stored bytes of an archive, as its decompressor gets them."""
+    """Gives a decompressor or decoder the stored bytes in fixed steps, and counts them in `offset`."""
 
     def __init__(self, pieces: Iterator[bytes]) -> None:
         self._stream = joined(pieces)
         self.offset = 0
 
     def read(self, size: int = -1) -> bytes:
-        """The next step. A decompressor asks for more than that, and takes what it gets."""
+        """The next step, whatever `size` is. Decompressors accept a short read."""
         data = self._stream.read(_FEED_BYTES)
         self.offset += len(data)
         return data
@@ -129,19 +130,19 @@ def joined(pieces: Iterator[bytes]) -> io.BufferedReader:
 
 @lru_cache(maxsize=1)
 def first_piece(file: File) -> bytes:
-    """Kept, since a file's form, its shape and its first chunk are read one after the other."""
+    """Cached, since a file's start is read for its kind, then for its shape, then for its first chunk."""
     return fetch(file, 0, _PIECE_BYTES)
 
 
 def check_unchanged(file: File) -> None:
-    """Let nothing that is kept in memory hide a change. A remote file is checked at its next fetch."""
+    """Drop the cached bytes, and raise if a local file has changed. A remote one is checked at each fetch."""
     first_piece.cache_clear()
     if not scheme_of(file.url):
         fetch(file, 0, 1)
 
 
 def stored_pieces(file: File, start: int = 0) -> Iterator[bytes]:
-    """The stored bytes from `start` on, in pieces that grow, so that a glance and a long read are cheap."""
+    """The stored bytes from `start` on. The pieces grow, so that both short and long reads are cheap."""
     size = _PIECE_BYTES
     while start < file.size:
         yield fetch(file, start, start + size) if start else first_piece(file)
@@ -150,7 +151,8 @@ def stored_pieces(file: File, start: int = 0) -> Iterator[bytes]:
 
 def compression_of(head: bytes) -> Compression | None:
     found = next((one for one in COMPRESSIONS if re.match(one.magic, head)), None)
-    # An archive states what it needs, mostly 2 MiB for zstd and 8 for xz, so many more readers can stay open.
+    # The header states the memory that the archive needs: usually 2 MiB for zstd and 8 MiB for xz. That is
+    # far below the defaults above, so many more readers can stay open.
     if found and head.startswith(_ZSTD_FRAME) and len(head) > 5 and not head[4] & 0x20:
         return replace(found, lookback_bytes=1 << 10 + (head[5] >> 3))
     if found and (lzma2 := _XZ_DICTIONARY.match(head)):
@@ -175,9 +177,9 @@ def decompress(feed: Feed, compression: Compression, name: str) -> Iterator[byte
 
 
 def encoding_of(head: bytes, given: str) -> tuple[str, bool]:
-    """The encoding, and whether the given one overrules what looks like a byte order mark.
+    """The file's encoding, and whether `given` overruled what looks like a byte order mark.
 
-    The given one may be meant for a source's other files, so a file that is plainly not in it keeps its own.
+    `given` applies to all files of a source, so a file that is clearly Unicode keeps its own encoding.
 
     >>> encoding_of("ÿþ is text".encode("cp1252"), "cp1252"), encoding_of("Text".encode("utf-16"), "cp1252")
     (('cp1252', True), ('utf-16', False))
@@ -188,14 +190,17 @@ def encoding_of(head: bytes, given: str) -> tuple[str, bool]:
 
         marked = "" if (found := guess_json_utf(head)) in (None, "utf-8") else found.removesuffix("-sig")
     given = codecs.lookup(given).name.removesuffix("-sig") if given else ""
-    if marked and (not given or given.startswith("utf") or _is_plainly(marked, head)):
+    if marked and (not given or given.startswith("utf") or _is_really(marked, head)):
         return marked, False
     # With no mark, Python's own choice of byte order would depend on the machine.
     return given + "-le" if given in ("utf-16", "utf-32") else given or "utf-8", bool(marked)
 
 
-def _is_plainly(encoding: str, head: bytes) -> bool:
-    """UTF-16 and UTF-32 have a NUL byte in every line break, and text in a legacy encoding has none."""
+def _is_really(encoding: str, head: bytes) -> bool:
+    """Whether the file really is in the Unicode encoding that its first bytes suggest.
+
+    UTF-16 and UTF-32 have a NUL byte in every line break, and text in a legacy encoding has none.
+    """
     if encoding != "utf-8":
         return b"\0" in head
     return "\ufffd" not in codecs.getincrementaldecoder(encoding)("replace").decode(head)

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from batchwell_server.sources.checksums import NO_CHECKSUM, checksums_of, time_hash
 from batchwell_server.sources.extents import File
-from batchwell_server.sources.marks import NO_MARK, marks_of, time_mark
 from batchwell_server.sources.pin import Pin, numbers_by_key
 
 _NAMED = 5
@@ -15,7 +15,7 @@ class Differences:
     removed: list[str] = field(default_factory=list)
     changed: list[str] = field(default_factory=list)
     added: list[str] = field(default_factory=list)
-    # Written anew, with the same size and the same bytes as far as they were read: copies, or edits.
+    # Files with a new time or ETag, but the same size and checksum. They are copies, or undetected edits.
     doubtful: list[str] = field(default_factory=list)
 
     def __bool__(self) -> bool:
@@ -36,13 +36,13 @@ def compare(pin: Pin, files: Sequence[File]) -> Differences:
         removed=[key[0] for key in old if key not in new], added=[key[0] for key in new if key not in old]
     )
     pairs = [(number, files[new[key]]) for key, number in old.items() if key in new]
-    for (number, file), mark in zip(
-        pairs, marks_of([file for _, file in pairs], pin.mark_bytes), strict=True
+    for (number, file), checksum in zip(
+        pairs, checksums_of([file for _, file in pairs], pin.checksum_bytes), strict=True
     ):
-        has_marks = NO_MARK not in (mark, pin.marks[number])
-        if file.size != pin.outline.sizes[number] or (has_marks and mark != pin.marks[number]):
+        has_checksums = NO_CHECKSUM not in (checksum, pin.marks[number])
+        if file.size != pin.outline.sizes[number] or (has_checksums and checksum != pin.marks[number]):
             found.changed.append(file.name)
-        elif time_mark(file, pin.mark_bytes) != pin.times[number]:
+        elif time_hash(file, pin.checksum_bytes) != pin.times[number]:
             found.doubtful.append(file.name)
     return found
 

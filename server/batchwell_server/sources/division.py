@@ -1,7 +1,7 @@
 """Fit the extents of Parquet files to their row groups.
 
-A listing divides them by size alone. Where row groups are larger than an extent, as pyarrow writes them by
-default, most extents are then empty, and an order that reads so many side by side would mix only a few.
+A listing divides the files by size alone. If row groups are larger than an extent, as pyarrow writes them by
+default, most extents are empty. An order that reads many extents side by side would then mix only a few.
 """
 
 from msgspec.structs import replace
@@ -10,13 +10,13 @@ from batchwell_server.sources.extents import File, Listing
 
 
 def sample_of(listing: Listing) -> File | None:
-    """The file that speaks for all that are divided between row groups, if there are any."""
+    """The largest of the files that are divided at row groups. Its row group size is assumed for them all."""
     divided = (file for file in listing.files if not file.single_chunk and file.extents > 1)
     return max(divided, key=lambda file: file.size, default=None)
 
 
 def fit_to_row_groups(listing: Listing, row_group_bytes: int | None) -> Listing:
-    """With extents that are at least two row groups of this size long. None: with each file as one."""
+    """Enlarge the extents to at least two row groups of this size. With None, each file is one extent."""
 
     def fit(file: File) -> File:
         least = 2 * row_group_bytes if row_group_bytes else file.size

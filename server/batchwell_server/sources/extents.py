@@ -17,7 +17,8 @@ CHUNK_BYTES = 256 << 10
 class ChunkSizes:
     """How many bytes of records the chunks of an extent hold. Each runs on to the end of its last record.
 
-    The first `usual` bytes can be divided further, so that a little of many files is quick to get.
+    The first `usual` bytes can be divided into smaller chunks, so that reading a little of many files is
+    quick.
 
     >>> sizes = ChunkSizes(128, first_parts=4)
     >>> [sizes.of(index) for index in range(6)]
@@ -32,26 +33,26 @@ class ChunkSizes:
 
 
 class File(msgspec.Struct, frozen=True, kw_only=True, cache_hash=True, gc=False, array_like=True):
-    """Not a dataclass, which is many times slower to make, compare and hash: a source may have a million."""
+    """A Struct, since a source may have a million files, and a dataclass is much slower to make and hash."""
 
-    # Relative to its data root. With `size`, all that the order and the fingerprint know of the file.
+    # Relative to its data root. The order and the fingerprint depend only on this and `size`.
     name: str
-    # What opens it. It may differ between replicas, and never reaches a client.
+    # The path or URL to open. It may differ between replicas, and never reaches a client.
     url: str
     size: int
     # Changes whenever the content may have: its times, or an ETag. It is the same on every machine.
     version: str
-    # The file divides into ranges of this many stored bytes. At least `size` where it doesn't divide.
+    # The stored bytes per extent. For a file that can't be divided, it is at least `size`.
     extent_bytes: int
     # Whether each of its extents is certain to be exactly one chunk.
     single_chunk: bool
-    # A guess from name and size at how many bytes of records a stored byte holds.
+    # The bytes of records per stored byte, as guessed from the file's name and size.
     expansion: int = 1
     # The URLs under which an HTTP redirect must stay. None allows any.
     redirects: tuple[str, ...] | None = ()
-    # Of a local file, to notice a link put in its place. It differs between mounts, so no key holds it.
+    # For a local file, to detect that a link has replaced it. It differs between mounts, so no key holds it.
     inode: int = 0
-    # Of Megatron's `.bin`: the `.idx` that says where its records lie.
+    # For Megatron's `.bin`: the `.idx` that has the offsets of its records.
     index: "File | None" = None
 
     @classmethod
@@ -64,7 +65,7 @@ class File(msgspec.Struct, frozen=True, kw_only=True, cache_hash=True, gc=False,
         redirects: tuple[str, ...] | None = (),
         inode: int = 0,
     ) -> "File":
-        """As a place finds it."""
+        """A newly found file, as a single extent. The listing divides it later."""
         return cls(
             name=name.encode(errors="backslashreplace").decode(),
             url=url,
@@ -100,7 +101,7 @@ class Extent:
 
 @dataclass(frozen=True)
 class Listing:
-    """The files of a source, sorted by name. Their extents are numbered through, and built on demand."""
+    """The files of a source, sorted by name. Extents are numbered across all files, and built on demand."""
 
     files: tuple[File, ...]
     # A chunk holds about this many bytes of records.
@@ -115,7 +116,7 @@ class Listing:
 
     @cached_property
     def long_extents(self) -> list[tuple[int, Extent]]:
-        """Those that may hold several chunks, as `extents` gives them."""
+        """The extents that may hold several chunks, each with the index of its file."""
         is_long = np.array([not file.single_chunk for file in self.files], bool)
         return self.extents(
             indices_of(self.first_extents[:-1][is_long], np.diff(self.first_extents)[is_long])

@@ -1,7 +1,7 @@
-"""Columns beside a shape that say more about a record, and which no record needs.
+"""Optional columns beside a shape's own, such as a context, reasoning or a weight.
 
-They take no part in detecting the shape, in the split or in the size of a chunk, so the order doesn't depend
-on them. A value that can't be used breaks no record: it is reported as unused.
+They don't affect the detected shape, the split or the size of a chunk, so the order doesn't depend on them. A
+value that can't be used doesn't fail its record: it is reported as unused.
 """
 
 import re
@@ -25,10 +25,10 @@ from batchwell_server.sources.values import check_depth, listed, parsed
 Values = dict[str, Any]
 
 # The roles that say whether a record is trained at all.
-STEERING = ("weight", "label")
-# One word is a tag, such as "off" or "customer_support", and neither a document nor a thought.
+SKIP_ROLES = ("weight", "label")
+# Matches a one-word tag, such as "off" or "customer_support". That is neither a context nor reasoning.
 _TAG = re.compile(r"[A-Za-z][a-z]{0,19}([_-][A-Za-z]{1,20}){0,3}|TRUE|FALSE|N/A|[01]")
-_VERDICT = re.compile(r"\s*(?:(true|yes)|false|no)\b", re.IGNORECASE)
+_YES_OR_NO = re.compile(r"\s*(?:(true|yes)|false|no)\b", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,8 @@ def find_extras(
         names["context"] = ("context",)
     if "response" in names:
         names["response"] = ROLES["response"].names
-        # Other names are in use for a short answer beside a whole conversation, which is not worth reading.
+        # Beside complete conversations, columns such as "answer" only hold a short answer. So the aliases
+        # count only if some conversation lacks its final reply.
         if any(one and one[-1]["role"] != "assistant" for one in sample.values(by_role["messages"])):
             names["response"] += ROLES["response"].aliases + ("reward_model.ground_truth",) * (
                 not shape.trained
@@ -64,19 +65,19 @@ def find_extras(
     )
 
 
-def without_namesakes(
+def without_misnamed(
     extras: tuple[Extra, ...],
     sample: Sample,
     fields: tuple[Field, ...],
     trained: bool,
     given: Collection[str],
 ) -> tuple[Extra, ...]:
-    """Leave out the columns whose first values show that they hold something else than their name says."""
+    """Leave out the columns whose first values don't match what their name suggests."""
     replies = next((sample.values(one) for one in fields if one.role in ("messages", "response")), [])
 
     def fits(role: str, column: Column) -> bool:
         values = pick(sample.records, sample.keys, [column])
-        if (role, column) == ("weight", "weight"):  # It may be that of a parcel, or a number of votes.
+        if (role, column) == ("weight", "weight"):  # It may be a physical weight, or a number of votes.
             return all(_is_share(value) for value in values if has_value(value))
         if role != "label" and not (role == "response" and trained):
             return True
@@ -86,8 +87,11 @@ def without_namesakes(
             if reply and has_value(value)
         ]
         if role == "label":
-            return _are_verdicts([(reason_to_skip(role, value), last["content"]) for value, last in pairs])
-        # Where whole conversations have something else there, it is no reply for the unfinished ones.
+            return _labels_rate_replies(
+                [(reason_to_skip(role, value), last["content"]) for value, last in pairs]
+            )
+        # If the column differs from the reply in complete conversations, it doesn't hold the missing replies
+        # of the others either.
         return all(last["role"] != "assistant" or repeats(value, [[last]]) for value, last in pairs)
 
     return tuple(
@@ -103,25 +107,25 @@ def _is_share(value: Any) -> bool:
         return False
 
 
-def _are_verdicts(pairs: list[tuple[str | None, str]]) -> bool:
-    """Given each label's reason to skip and its reply: whether the labels judge the replies.
+def _labels_rate_replies(pairs: list[tuple[str | None, str]]) -> bool:
+    """Whether the labels rate the replies as good or bad. Each pair has a `reason_to_skip` and a reply.
 
-    They don't where "false" is one class of many, or where they are the answers to yes-or-no questions.
+    They don't if "false" is one class of many, or if they are the answers to yes-or-no questions.
     """
     if any(reason is None for reason, _ in pairs):
         return False
-    answers = [(said := _VERDICT.match(reply)) and bool(said[1]) != bool(reason) for reason, reply in pairs]
+    answers = [(said := _YES_OR_NO.match(reply)) and bool(said[1]) != bool(reason) for reason, reply in pairs]
     return not (all(answers) and {reason for reason, _ in pairs} == {"", "undesirable"})
 
 
 def reason_to_skip(role: str, value: Any) -> str | None:
-    """For a record's weight or label: why it is not trained, "" if it is, and None if that doesn't say.
+    """Why this weight or label skips its record. It is "" for a trained record, and None if it is unclear.
 
     >>> [reason_to_skip("label", value) for value in (False, "TRUE", 0)]
     ['undesirable', '', None]
     """
     if role == "label":
-        # A label of 0 or 1 may as well be the number of a class.
+        # The numbers 0 and 1 don't count, since they may be class ids.
         return {"false": "undesirable", "true": ""}.get(
             value.strip().lower() if type(value) is str else repr(value).lower()
         )
@@ -131,7 +135,7 @@ def reason_to_skip(role: str, value: Any) -> str | None:
 
 
 def add_extra(role: str, column: str, value: Any, values: Values, remarks: Remarks) -> bool:
-    """Read it into the record's other values. Returns whether it is used."""
+    """Merge an extra column's value into the record's `values`, and return whether it was used."""
     try:
         used = _READERS[role](value, values, remarks)
     except Fault:
@@ -190,7 +194,7 @@ def _add_template_args(value: Any, values: Values, _: Remarks) -> bool:
     if not isinstance(arguments := parsed(value, ""), dict):
         return False
     check_depth(arguments)
-    # A null is how Arrow fills in another record's key.
+    # Arrow fills in a null for each key that only other records have.
     values["template_args"] = {str(name): one for name, one in arguments.items() if one is not None}
     return True
 

@@ -1,4 +1,4 @@
-"""What can be wrong with a record or a file, and the words for it."""
+"""What can be wrong with a record or a file, and the messages for it."""
 
 import json
 from collections.abc import Iterable

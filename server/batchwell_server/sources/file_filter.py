@@ -1,4 +1,4 @@
-"""Which of the files that a source's names find belong to it."""
+"""Filter the files that a source's names match, by `exclude` and by the source's pin."""
 
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
@@ -10,7 +10,7 @@ from batchwell_server.sources.faults import quoted
 
 class FileFilter:
     def __init__(self, exclude: Sequence[str], only: frozenset[str] = frozenset()) -> None:
-        """`only` has the names of a pin."""
+        """`only` has the names of the pinned files. If it is empty, any name is allowed."""
         self.only = only
         self.excluded: set[str] = set()
         self._patterns = exclude
@@ -22,7 +22,7 @@ class FileFilter:
         return [file for file in files if self._takes(file.name)]
 
     def check_patterns(self) -> None:
-        """A misspelt one would leave in what was to be held out."""
+        """Refuse a pattern that matched no file. A misspelt one would let held-out data into training."""
         if self._unused:
             raise SpecError(
                 f"exclude has {quoted(sorted(self._unused))}, which matches no file of its source. "
@@ -30,7 +30,7 @@ class FileFilter:
             )
 
     def _takes(self, name: str) -> bool:
-        # Megatron's index shares the fate of its tokens.
+        # Megatron's `.idx` is included or excluded together with its `.bin`.
         names = {name, name[:-4] + ".bin"} if name.lower().endswith(".idx") else {name}
         if matching := {one for one in self._patterns if any(_matches(each, one) for each in names)}:
             self._unused -= matching
@@ -40,7 +40,7 @@ class FileFilter:
 
 
 def _matches(name: str, pattern: str) -> bool:
-    """A pattern stands for whole parts of the path, which may be a folder's.
+    """A pattern must match whole components of the path, and may match a folder.
 
     >>> [_matches("web/2024/a[1].gz", one) for one in ("a[1].gz", "2024/*.gz", "web/", "24", "*.zst")]
     [True, True, True, False, False]

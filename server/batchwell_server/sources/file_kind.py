@@ -1,11 +1,11 @@
-"""How a file was saved, as its first bytes tell it."""
+"""How a file was saved (format, compression, encoding and line ends), as detected from its first bytes."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from batchwell_server.sources.content import Compression, Feed, decompress, stored_pieces, transcode
 from batchwell_server.sources.extents import File
-from batchwell_server.sources.meter import Meter
+from batchwell_server.sources.progress_meter import Meter
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,12 +15,12 @@ class FileKind:
     encoding: str = "utf-8"
     # Whether lines end in a carriage return alone.
     carriage_returns: bool = False
-    # The keyword that decided, where the first release let the file's first bytes overrule it.
+    # The keyword (`format` or `encoding`) that the first release ignored for this file, if there is one.
     corrected: str = field(default="", compare=False)
 
     @property
     def plain(self) -> bool:
-        """Whether the stored bytes are the content."""
+        """Whether the stored bytes need no decompression or conversion."""
         return self == FileKind(format=self.format)
 
     def pieces(self, file: File, meter: Meter) -> Iterator[bytes]:

@@ -1,13 +1,13 @@
-"""What reading and encoding a chunk find, and in which records."""
+"""The counters from reading and encoding a chunk, and the records that they refer to."""
 
 from array import array
 from collections import Counter
 from collections.abc import Collection
 
-from batchwell_server.sources.ignoring import is_ignored
-from batchwell_server.sources.suspects import Setting, suspicion
+from batchwell_server.sources.ignored_columns import is_ignored
+from batchwell_server.sources.suspects import RecordUse, suspect_kind
 
-# Data with a key of its own in every record must not make counters without end.
+# Limits the number of counters, for data in which every record has keys of its own.
 _MAX_UNUSED_NAMES = 100
 _MAX_NAME_LENGTH = 100
 _OTHER_FIELDS = "(other fields)"
@@ -26,10 +26,10 @@ class Findings:
     | `corrected.<what>` | above 0 if the first release may have made other ids, or kept other records |
     """
 
-    def __init__(self, setting: Setting, ignore: Collection[str]) -> None:
-        self._setting = setting
+    def __init__(self, record_use: RecordUse, ignore: Collection[str]) -> None:
+        self._setting = record_use
         self.counts: Counter[str] = Counter()
-        # By key, as `Chunk.records` numbers them: every record that has a note, and else the first.
+        # For each key, values of `Chunk.records`: all counted records for a note, and else only the first.
         self.records: dict[str, array[int]] = {}
         self._ignore = ignore
         self._fields: set[str] = set()
@@ -54,13 +54,13 @@ class Findings:
             self.add(f"unused.{name}", record, count)
 
     def add_suspect(self, field: str, record: int, kind: str | None = None) -> None:
-        """Without a `kind`, the field's name tells it. "" is no suspicion."""
-        kind = suspicion(field, self._setting) if kind is None else kind
+        """Flag an unused field for a warning. By default, `kind` follows from its name. "" flags nothing."""
+        kind = suspect_kind(field, self._setting) if kind is None else kind
         if kind and (name := self._name(field, bounded=False)):
             self.add(f"suspect.{kind}.{name}", record)
 
     def _name(self, field: str, bounded: bool = True) -> str:
-        """Empty for a field that the user knows of."""
+        """The field's name in a counter, or "" if `ignore` names it."""
         if len(self._fields) >= _MAX_UNUSED_NAMES * (1 if bounded else 2) and field not in self._fields:
             return _OTHER_FIELDS
         self._fields.add(field)

@@ -1,6 +1,7 @@
-"""Read gzip so that how much of the archive has been consumed is the same under every Python.
+"""Read gzip so that the amount of input consumed is the same under every version of Python.
 
-`gzip.open` reads ahead after a member's end and after a full buffer, by amounts that changed in 3.12.
+The order of the data depends on that amount. `gzip.open` reads ahead after a member's end and after a full
+buffer, by amounts that changed in 3.12.
 """
 
 import io
@@ -17,7 +18,7 @@ class Gunzip(io.BufferedIOBase):
         self._unused = b""
 
     def read1(self, size: int = -1) -> bytes:
-        """What follows, up to `size` bytes. More of the archive is read only when nothing is left to give."""
+        """Up to `size` more bytes. Input is read only when all earlier input has been decompressed."""
         while True:
             # Zeros may follow a member, and then another member.
             if self._member.eof and (rest := self._unused.lstrip(b"\0")):

@@ -1,4 +1,4 @@
-"""The limits on input, set above what people really bring. `docs/data.md` states them."""
+"""The limits on input, set above what real datasets need. `docs/data.md` states them."""
 
 MAX_FILES = 1_000_000
 # After decompression.
@@ -9,12 +9,12 @@ MAX_NESTING = 100
 # Of an image's file, and of the image before it is decoded.
 MAX_IMAGE_BYTES = 48 << 20
 MAX_IMAGE_PIXELS = 80_000_000
-# Of the bytes that `pixel_values` travel as, for one image and for one batch.
+# For `pixel_values` as they are sent, per image and per batch.
 MAX_PROCESSED_IMAGE_BYTES = 128 << 20
 MAX_BATCH_PIXEL_BYTES = 1 << 30
 # What a zstd or xz archive may ask its reader to keep in memory.
 MAX_LOOKBACK_BYTES = 128 << 20
 # An Arrow record batch or a Parquet page is read in one piece.
 MAX_READ_BYTES = 1 << 30
-# Content that can be read only from its start, but is needed in another order, is copied to a temporary file.
+# For the temporary copy of content that can only be read from its start, but needs random access.
 MAX_COPY_BYTES = 16 << 30

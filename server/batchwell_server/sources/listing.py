@@ -19,7 +19,7 @@ from batchwell_server.sources.file_filter import FileFilter
 from batchwell_server.sources.formats import FORMATS
 from batchwell_server.sources.formats.megatron import open_index
 from batchwell_server.sources.limits import MAX_FILES
-from batchwell_server.sources.pairs import find_pairs
+from batchwell_server.sources.megatron_pairs import find_pairs
 from batchwell_server.sources.pin import Pin
 from batchwell_server.sources.places import place_of
 from batchwell_server.sources.places.walk import has_wildcard
@@ -58,7 +58,7 @@ def list_source(source: Source, roots: DataRoots, chunk_bytes: int) -> Listing:
 
 
 def list_pinned(source: Source, roots: DataRoots, chunk_bytes: int, pin: Pin) -> Listing:
-    """The pin's files as they are now. No other file is looked at, as it may be half written."""
+    """List the pinned files as they are now. Other files are not opened, as they may be half written."""
     choice = FileFilter(source.exclude, frozenset(pin.outline.names))
     files = _find_each(source, roots, choice)
     if differences := compare(pin, files):
@@ -71,7 +71,7 @@ def list_pinned(source: Source, roots: DataRoots, chunk_bytes: int, pin: Pin) ->
 
 
 def empty_files(listing: Listing) -> list[str]:
-    """Those of no bytes whose kind always has some, as a failed download leaves them."""
+    """The empty files of kinds that are never validly empty. A failed download leaves such files."""
     empty = (file.name for file in listing.files if not file.size)
     return [name for name in empty if guess(name)[1] or name.lower().endswith(".json")]
 
@@ -136,7 +136,7 @@ def _find(name: str, format: str, roots: DataRoots, choice: FileFilter) -> list[
 
 
 def _find_all(name: str, roots: DataRoots) -> tuple[list[File], bool]:
-    """Data or not, and whether the name is that of one file."""
+    """All files that the name matches, data or not, and whether it names a single file."""
     url = roots.resolve(name)
     place = place_of(url)
     if file := place.find_file(url, roots):
@@ -147,13 +147,13 @@ def _find_all(name: str, roots: DataRoots) -> tuple[list[File], bool]:
 
 
 def _check_pairs(files: list[File]) -> None:
-    """So that a truncated copy is refused at the start, and not when its turn comes."""
+    """Open Megatron's indexes now, so that a truncated pair is refused at the start and not in mid-run."""
     with ThreadPoolExecutor(_SNIFFING_THREADS) as threads:
         list(threads.map(open_index, files))
 
 
 def _check_one_split(files: list[File], folder: str) -> None:
-    """Whoever names a published dataset's folder hardly means to train on its test set."""
+    """Refuse a folder with both a training and a held-out set, since training on both is rarely intended."""
     names = sorted(file.name for file in files)
     shared = len(posixpath.dirname(posixpath.commonprefix(names)))
     training = [name for name in names if _TRAINING.search(name[shared:])]
@@ -166,7 +166,7 @@ def _check_one_split(files: list[File], folder: str) -> None:
 
 
 def _data_among(files: list[File], format: str) -> list[File]:
-    """Leave out what comes with a dataset. Where no name tells a format, the files speak for themselves."""
+    """Leave out READMEs and metadata. If no name suggests a format, keep all other files for detection."""
     files = [file for file in files if not _BOOKKEEPING.fullmatch(file.name.rpartition("/")[2])]
     if format and FORMATS[format].prose:
         return files
@@ -179,7 +179,11 @@ def _data_among(files: list[File], format: str) -> list[File]:
 
 
 def _divisible_lines(files: list[File], source: Source) -> set[File]:
-    """The files that hold a record a line in plain UTF-8. Of very many, the first speak for all."""
+    """The files with one record per line in plain UTF-8.
+
+    Only the first `_SNIFFED_FILES` of each suffix are opened. The rest count as divisible if all of those
+    are.
+    """
 
     def is_divisible(file: File) -> bool:
         form = sniff(file, source.format, source.encoding)
@@ -194,10 +198,10 @@ def _divisible_lines(files: list[File], source: Source) -> set[File]:
     divisible: set[File] = set()
     with ThreadPoolExecutor(_SNIFFING_THREADS) as threads:
         for alike in by_suffix.values():
-            # Starting a thread takes longer than recalling one file's verdict.
-            verdicts = [is_divisible(alike[0]), *threads.map(is_divisible, alike[1:_SNIFFED_FILES])]
-            verdicts += [all(verdicts)] * (len(alike) - len(verdicts))
-            divisible.update(file for file, verdict in zip(alike, verdicts, strict=True) if verdict)
+            # The first is checked without a thread, since starting one takes longer than a cached `sniff`.
+            results = [is_divisible(alike[0]), *threads.map(is_divisible, alike[1:_SNIFFED_FILES])]
+            results += [all(results)] * (len(alike) - len(results))
+            divisible.update(file for file, result in zip(alike, results, strict=True) if result)
     return divisible
 
 

@@ -1,4 +1,4 @@
-"""Conversations, from the forms in which they are published to OpenAI's."""
+"""Convert conversations from the forms in which they are published to OpenAI's."""
 
 import difflib
 import json
@@ -35,13 +35,13 @@ _SPEAKERS = {
 }
 _CALLERS = ("function_call", "tool_call")
 _KEYS = {"role": "role", "from": "role", "content": "content", "value": "content"}
-# Most messages have none of these, and take a shorter way.
+# Most messages have none of these keys, and take a fast path.
 _STRUCTURAL_KEYS = frozenset((*MEDIA_KEYS, "tool_calls", "function_call", UNTRAINED))
 _OTHER_WEIGHT_KEYS = frozenset(WEIGHT_KEYS) - {"weight"}
 
 
 class MovedMessage(dict[str, Any]):
-    """A message that joined a conversation from another column, under which its unused keys are counted."""
+    """A message that was moved into a conversation from another column. Its unused keys count under that."""
 
     def __init__(self, message: Message, column: str) -> None:
         super().__init__(message)
@@ -83,7 +83,7 @@ def _read_message(given: Any, remarks: Remarks) -> tuple[Message, bool]:
         _KEYS.get(key.lower()) or key: value for key, value in given.items() if value is not None
     }
     if len(others) < len(given):
-        _remark_second_spellings(given, others, remarks)
+        _report_duplicate_keys(given, others, remarks)
     role = others.pop("role", None)
     if not isinstance(role, str) or not role.strip():
         raise Fault(f'has no "role" (its keys: {quoted(given)})')
@@ -125,8 +125,8 @@ def _read_message(given: Any, remarks: Remarks) -> tuple[Message, bool]:
     return message, is_call
 
 
-def _remark_second_spellings(given: Message, read: Message, remarks: Remarks) -> None:
-    """Of `content` and `value`, or of `role` and `from`, only one is read."""
+def _report_duplicate_keys(given: Message, read: Message, remarks: Remarks) -> None:
+    """Report the unread key of a message that has both `content` and `value`, or both `role` and `from`."""
     for key, value in given.items():
         if (
             value is not None
@@ -143,7 +143,10 @@ def _content_path(given: Message) -> str:
 
 @lru_cache(maxsize=256)
 def _read_role(given: str) -> str:
-    """A template may have roles of its own. But a misspelt "assistant" would silently lose its loss."""
+    """Normalize a role, and refuse a near miss of a usual one.
+
+    A template may have roles of its own, but a misspelt "assistant" would silently get no loss.
+    """
     role = unicodedata.normalize("NFKC", given).strip().lower().replace("-", "_")
     if role not in _USUAL_ROLES and (near := difflib.get_close_matches(role, _USUAL_ROLES, 1, 0.85)):
         raise Fault(f'has the role {quoted([given])}, which looks like a misspelt "{near[0]}"')

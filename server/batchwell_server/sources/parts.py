@@ -1,4 +1,4 @@
-"""Content that comes as a list of parts."""
+"""A message's content that is given as a list of parts."""
 
 from typing import Any, NamedTuple
 

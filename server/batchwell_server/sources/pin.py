@@ -1,4 +1,4 @@
-"""The files that a job started with, in about a dozen bytes each. Users keep pins in checkpoints."""
+"""A pin lists the files that a job started with, in about a dozen bytes each. It is saved in checkpoints."""
 
 import base64
 import zlib
@@ -11,10 +11,16 @@ from msgspec.structs import replace
 
 from batchwell.errors import SpecError
 from batchwell_server.core.digests import digest
+from batchwell_server.sources.checksums import (
+    MAX_CHECKSUM_BYTES,
+    MIN_CHECKSUM_BYTES,
+    checksum_bytes_for,
+    checksums_of,
+    time_hash,
+)
 from batchwell_server.sources.extents import File, Listing
-from batchwell_server.sources.marks import LEAST_BYTES, MOST_BYTES, mark_bytes_for, marks_of, time_mark
 
-# Over all sources. A job with more has no pin, since every state and every request would hold it.
+# In total over all sources. A larger job has no pin, since every state and every request would carry it.
 _MAX_FILES = 50_000
 _MAX_TEXT_BYTES = 800_000
 
@@ -23,12 +29,12 @@ _MAX_LONG_EXTENTS = 1 << 22
 
 _Size = Annotated[int, msgspec.Meta(ge=0, lt=1 << 43)]
 _Positive = Annotated[int, msgspec.Meta(ge=1, lt=1 << 43)]
-# A name, and how many files before it have the same one, under other data roots.
+# A name, and how many earlier files have the same name under other data roots.
 FileKey = tuple[str, int]
 
 
 class Outline(msgspec.Struct, frozen=True, array_like=True):
-    """All that an order knows of a listing's files."""
+    """The names, sizes and divisions of a listing's files, which is all that an order depends on."""
 
     names: tuple[str, ...]
     sizes: tuple[_Size, ...]
@@ -44,14 +50,14 @@ class Outline(msgspec.Struct, frozen=True, array_like=True):
         return cls(tuple(file.name for file in files), tuple(file.size for file in files), tuple(divisions))
 
     def listing(self, chunk_bytes: int) -> Listing:
-        """Of files that can't be opened."""
+        """A listing without URLs. It is enough for an order, but its files can't be opened."""
         files = (
             File.undivided(name, "", size, "") for name, size in zip(self.names, self.sizes, strict=True)
         )
         return Listing(tuple(self.divide(file, number) for number, file in enumerate(files)), chunk_bytes)
 
     def divide(self, file: File, number: int) -> File:
-        """The file, divided as the one with this number was."""
+        """Divide the file the same way as the file with this number."""
         extent_bytes, single_chunk, expansion = self.divisions[number]
         extent_bytes = extent_bytes or max(file.size, 1)
         return replace(file, extent_bytes=extent_bytes, single_chunk=single_chunk, expansion=expansion)
@@ -73,20 +79,26 @@ class EarlierPass(msgspec.Struct, frozen=True, array_like=True):
 
 class Pin(msgspec.Struct, frozen=True, array_like=True):
     outline: Outline
-    # See `marks.py`.
-    mark_bytes: Annotated[int, msgspec.Meta(ge=LEAST_BYTES, le=MOST_BYTES)]
+    # See `checksums.py`.
+    checksum_bytes: Annotated[int, msgspec.Meta(ge=MIN_CHECKSUM_BYTES, le=MAX_CHECKSUM_BYTES)]
+    # For each file: its checksum, and its `time_hash`.
     marks: tuple[int, ...]
     times: tuple[int, ...]
     earlier: EarlierPass | None = None
 
     @classmethod
-    def of(cls, files: Sequence[File], mark_bytes: int) -> Self:
-        marks = tuple(marks_of(files, mark_bytes))
-        return cls(Outline.of(files), mark_bytes, marks, tuple(time_mark(file, mark_bytes) for file in files))
+    def of(cls, files: Sequence[File], checksum_bytes: int) -> Self:
+        checksums = tuple(checksums_of(files, checksum_bytes))
+        return cls(
+            Outline.of(files),
+            checksum_bytes,
+            checksums,
+            tuple(time_hash(file, checksum_bytes) for file in files),
+        )
 
     @property
     def content_key(self) -> str:
-        """It is the same for a copy of the files, and under other permissions."""
+        """A digest of the content. Copying the files or changing their permissions doesn't change it."""
         return digest(self.outline.names, self.outline.sizes, self.marks)
 
     def dump(self) -> str:
@@ -100,7 +112,7 @@ def pin_files(listings: Sequence[Listing]) -> list[Pin]:
     """One for each source of a job, or none if they would be too long."""
     if (files := sum(len(listing.files) for listing in listings)) > _MAX_FILES:
         return []
-    pins = [Pin.of(listing.files, mark_bytes_for(files)) for listing in listings]
+    pins = [Pin.of(listing.files, checksum_bytes_for(files)) for listing in listings]
     return pins if sum(len(pin.dump()) for pin in pins) <= _MAX_TEXT_BYTES else []
 
 
@@ -113,7 +125,7 @@ def load_pin(text: str) -> Pin:
         raise _damaged() from error
     earlier = pin.earlier
     is_whole = unpacker.eof and len(pin.marks) == len(pin.times) == len(pin.outline.names)
-    if not (is_whole and _is_sound(pin.outline) and (not earlier or _is_sound(earlier.outline))):
+    if not (is_whole and _is_valid(pin.outline) and (not earlier or _is_valid(earlier.outline))):
         raise _damaged()
     if earlier and earlier.known is not None and len(earlier.known) != earlier.outline.long_extents():
         raise _damaged()
@@ -133,9 +145,9 @@ def numbers_by_key(names: Iterable[str]) -> dict[FileKey, int]:
     return numbers
 
 
-def _is_sound(outline: Outline) -> bool:
-    is_even = 0 < len(outline.names) == len(outline.sizes) == len(outline.divisions) <= _MAX_FILES
-    return is_even and outline.long_extents() <= _MAX_LONG_EXTENTS
+def _is_valid(outline: Outline) -> bool:
+    lengths_match = 0 < len(outline.names) == len(outline.sizes) == len(outline.divisions) <= _MAX_FILES
+    return lengths_match and outline.long_extents() <= _MAX_LONG_EXTENTS
 
 
 def _damaged() -> SpecError:

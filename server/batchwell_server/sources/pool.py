@@ -1,4 +1,4 @@
-"""Readers that stand in the middle of an extent, kept so that its next chunk is near."""
+"""Open readers in the middle of an extent, kept so that its next chunk needs no reading from the start."""
 
 import logging
 import sys
@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 # that one job opens, even on a single worker.
 MAX_READERS = 2048
 MAX_BYTES = 1 << 30
-# A reader that has not been used while so many others were is taken to be abandoned: sooner if room is short.
+# A reader counts as abandoned once this many others were returned after it, or fewer if the pool is full.
 _IDLE_RETURNS = 8192
 _SECONDS_BETWEEN_WARNINGS = 600
 
@@ -29,10 +29,10 @@ class Reader:
     held_bytes: int = 0
 
 
-class Pool:
+class ReaderPool:
     def __init__(self) -> None:
         self._by_key: dict[Hashable, list[Reader]] = {}
-        # The count of returns at which each came back. The one that was used longest ago comes first.
+        # For each reader, the value of `_returns` when it was returned. The least recently used comes first.
         self._returned_at: dict[Reader, int] = {}
         self._returns = 0
         self._held_bytes = 0

@@ -11,25 +11,25 @@ import numpy as np
 from batchwell.errors import DataError
 from batchwell_server.sources.assembly import FileShape, assemble
 from batchwell_server.sources.chunk import Chunk, Reading, Shape, record_error
-from batchwell_server.sources.columns import Column, Field, repeats, tops_of
-from batchwell_server.sources.computed.preparation import COMPUTING_REASONS, Preparer, tops_read_by
+from batchwell_server.sources.columns import Column, Field, repeats, top_columns_of
+from batchwell_server.sources.computed.preparation import COMPUTING_REASONS, Preparer, top_columns_read_by
 from batchwell_server.sources.content import check_unchanged
 from batchwell_server.sources.extents import ChunkSizes, Extent, File
-from batchwell_server.sources.extras import STEERING, Extra, find_extras, without_namesakes
+from batchwell_server.sources.extras import SKIP_ROLES, Extra, find_extras, without_misnamed
 from batchwell_server.sources.faults import Fault
 from batchwell_server.sources.file_kind import FileKind
 from batchwell_server.sources.formats import FORMATS
 from batchwell_server.sources.formats.blocks import Block, Parsed, Record, Scan, fold
-from batchwell_server.sources.ignoring import is_ignored, remove_ignored
+from batchwell_server.sources.ignored_columns import is_ignored, remove_ignored
 from batchwell_server.sources.images.files import ImageFinder
 from batchwell_server.sources.limits import MAX_RECORD_BYTES
-from batchwell_server.sources.pool import Pool, Reader
+from batchwell_server.sources.pool import Reader, ReaderPool
 from batchwell_server.sources.remarks import has_value
 from batchwell_server.sources.shapes import Sample, detect, known_columns, possible_shapes
 from batchwell_server.sources.sniff import sniff
-from batchwell_server.sources.suspects import WORDY_KINDS, Setting, is_flag, suspicion
+from batchwell_server.sources.suspects import TEXT_KINDS, RecordUse, is_flag, suspect_kind
 
-# A file's shape is detected from this many records, or from those in so many bytes.
+# A file's shape is detected from this many records, or from those in this many bytes.
 _SAMPLE_RECORDS = 32
 _SAMPLE_BYTES = 1 << 20
 _SAMPLE_BLOCK_BYTES = 16 << 10
@@ -39,11 +39,11 @@ _MAX_FIRST_FAULTS = 10_000
 _BUFFER_BYTES = 1 << 20
 _NO_RECORDS = Block(lambda: Parsed([], np.zeros(0, np.int64), str), last=True)
 
-_pool = Pool()
+_pool = ReaderPool()
 
 
 def read_chunk(extent: Extent, index: int, reading: Reading) -> Chunk:
-    """Chunk `index` of the extent. Beyond its end, that is an empty last one."""
+    """Read chunk `index` of the extent. An index past the end gives an empty chunk that is marked as last."""
     file = extent.file
     check_unchanged(file)
     form = sniff(file, reading.format, reading.encoding)
@@ -56,8 +56,10 @@ def read_chunk(extent: Extent, index: int, reading: Reading) -> Chunk:
         form=form,
         sizes=ChunkSizes(MAX_RECORD_BYTES) if file.single_chunk else reading.sizes,
         known=known_to(reading),
-        needed=shape.needed | tops_read_by(preparer.templates.values()) | _image_tops(reading),
-        extras=shape.extra_columns.union(tops_read_by(preparer.expressions), *map(tops_of, reading.keep)),
+        needed=shape.needed | top_columns_read_by(preparer.templates.values()) | _image_top_columns(reading),
+        extras=shape.extra_columns.union(
+            top_columns_read_by(preparer.expressions), *map(top_columns_of, reading.keep)
+        ),
         all_but=reading.ignore if reading.transform else None,
     )
     block = _read_block(scan, index)
@@ -65,7 +67,7 @@ def read_chunk(extent: Extent, index: int, reading: Reading) -> Chunk:
     if not shape.fields and (
         records := [one for one in prepared.parsed.records if not isinstance(one, Fault)]
     ):
-        # The start of the file was all left out, so each chunk shows its own shape.
+        # All sampled records were filtered out, so the shape is detected from this chunk's own records.
         sample = _as_sample(scan, records, prepared.parsed, reading.ignore)
         shape = _shape_of(sample, scan, reading.shapes, given, reading.ignore, preparer)
     finder = ImageFinder(file, reading.images) if reading.images else None
@@ -77,9 +79,12 @@ def _given(reading: Reading) -> tuple[tuple[str, Column], ...]:
     return tuple(one for one in reading.columns.items() if one[0] != "images")
 
 
-def _image_tops(reading: Reading) -> frozenset[Column]:
+def _image_top_columns(reading: Reading) -> frozenset[Column]:
     return frozenset(
-        top for one in reading.image_columns if not is_ignored(one, reading.ignore) for top in tops_of(one)
+        top
+        for one in reading.image_columns
+        if not is_ignored(one, reading.ignore)
+        for top in top_columns_of(one)
     )
 
 
@@ -94,8 +99,8 @@ _preparer = lru_cache(maxsize=1024)(Preparer)
 
 def known_to(reading: Reading) -> frozenset[Column]:
     """As `Scan.known`."""
-    known = _known(_given(reading), reading.shapes) | _image_tops(reading)
-    return known | tops_read_by(preparer_of(reading).expressions)
+    known = _known(_given(reading), reading.shapes) | _image_top_columns(reading)
+    return known | top_columns_read_by(preparer_of(reading).expressions)
 
 
 def _check_division(file: File, form: FileKind) -> None:
@@ -119,7 +124,7 @@ def _detect(
     on_error: str,
     preparer: Preparer,
 ) -> FileShape:
-    known = _known(given, shapes) | tops_read_by(preparer.expressions)
+    known = _known(given, shapes) | top_columns_read_by(preparer.expressions)
     possible_shapes(shapes, dict(given))
     scan = Scan(
         extent=Extent(file, 0, file.size),
@@ -131,7 +136,8 @@ def _detect(
     )
     sample = _sample(scan, ignore, on_error, preparer)
     if not sample.records and preparer.where and FORMATS[form.format].magic and not preparer.transform:
-        # Its columns must be chosen before any is read, and the records that are left out have the same.
+        # A columnar file's columns must be chosen before reading, so detect them from the records that
+        # `where` leaves out, which have the same columns.
         preparer = preparer.without_filter()
         sample = _sample(scan, ignore, "skip", preparer)
         if not sample.records:
@@ -151,7 +157,7 @@ def _shape_of(
 ) -> FileShape:
     form, columns = scan.form, dict(given)
     shape, fields = detect(sample, possible_shapes(shapes, columns), columns)
-    setting = Setting(
+    record_use = RecordUse(
         asks=shape.required not in (("text",), ("input_ids",)),
         trained=shape.trained,
         ids="input_ids" in shape.required,
@@ -166,27 +172,33 @@ def _shape_of(
             replace(one, attachments=tuple(name for name in one.attachments if name not in read))
             for one in fields
         )
-    needed = frozenset(top for field in fields for top in field.tops)
+    needed = frozenset(top for field in fields for top in field.top_columns)
     harmless = frozenset[str]()
     if FORMATS[form.format].magic and not preparer.transform:
-        # A columnar file's unused columns are never read, so their first values speak for them.
-        kinds = {str(key): suspicion(str(key), setting) for key in sample.keys if fold(key) not in needed}
-        kinds = {name: kind for name, kind in kinds.items() if kind in WORDY_KINDS}
-        sample = _with_columns(sample, scan, {*map(fold, kinds), *_tops(extras, ignore)}, ignore, preparer)
+        # A columnar file's unused columns are not read later, so their first values decide on warnings.
+        kinds = {
+            str(key): suspect_kind(str(key), record_use) for key in sample.keys if fold(key) not in needed
+        }
+        kinds = {name: kind for name, kind in kinds.items() if kind in TEXT_KINDS}
+        sample = _with_columns(
+            sample, scan, {*map(fold, kinds), *_top_columns(extras, ignore)}, ignore, preparer
+        )
         harmless = _find_harmless(sample, fields, kinds)
-    extras = without_namesakes(extras, sample, fields, shape.trained, columns)
-    return FileShape(fields, extras, setting, form.corrected, harmless, needed, _tops(extras, ignore))
+    extras = without_misnamed(extras, sample, fields, shape.trained, columns)
+    return FileShape(
+        fields, extras, record_use, form.corrected, harmless, needed, _top_columns(extras, ignore)
+    )
 
 
 def _without_computed(
     fields: tuple[Field, ...], extras: tuple[Extra, ...], given: Collection[str], preparer: Preparer
 ) -> tuple[tuple[Field, ...], tuple[Extra, ...]]:
-    """What a template prints is not read once more by its name, such as a `system` column."""
+    """Remove the columns that an expression uses, so that one such as `system` is not also read as a role."""
     printed = {fold(name) for one in preparer.templates.values() for name in one.columns}
     weighing = set(map(fold, preparer.loss_weight.columns if preparer.loss_weight else ()))
 
     def free(role: str, columns: tuple[Column, ...]) -> tuple[Column, ...]:
-        taken = weighing if role == "weight" else () if role in given or role in STEERING else printed
+        taken = weighing if role == "weight" else () if role in given or role in SKIP_ROLES else printed
         return tuple(name for name in columns if name not in taken)
 
     fields = tuple(
@@ -196,9 +208,9 @@ def _without_computed(
     return tuple(one for one in fields if one.columns), extras
 
 
-def _tops(extras: tuple[Extra, ...], ignore: tuple[str, ...]) -> frozenset[Column]:
-    tops = (top for extra in extras for column in extra.columns for top in tops_of(column))
-    return frozenset(top for top in tops if not is_ignored(top, ignore))
+def _top_columns(extras: tuple[Extra, ...], ignore: tuple[str, ...]) -> frozenset[Column]:
+    top_columns = (top for extra in extras for column in extra.columns for top in top_columns_of(column))
+    return frozenset(top for top in top_columns if not is_ignored(top, ignore))
 
 
 def _with_columns(
@@ -212,7 +224,7 @@ def _with_columns(
 
 
 def _find_harmless(sample: Sample, fields: tuple[Field, ...], kinds: dict[str, str]) -> frozenset[str]:
-    """Of the columns with these kinds of suspicion, those that are flags or only repeat what is read."""
+    """Of the columns in `kinds`, those that hold only flags or repeat text that is read."""
     records = list(zip(sample.records, *map(sample.values, fields), strict=True)) if kinds else []
 
     def is_harmless(name: str) -> bool:

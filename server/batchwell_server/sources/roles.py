@@ -9,8 +9,8 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from batchwell_server.sources.annotations import read_label, read_passages, read_tags, read_words
 from batchwell_server.sources.faults import Fault, kind_of
+from batchwell_server.sources.label_values import read_label, read_passages, read_tags, read_words
 from batchwell_server.sources.messages import Message, read_messages
 from batchwell_server.sources.parts import REASONING_FIELDS
 from batchwell_server.sources.remarks import Remarks
@@ -35,7 +35,7 @@ class Role:
     read: Callable[[Any, Remarks], Any]
     # The type of a column whose values need no reading, which msgspec checks in one call.
     ready: Any
-    # Names that leave no doubt, and names that are also in use for other things.
+    # `names` always mean this role. `aliases` are also used for other things.
     names: tuple[str, ...]
     aliases: tuple[str | int, ...] = ()
     # A column whose zeros mark the padding in the role's values, which is left out.
@@ -43,7 +43,7 @@ class Role:
 
     @cached_property
     def _column(self) -> Any:
-        # msgspec studies a struct's type once, and any other at every call.
+        # msgspec caches its analysis of a Struct type, but repeats it at every call for other types.
         return msgspec.defstruct("Column", [("values", self.ready)], array_like=True)
 
     def is_ready(self, values: list[Any]) -> bool:
@@ -153,7 +153,7 @@ ROLES = COMMON_ROLES | {
 # A record's numbers for the loss, as TRL names them.
 NUMBER_ROLES = ("margin", "ref_chosen_logps", "ref_rejected_logps", "ref_logps")
 
-# The roles that no shape depends on, with their usual columns. `extras.py` reads them.
+# Optional roles that don't affect the shape, with their usual columns. `extras.py` reads them.
 EXTRA_ROLES = {
     "reasoning": REASONING_FIELDS,
     "documents": ("documents",),

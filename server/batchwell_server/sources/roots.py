@@ -68,7 +68,7 @@ class DataRoots:
         return name or urls.public(url)
 
     def is_top(self, url: str) -> bool:
-        """Whether a resolved path or URL is a root, host, bucket or repository, so that none is beside it."""
+        """Whether a resolved path or URL is a root, host, bucket or repository, and so has no siblings."""
         if not urls.scheme_of(url):
             return _below(url, self._prefixes) == ""
         return urls.under_roots(url, self.roots) == (url, "") or not urls.has_path(url)

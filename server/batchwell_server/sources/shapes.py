@@ -8,29 +8,30 @@ from typing import Any
 
 from batchwell.errors import DataError, SpecError
 from batchwell_server.sources.chunk import Shape
-from batchwell_server.sources.columns import Column, Field, as_messages, pick, read_field, tops_of
+from batchwell_server.sources.columns import Column, Field, as_messages, pick, read_field, top_columns_of
 from batchwell_server.sources.faults import Fault, quoted
 from batchwell_server.sources.formats.blocks import Record, fold
 from batchwell_server.sources.parts import MEDIA_KEYS
 from batchwell_server.sources.roles import COMMON_ROLES, EXTRA_ROLES, NUMBERED_NEGATIVES, ROLES
 
-# What Alpaca and its like keep beside a prompt's column, and which is part of the prompt.
+# By the prompt's column: further columns that are part of the prompt, as in Alpaca.
 _CONTEXTS: dict[Column, tuple[str, ...]] = {
     "instruction": ("input", "context"),
     "question": ("context", "passage"),
     "query": ("context",),
 }
 _HISTORY = ("history",)
-# The first of these in a shape holds what a record asks, and is incomplete without its attachments.
-_ASKING = {"messages": MEDIA_KEYS, "prompt": (*MEDIA_KEYS, "choices", "options"), "chosen": MEDIA_KEYS}
-# Last resorts for spare roles: the answer to score a generation by, and the turns before a choice.
+# The roles that hold a record's question, each with the columns without which it would be incomplete.
+_ATTACHMENTS = {"messages": MEDIA_KEYS, "prompt": (*MEDIA_KEYS, "choices", "options"), "chosen": MEDIA_KEYS}
+# Fallback columns for optional roles: the reference answer of a prompt, and the turns before a preference
+# pair.
 _FALLBACKS = {"response": ("reward_model.ground_truth",), "prompt": ("conversations", "messages")}
-# Where a file fits no shape otherwise: pairs of whole conversations, as ms-swift has them.
+# Tried only if no shape fits otherwise: pairs of whole conversations, as ms-swift has them.
 _LAST_RESORTS: dict[str, tuple[Column, ...]] = {
     "chosen": ("chosen_messages", "chosen_conversations", "messages", "conversations"),
     "rejected": ("rejected_messages", "rejected_conversations"),
 }
-# What a classifier's columns are called where they lack the roles' own names.
+# Common names for a classifier's columns, besides the names of the roles.
 _TEXT_PAIRS = (
     *(("sentence1", "sentence2"), ("premise", "hypothesis"), ("question1", "question2")),
     *(("text1", "text2"), ("text_a", "text_b"), ("question", "sentence"), ("question", "passage")),
@@ -45,7 +46,7 @@ class Sample:
     name: str
     records: list[Record]
     keys: list[Column]
-    # A table's names in their order, by which its columns have numbers too.
+    # A table's column names in order, which also gives their numbers.
     header: Sequence[str] = ()
 
     @cached_property
@@ -86,7 +87,7 @@ def known_columns(columns: Mapping[str, Column], shapes: Sequence[Shape]) -> fro
         for names in (*_CONTEXTS.values(), *_FALLBACKS.values(), *_LAST_RESORTS.values(), _HISTORY)
         for name in names
     ]
-    return frozenset(top for column in (*usual, *extra, *columns.values()) for top in tops_of(column))
+    return frozenset(top for column in (*usual, *extra, *columns.values()) for top in top_columns_of(column))
 
 
 def possible_shapes(shapes: Sequence[Shape], columns: Mapping[str, Column]) -> list[Shape]:
@@ -118,7 +119,7 @@ def detect(
             raise DataError(sample.refusal(f"has no column {quoted([column])}", {**columns, role: "..."}))
     if any("text_pair" in shape.required for shape in shapes):
         columns = {**_classifier_columns(sample, columns), **columns}
-    # A response that is named goes with a prompt if there is one, and only else after the messages.
+    # If the spec names a response column, prefer a shape with a prompt to appending it to the messages.
     own = [one for one in shapes if set(columns) <= {*one.required, *one.optional, *EXTRA_ROLES}]
     fits = (
         _fits(sample, own, columns) or _fits(sample, shapes, columns) or _last_fits(sample, shapes, columns)
@@ -126,7 +127,7 @@ def detect(
     if not fits:
         wanted = ", or ".join(" and ".join(shape.required) for shape in shapes)
         shape = max(shapes, key=lambda shape: len(shape.required))
-        # Only what is missing, since a prompt that is named loses its context.
+        # Suggest only the missing roles, since naming a prompt in `columns` turns off its context.
         missing = [role for role in shape.required if not _candidates(sample, role, True, False, columns)]
         example = dict.fromkeys(missing, "...") | dict(columns)
         raise DataError(sample.refusal(f"has no columns that are known to hold {wanted}", example))
@@ -137,10 +138,10 @@ def detect(
             problem = f"can be read in two ways, as {_columns(best)} or as {_columns(other)}"
             example = _columns([field for field in best if not field.context]) or _columns(best)
             raise DataError(sample.refusal(problem.replace("'", '"'), {**example, **columns}))
-    asking = next((field for field in best if field.required and field.role in _ASKING), None)
+    question_field = next((field for field in best if field.required and field.role in _ATTACHMENTS), None)
     return fits[best], tuple(
-        replace(field, attachments=_ASKING[field.role])
-        if field is asking and field.role not in columns
+        replace(field, attachments=_ATTACHMENTS[field.role])
+        if field is question_field and field.role not in columns
         else field
         for field in best
     )
@@ -188,26 +189,26 @@ def _classifier_columns(sample: Sample, given: Mapping[str, Column]) -> dict[str
 
 
 def _check_not_by_column(sample: Sample) -> None:
-    """pandas' `to_json` writes one object of columns unless it is told otherwise."""
+    """Refuse one object of columns, which is what pandas' `to_json` writes by default."""
     values = sample.records[0].values()
     if values and all(
         isinstance(one, dict) and one and all(map(str.isdecimal, map(str, one))) for one in values
     ):
         raise DataError(
-            f"{sample.name} is saved column by column. Save it a record a line, as with pandas' "
+            f"{sample.name} is saved column by column. Save one record per line, as with pandas' "
             'to_json(path, orient="records", lines=True).'
         )
 
 
 def _with_later_roles(shape: Shape, shapes: Sequence[Shape]) -> Shape:
-    """A role that a fuller shape requires may begin after the sample, and must not be lost then."""
+    """Add the roles of larger shapes as optional ones, since they may first appear after the sample."""
     fuller = [other for other in shapes if set(other.required) > set(shape.required)]
     later = [role for other in fuller for role in other.required if role not in shape.required]
     return replace(shape, optional=tuple(dict.fromkeys((*shape.optional, *later))))
 
 
 def _fit(sample: Sample, shape: Shape, columns: Mapping[str, Column], spare: set[str]) -> tuple[Field, ...]:
-    """Nothing if a required role has no column."""
+    """The shape's fields in this file, or () if a required role has no column."""
     options = {
         role: [Field(role, (columns[role],), role in shape.required)]
         if role in columns
@@ -216,7 +217,7 @@ def _fit(sample: Sample, shape: Shape, columns: Mapping[str, Column], spare: set
     }
     if not all(options[role] for role in shape.required):
         return ()
-    # Where each required role has a column of its own name, columns with other names are no rivals.
+    # If each required role has a column with its standard name, columns with an alias don't compete.
     certain = all(role in columns or _is_named(options[role][0]) for role in shape.required)
     fields = []
     for role, candidates in options.items():
@@ -254,7 +255,7 @@ def _candidates(
     # A column with no usable value is still the one to name in the record's error.
     if usable or required:
         return usable or found[:1]
-    # One that is empty so far may fill up.
+    # A column that is empty in the sample may have values later.
     return [
         one for one in found if not _is_named(one) and not any(pick(sample.records, sample.keys, one.columns))
     ]
@@ -269,7 +270,7 @@ def _is_usable(sample: Sample, field: Field) -> bool:
 
 
 def _agree(sample: Sample, first: Sequence[Field], second: Sequence[Field]) -> bool:
-    """Whether the second reading only repeats words of the first, like a prompt beside its conversation."""
+    """Whether the `second` fields only repeat text of the `first`, like a prompt beside its conversation."""
 
     def words(fields: Sequence[Field]) -> list[list[str]]:
         records = zip(*(sample.values(field) for field in fields if field.required), strict=True)

@@ -1,4 +1,4 @@
-"""What a file is: a guess from its name, and a verdict from its first bytes."""
+"""Detect a file's kind: guess it from the name, and confirm it from the first bytes."""
 
 import re
 from codecs import BOM_UTF8
@@ -20,7 +20,7 @@ from batchwell_server.sources.content import (
 from batchwell_server.sources.extents import File
 from batchwell_server.sources.file_kind import FileKind
 from batchwell_server.sources.formats import FORMATS, json
-from batchwell_server.sources.meter import Meter
+from batchwell_server.sources.progress_meter import Meter
 
 _HEAD_BYTES = 64 << 10
 
@@ -106,7 +106,7 @@ def sniff(file: File, format: str, encoding: str) -> FileKind:
     if not (refine := FORMATS[name].refine):
         return form
     refined = replace(form, format=refine(head))
-    # The start of a long first line may look like that of a document. Its end settles it.
+    # The start of a long first line may look like a JSON document, so read on to that line's end.
     if name == "jsonl" and json.may_be_long_line(head) and json.has_lines(joined(form.pieces(file, Meter()))):
         return replace(form, corrected="format")
     return refined

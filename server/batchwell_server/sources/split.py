@@ -1,7 +1,7 @@
-"""Which records are held out for validation. The hash is part of the order: it never changes.
+"""Which records are held out for validation. Saved states depend on the hash, so it must never change.
 
-It covers what a record asks, not what it answers. So a question is on one side whatever its file, its format
-and its other columns, and whichever task reads it with whichever column as the reply.
+The hash covers a record's question and not its answer. So a question falls on the same side whatever its
+file, its format and its other columns, and whichever task reads it with whichever column as the reply.
 """
 
 from collections.abc import Mapping, Sequence
@@ -11,14 +11,14 @@ import xxhash
 
 from batchwell_server.core.images import StoredImage
 
-# The first of these that a record has speaks for it.
+# The first of these roles that a record has is the one that is hashed.
 _ROLES = ("text", "input_ids", "messages", "prompt", "chosen", "anchor", "words")
 
 
 def in_validation(
     columns: Mapping[str, list[Any]], index: int, share: float, images: Sequence[Sequence[StoredImage]] = ()
 ) -> bool:
-    """The images are part of the question, as many records ask the same of theirs."""
+    """Whether the record is held out. Its images are hashed too, as many records with images share a text."""
     value = next(filter(None, (columns[role][index] for role in _ROLES if role in columns)), "")
     asked = _words(value) + ("".join(f"\0{image.name}" for image in images[index]) if images else "")
     return xxhash.xxh3_64_intdigest(asked.encode()) < share * 2**64

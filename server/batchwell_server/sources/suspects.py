@@ -12,18 +12,18 @@ def _words(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-# A name that ends in one of these tells about a thing, and doesn't hold it.
-_ABOUT = _words(
+# A name that ends in one of these words is metadata, such as "image_id".
+_METADATA_ENDS = _words(
     "id ids uid uuid idx index key name type count num len length size tokens hash source lang language "
     "score scores date time timestamp version model width height license category split format rating "
     "title"
 )
-# So does one that begins with one of these.
-_ABOUT_STARTS = _words("has n num number total")
+# So is a name that begins with one of these, such as "num_images".
+_METADATA_STARTS = _words("has n num number total")
 _WEIGHTS = _words("weight weights loss mask masks masked train trainable training ignore skip")
 _LABELS = _words("label labels kto_tag desirable is_desirable preferred is_preferred correct is_correct")
 _REASONING = _words("reasoning thinking thought thoughts think rationale cot scratchpad")
-# By the word with which a text marks their place, as in "<image>".
+# Words for media columns, by the placeholder that marks them in a text, as in "<image>".
 _MEDIA_BY_MARK = {
     "image": _words("image images img imgs picture pictures photo photos"),
     "audio": _words("audio audios wav"),
@@ -38,75 +38,76 @@ _CONTENT_NAMES = _words(
     "prompt question query messages conversation conversations response completion content body tools "
     "functions tool_calls function_call chat_template_kwargs table schema"
 )
-# Inside a message, these hold words too.
+# Inside a message, these keys also hold content.
 _MESSAGE_CONTENT = _words("text value parts refusal arguments parameters tool_use tool_result role from")
-# They follow from the ids.
+# These can be derived from what is read, or don't affect the tokens.
 _HARMLESS = _words("attention_mask special_tokens_mask parallel_tool_calls tool_call_id")
 _SPELLINGS = (
     *(name for role in COMMON_ROLES.values() for name in role.names if name != "labels"),
     *("instruction", "question", "conversations", "content", "tool_calls", "function_call", "arguments"),
     *("reasoning_content", "weight", "chat_template_kwargs", "documents"),
 )
-# Such a field loses nothing if it only repeats words that are read, or is a flag.
-WORDY_KINDS = ("content", "reasoning", "misspelt")
+# A field of these kinds needs no warning if it only repeats text that is read, or is a flag.
+TEXT_KINDS = ("content", "reasoning", "misspelt")
 _FLAGS = _words("true false yes no on off none 0 1")
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 
 
-class Setting(NamedTuple):
-    """What is made of a file's records, which decides what would be missed."""
+class RecordUse(NamedTuple):
+    """How the task uses a file's records. That decides which unused fields matter."""
 
-    # Whether they ask something, and are not plain texts or ids.
+    # Whether the records are prompts or conversations, and not plain texts or ids.
     asks: bool = True
     # Whether there is a loss.
     trained: bool = True
-    # Whether they are token ids.
+    # Whether the records are token ids.
     ids: bool = False
-    # Whether the user picked the one column of a plain text.
+    # Whether the user chose the text's column with `columns`.
     picked: bool = False
-    # Whether they are a chosen and a rejected answer.
+    # Whether the records have a chosen and a rejected answer.
     pairs: bool = False
 
 
 @lru_cache(maxsize=4096)
-def suspicion(path: str, setting: Setting) -> str:
-    """What a field looks like, by its name: one of the kinds that the client has a remedy for, or "".
+def suspect_kind(path: str, record_use: RecordUse) -> str:
+    """Classify an unused field by its name: one of the kinds that the client warns about, or "" for none.
 
-    >>> [suspicion(path, Setting()) for path in ("sampleWeight", "img_path", "mesages", "image_id", "url")]
+    >>> paths = ("sampleWeight", "img_path", "mesages", "image_id", "url")
+    >>> [suspect_kind(path, RecordUse()) for path in paths]
     ['weight', 'media', 'misspelt', '', '']
     """
     words = _words_of(path)
     name = "_".join(words)
-    if setting.ids and name in ("labels", "attention_mask", "position_ids", "seq_lengths"):
+    if record_use.ids and name in ("labels", "attention_mask", "position_ids", "seq_lengths"):
         return "weight"
-    if setting.pairs and path in NUMBER_ROLES:
+    if record_use.pairs and path in NUMBER_ROLES:
         return "number"
-    if not words or name in _HARMLESS or words[-1] in _ABOUT or words[0] in _ABOUT_STARTS:
+    if not words or name in _HARMLESS or words[-1] in _METADATA_ENDS or words[0] in _METADATA_STARTS:
         return ""
     if _MEDIA.intersection(words):
         return "media"
     if _WEIGHTS.intersection(words):
-        return "weight" if setting.trained else ""
+        return "weight" if record_use.trained else ""
     if name in _LABELS:
-        return "label" if setting.asks else ""
+        return "label" if record_use.asks else ""
     if _REASONING.intersection(words):
-        return "reasoning" if setting.trained and not setting.picked else ""
+        return "reasoning" if record_use.trained and not record_use.picked else ""
     if _CONTENT.intersection(words) or name in _CONTENT_NAMES or ("." in path and name in _MESSAGE_CONTENT):
-        return "" if setting.picked or setting.ids else "content"
+        return "" if record_use.picked or record_use.ids else "content"
     if name not in (*_SPELLINGS, "label") and difflib.get_close_matches(name, _SPELLINGS, 1, 0.85):
         return "misspelt"
     return ""
 
 
 def is_flag(value: Any, kind: str) -> bool:
-    """Whether a value only says if there is such a thing, as `"reasoning": "off"` does."""
+    """Whether a value only says if there is reasoning or media, as `"reasoning": "off"` does."""
     if kind not in ("reasoning", "media"):
-        return type(value) is bool and kind in WORDY_KINDS
+        return type(value) is bool and kind in TEXT_KINDS
     return value in (0, 1) or (type(value) is str and len(value) < 6 and value.lower() in _FLAGS)
 
 
 def marks_place_of(path: str, text: str) -> bool:
-    """Whether the text has a mark for the media in this field, and not only HTML's element of that name.
+    """Whether the text has a placeholder for this field's media. An HTML element of that name is none.
 
     >>> [marks_place_of("video_file", text) for text in ("<video 1>", "<image>", "<video></video>")]
     [True, False, False]

@@ -1,4 +1,4 @@
-"""Tools and calls of them, from the forms in which they are published to OpenAI's."""
+"""Convert tools and tool calls from the forms in which they are published to OpenAI's."""
 
 from typing import Any
 

@@ -6,7 +6,7 @@ from contextlib import suppress
 from operator import itemgetter
 from typing import Any, NamedTuple
 
-from batchwell_server.sources.columns import Column, ways_to
+from batchwell_server.sources.columns import Column, paths_to
 from batchwell_server.sources.formats.blocks import Record
 from batchwell_server.sources.remarks import has_value
 
@@ -14,7 +14,7 @@ _NUMBERS = frozenset((bool, int, float))
 
 
 class Use(NamedTuple):
-    """A column that was read, under its first spelling with a value: in these records, or else in all."""
+    """A column that was read in these records (None: in all). Its first spelling with a value is read."""
 
     column: Column
     records: Collection[int] | None = None
@@ -33,11 +33,11 @@ def find_leftovers(
     [('id', [0]), ('t.de', [0])]
     """
     unread = set(keys)
-    # By key: the records in which it was read as a whole, if not in all, and what was read inside it.
+    # For each key: the records in which its whole value was read, and the uses of fields inside it.
     read: dict[Column, set[int]] = defaultdict(set)
     inside: dict[Column, list[Use]] = defaultdict(list)
     for use in uses:
-        ways = ways_to(use.column, keys)
+        ways = paths_to(use.column, keys)
         waiting = use.records
         for key, path in ways:
             if path:
@@ -78,7 +78,7 @@ def with_values(values: Sequence[Any]) -> Sequence[int]:
 
 
 def _find_inside(name: str, values: Sequence[Any], uses: list[Use]) -> Iterator[Leftover]:
-    """Of a column that was read only in part. The unread items of a list share the name "*"."""
+    """The leftovers of a column that was read only in part. The unread items of a list share the name "*"."""
     items = {part for use in uses for part in [str(use.column).partition(".")[0]] if part.isdecimal()}
 
     def as_object(value: Any) -> Record:

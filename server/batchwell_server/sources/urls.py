@@ -1,4 +1,4 @@
-"""URLs: which lie under which, and how to show one without its secrets."""
+"""URLs: whether one lies under another, and how to show one without its secrets."""
 
 import re
 from collections.abc import Iterable
@@ -53,7 +53,7 @@ def public(name: str) -> str:
 
 
 def below(url: str, root: str) -> str | None:
-    """The path from `root` down to `url`, or None unless every server would take `url` to lie there.
+    """The path of `url` below `root`, or None if any server might resolve `url` to a place outside it.
 
     >>> below("s3://bucket/data/a/b.jsonl", "s3://bucket/data"), below("s3://bucket/data2", "s3://bucket/data")
     ('a/b.jsonl', None)

@@ -8,7 +8,7 @@ from batchwell_server.sources.limits import MAX_NESTING
 
 
 def parsed(value: Any, what: str) -> Any:
-    """Tables, and many JSON files too, hold structured values as strings of JSON."""
+    """Parse a string as JSON, since tables and many JSON files hold structured values that way."""
     if not isinstance(value, str):
         return value
     try:
@@ -27,7 +27,7 @@ def listed(value: Any) -> list[Any]:
 
 
 def check_depth(value: Any, depth: int = 1) -> None:
-    """What goes on to a template as it is must be shallow enough for it to print."""
+    """Refuse a value that is nested too deeply for a template to print."""
     if isinstance(value, dict | list):
         if depth > MAX_NESTING:
             raise too_deep()

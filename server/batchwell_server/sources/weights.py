@@ -7,13 +7,13 @@ from typing import Any
 from batchwell_server.core.spec import MAX_LOSS_WEIGHT
 from batchwell_server.sources.parts import REASONING_FIELDS
 
-# The words of OpenAI, Axolotl, LLaMA-Factory, ms-swift and others.
+# The keys that OpenAI, Axolotl, LLaMA-Factory, ms-swift and others use.
 WEIGHT_KEYS = ("weight", "loss_weight", "loss_scale", "train", "training", "trainable", "loss", "masked")
-# Those that may hold any number from 0 up on a message. The first that it has counts.
+# The keys that may hold any non-negative number. The first that a message has is used.
 _FACTOR_KEYS = ("weight", "loss_weight", "loss_scale")
 # The remark for a message's `weight` that is neither 0 nor 1, which the first release refused.
 GRADED = "corrected.graded_weights"
-# Under this key, a message of which only a piece is trained has an `Untrained`.
+# The key that holds an `Untrained`, in a message that is only partly trained.
 UNTRAINED = "untrained pieces"
 
 
@@ -29,7 +29,7 @@ class Untrained:
 
 
 def stated_weights(given: Mapping[str, Any]) -> dict[str, int]:
-    """0 or 1 for each key that says either. A key with any other value is not understood.
+    """The weight, 0 or 1, that each weight key states. Keys with any other value are left out.
 
     >>> stated_weights({"masked": True, "loss_weight": 1.0, "loss": 2.3})
     {'loss_weight': 1, 'masked': 0}
@@ -66,7 +66,7 @@ def untrained_of(message: dict[str, Any]) -> Untrained:
 
 
 def set_untrained(message: dict[str, Any], untrained: Untrained) -> None:
-    """A weight of 0 stays the only way to say that nothing of a message is trained."""
+    """Store the message's untrained pieces. If that is all of it, it gets the weight 0 instead."""
     message.pop(UNTRAINED, None)
     if untrained == _all_of(message):
         message["weight"] = 0

@@ -18,7 +18,7 @@ class Catalog:
     """Files are read at every look-up, so a job that starts after an edit gets the new code."""
 
     def __init__(self, files: Sequence[Path] = (), *, unrestricted: bool = False) -> None:
-        """`unrestricted` is for a private server, whose client is its operator and may name any file."""
+        """`unrestricted` is for a private server, whose only client started it and may name any file."""
         self._files = [file.resolve() for file in files]
         self._unrestricted = unrestricted
 
@@ -67,7 +67,7 @@ class Catalog:
 
 def _installed_module(name: str) -> ModuleText:
     top, *inner = name.split(".")
-    spec = find_spec(top)  # Of a dotted name, it would import the packages.
+    spec = find_spec(top)  # Only the top package: given a dotted name, `find_spec` would import its parents.
     paths = [Path(spec.origin)] if spec and spec.origin and not inner else []
     for folder in (spec and spec.submodule_search_locations) or ():
         place = Path(folder, *inner)

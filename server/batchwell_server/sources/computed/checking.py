@@ -1,6 +1,7 @@
-"""Before a job starts: whether its transform loads, its expressions compile and their columns exist.
+"""Check, before a job starts, that its transform loads, its expressions compile and their columns exist.
 
-A column may be rare, and absent from whole files, so no single file can tell that its name is misspelt.
+A column may be rare, and absent from whole files. So several files are searched before a name is reported as
+misspelt.
 """
 
 import difflib
@@ -9,13 +10,13 @@ from contextlib import suppress
 
 from batchwell.errors import DataError, SpecError
 from batchwell_server.sources.chunk import Reading
-from batchwell_server.sources.columns import Column, pick, tops_of
+from batchwell_server.sources.columns import Column, pick, top_columns_of
 from batchwell_server.sources.computed.transforms import load_transform
 from batchwell_server.sources.extents import ChunkSizes, Extent, File, Listing
 from batchwell_server.sources.faults import Fault, quoted
 from batchwell_server.sources.formats import FORMATS
 from batchwell_server.sources.formats.blocks import Block, Record, Scan, fold
-from batchwell_server.sources.ignoring import is_ignored
+from batchwell_server.sources.ignored_columns import is_ignored
 from batchwell_server.sources.reader import known_to, preparer_of
 from batchwell_server.sources.sniff import sniff
 
@@ -32,7 +33,7 @@ def has_anything_to_check(reading: Reading) -> bool:
 
 
 def files_to_search(listing: Listing) -> list[File]:
-    """Spread evenly from the first to the last."""
+    """Up to `_SEARCHED_FILES` files, spread evenly from the first to the last."""
     count = min(len(listing.files), _SEARCHED_FILES)
     return [listing.files[at * (len(listing.files) - 1) // max(count - 1, 1)] for at in range(count)]
 
@@ -41,7 +42,7 @@ def check_reading(reading: Reading, files: Sequence[File], are_all: bool) -> Non
     preparer = preparer_of(reading)
     if reading.transform:
         load_transform(reading.transform)
-    # By column, the keyword that names it.
+    # The columns not yet seen, each with the keyword that names it.
     unseen: dict[Column, str] = dict.fromkeys(reading.keep, "keep")
     unseen |= {name: one.keyword for one in preparer.expressions for name in one.columns}
     for name, keyword in unseen.items():
@@ -84,7 +85,7 @@ def _blocks(file: File, reading: Reading, limit: int) -> Iterator[Block]:
         form=form,
         sizes=ChunkSizes(16 * _BLOCK_BYTES, first_parts=16),
         known=known,
-        needed=known.union(*map(tops_of, reading.keep)),
+        needed=known.union(*map(top_columns_of, reading.keep)),
         all_but=reading.ignore if reading.transform else None,
     )
     for index, block in enumerate(FORMATS[form.format].read(scan)):
@@ -95,7 +96,7 @@ def _blocks(file: File, reading: Reading, limit: int) -> Iterator[Block]:
 
 
 def _occurs(name: Column, records: list[Record], keys: list[Column]) -> bool:
-    """A key that is always null counts."""
+    """Whether the records have the column, even if it is always null."""
     has_value = any(one is not None for one in pick(records, keys, [name]))
     return has_value or fold(name) in map(fold, _names(keys, records))
 

@@ -13,7 +13,7 @@ from batchwell_server.core.transform import ModuleText
 
 
 def read_module(path: Path, name: str = "") -> ModuleText:
-    """Without a `name`, it follows from the packages that the file lies in."""
+    """Read a module's text. By default, its name follows from the packages that contain the file."""
     is_package = path.name == "__init__.py"
     if not name:
         parts, folder = [] if is_package else [path.stem.replace(".", "_")], path.parent
@@ -38,13 +38,13 @@ def read_module(path: Path, name: str = "") -> ModuleText:
 
 
 def public_functions(module: ModuleText) -> list[str]:
-    """Those that the file itself defines. What it only imports is not on offer."""
+    """The public functions that the file itself defines. Imported ones are not offered as transforms."""
     functions = (one.name for one in _parse(module.text).body if isinstance(one, ast.FunctionDef))
     return [name for name in functions if not name.startswith("_")]
 
 
 def with_own_imports(module: ModuleText, folders: Sequence[Path] = ()) -> tuple[ModuleText, ...]:
-    """The module, and all that it may import from its package, from beside that, or from these folders."""
+    """The module, and the modules that it may import from its package, its root folder or `folders`."""
     root = Path(module.path).parents[module.name.count(".") + module.is_package]
     is_library = root.name in ("site-packages", "dist-packages") or root == Path(sysconfig.get_path("stdlib"))
     top = module.name.partition(".")[0]
@@ -66,10 +66,10 @@ def with_own_imports(module: ModuleText, folders: Sequence[Path] = ()) -> tuple[
 
 
 def version_of(function: str, modules: Sequence[ModuleText]) -> str:
-    """A digest of the statements that the function reaches by name, and of the own modules if it uses any.
+    """A digest of the statements that the function needs, and of the user's other modules if it uses any.
 
     So a saved state still loads after another function is added to the file. Users keep this digest in
-    checkpoints, so it is of the text, which no release of Python spells differently.
+    checkpoints, so it hashes the source text: the syntax tree differs between Python releases.
     """
     module, others = modules[0], {one.name: one.text for one in modules[1:]}
     statements, lines = _parse(module.text).body, module.text.split("\n")

@@ -22,7 +22,7 @@ from batchwell_server.sources.computed.operands import Cell, ConditionCell, Miss
 from batchwell_server.sources.faults import Fault
 from batchwell_server.sources.formats.blocks import Record
 
-# For one record. Both grow by 16 for each character of the values that it reads.
+# The budget for one record. Both grow by 16 for each character of the values that the expression reads.
 _STEPS = 200_000
 _LENGTH = 4_000_000
 _GUARDS = ("default", "d", "defined", "undefined", "none")
@@ -38,7 +38,7 @@ _LAZY_FILTERS = (
     "slice",
     "unique",
 )
-_ENDS_A_RECORD = "end of record"
+_END_RECORD_FILTER = "end of record"
 
 
 class _OverBudgetError(Exception):
@@ -53,14 +53,14 @@ class _RecordBudget(Budget):
 class _RecordSandbox(Sandbox):
     def __init__(self) -> None:
         super().__init__()
-        # Unlike a chat template, it is written on one line, and every line break in it is meant.
+        # Unlike a chat template, such a template is usually one line, so any line break in it is intended.
         self.trim_blocks = self.lstrip_blocks = False
         self.keep_trailing_newline = True
         self.undefined = Missing
         self.finalize = _printable
         self.tests["none"] = is_missing
         self.filters |= {name: _listed(self.filters[name]) for name in _LAZY_FILTERS}
-        self.filters[_ENDS_A_RECORD] = _end_record
+        self.filters[_END_RECORD_FILTER] = _end_record
 
     def getattr(self, owner: Any, name: str) -> Any:
         found = owner[name] if type(owner) is dict and name in owner else super().getattr(owner, name)
@@ -80,7 +80,7 @@ def _printable(value: Any) -> Any:
 
 
 def _listed(lazy_filter: Callable[..., Any]) -> Callable[..., Any]:
-    """An iterator is true even when it is empty, and prints as its address in memory."""
+    """Make a lazy filter return a list. An iterator is true even when empty, and prints as its address."""
 
     @wraps(lazy_filter)
     def listed(*args: Any, **kwargs: Any) -> Any:
@@ -102,12 +102,12 @@ _sandbox = _RecordSandbox()
 
 @dataclass(frozen=True)
 class Expression:
-    # How messages name it: 'where', or 'columns["text"]'.
+    # Its name in error messages: 'where', or 'columns["text"]'.
     keyword: str
     is_template: bool
-    # What it reads, dotted where it reads inside a column.
+    # The columns that it reads. A key inside a column has a dotted name.
     columns: tuple[Column, ...]
-    # Those of them for whose absence it provides, as with `is defined`.
+    # Those of them whose absence it handles, as with `is defined`.
     guarded: frozenset[Column]
     _loop: Template
 
@@ -123,7 +123,8 @@ class Expression:
             try:
                 self._run(rows, results, size=0)
             except _OverBudgetError:
-                # Measuring each record would be slow, so only one that needs its full budget gets it.
+                # Measuring every record would be slow, so only a record that exceeds the base budget is
+                # measured, and run again with its full budget.
                 row = (*(column[len(results)] for column in columns), 0)
                 size = len(msgspec.json.encode(row, enc_hook=lambda one: "" if is_missing(one) else str(one)))
                 try:
@@ -136,7 +137,7 @@ class Expression:
         return results
 
     def _run(self, rows: Iterator[tuple[Any, ...]], results: list[Any], size: int) -> None:
-        """Up to the end of the rows, or to the first that fails."""
+        """Append a result for each row, and stop after the first row that fails."""
         spending = _RecordBudget(_STEPS + 16 * size, _LENGTH + 16 * size)
         token = budget.set(spending)
         try:
@@ -162,7 +163,7 @@ def compile_expression(keyword: str, text: str, is_template: bool = False) -> Ex
         tree = _sandbox.parse(text) if is_template else _parse_expression(text)
         finder = _ColumnFinder(tree)
         tree = _sandbox.metered(finder.visit(tree))
-        _sandbox.from_string(tree)  # Alone, so that a stray `break` is an error.
+        _sandbox.from_string(tree)  # Compile it without the loop first, so that a stray `break` is an error.
         loop = _sandbox.from_string(_looped(tree, list(finder.variables.values()), is_template))
     except (TemplateSyntaxError, SyntaxError, RecursionError) as error:
         line = f", line {error.lineno}" * ("\n" in text) if isinstance(error, TemplateSyntaxError) else ""
@@ -195,7 +196,7 @@ def _looped(tree: nodes.Template, variables: list[str], is_template: bool) -> no
         case _:
             body.append(nodes.AssignBlock(nodes.Name("_text", "store"), None, tree.body))
             value = nodes.Name("_text", "load")
-    ending = through(_ENDS_A_RECORD, value, nodes.Name("_results", "load"), nodes.Name("_budget", "load"))
+    ending = through(_END_RECORD_FILTER, value, nodes.Name("_results", "load"), nodes.Name("_budget", "load"))
     targets = nodes.Tuple([nodes.Name(name, "store") for name in (*variables, "_index")], "store")
     loop = nodes.For(targets, nodes.Name("_rows", "load"), [*body, nodes.ExprStmt(ending)], [], None, False)
     return _tree_of(loop)
@@ -208,7 +209,7 @@ def _tree_of(statement: nodes.Stmt) -> nodes.Template:
 
 
 def _plain_value(value: Any) -> Any:
-    """With nothing of Jinja's in it. What is missing becomes None."""
+    """Convert Jinja's own types to plain Python values. What is missing becomes None."""
     budget.get().spend(1)
     if value is None or type(value) in (str, int, float, bool):
         return value
@@ -245,7 +246,7 @@ class _ColumnFinder(NodeTransformer):
             return nodes.Name(name, "load", lineno=node.lineno)
         if not isinstance(node, nodes.Call):
             return self.generic_visit(node)
-        # What is called is a function or a method, and no column.
+        # The called name is a function or a method, so it must not be replaced as a column.
         called, node.node = node.node, nodes.Const(None)
         self.generic_visit(node)
         if isinstance(called, nodes.Name) and called.name in self._free - _sandbox.globals.keys():

@@ -9,7 +9,7 @@ from jinja2 import StrictUndefined, Undefined
 
 
 class Missing(StrictUndefined):
-    """A key that is absent and a null alike. It is false, it equals only none, and any other use fails."""
+    """Stands for an absent key or a null. It is false and equals only none. Any other use fails."""
 
     __slots__ = ()
 
@@ -26,7 +26,7 @@ class Missing(StrictUndefined):
         return hash(None)
 
     def __repr__(self) -> str:
-        """Or a list that holds it would be printed with no error."""
+        """Fails like `str`. Otherwise a list that holds a missing value would print with no error."""
         return str(self)
 
 
@@ -35,7 +35,7 @@ def is_missing(value: object) -> bool:
 
 
 class Cell(str):
-    """A value of a CSV or TSV file, where all is text. Beside a number or a bool, it is read as one.
+    """A CSV or TSV value. It is text, but acts as a number in an operation with a number or a bool.
 
     >>> Cell("3.0") == 3, Cell("007") == "7", Cell("10") > 9, Cell("TRUE") == True, Cell("4") / 2
     (True, False, True, True, 2.0)
@@ -66,7 +66,7 @@ class Cell(str):
 
 
 class ConditionCell(Cell):
-    """A cell in an expression that gives no text: "false" and "0" are false, and two numbers are numbers.
+    """A cell in `where` or `loss_weight`: "false" and "0" are false, and two numeric cells act as numbers.
 
     >>> bool(ConditionCell("False")), ConditionCell("10") > ConditionCell("9")
     (False, True)

@@ -12,16 +12,16 @@ import numpy as np
 from batchwell_server.core.arrays import Array, Bools, Ints, restart_positions
 from batchwell_server.core.spec import MAX_LOSS_WEIGHT
 from batchwell_server.core.transform import Transform
-from batchwell_server.sources.columns import Column, tops_of
+from batchwell_server.sources.columns import Column, top_columns_of
 from batchwell_server.sources.computed.expressions import Expression, compile_expression
 from batchwell_server.sources.computed.operands import Cell, is_missing
 from batchwell_server.sources.computed.transforms import OUTPUT_BITS, load_transform
 from batchwell_server.sources.faults import Fault, kind_of
 from batchwell_server.sources.formats.blocks import Parsed, Record
-from batchwell_server.sources.ignoring import remove_ignored
+from batchwell_server.sources.ignored_columns import remove_ignored
 from batchwell_server.sources.images.marks import mark_parts
 
-# Why a record that could be read is skipped all the same.
+# The reasons for skipping a record that was itself readable.
 COMPUTING_REASONS = ("expression", "transform")
 
 _NO_NUMBERS = np.zeros(0, np.int64)
@@ -29,7 +29,8 @@ _NO_NUMBERS = np.zeros(0, np.int64)
 
 @dataclass(frozen=True)
 class Prepared:
-    # A template's value stands in each record under the template's own text, which is what `columns` names.
+    # Each record holds a template's value under the template's text as the key, since that is the name that
+    # `columns` gives for the role.
     parsed: Parsed
     # The numbers of the records that the transform or the filter left out.
     filtered: Ints
@@ -68,7 +69,7 @@ class Preparer:
         return unfiltered
 
     def transformed(self, parsed: Parsed, ignore: Collection[str]) -> Prepared:
-        """The numbers of a transform's records have `OUTPUT_BITS` more bits, which tell them apart."""
+        """Apply the transform. Record numbers get `OUTPUT_BITS` more bits, which number its outputs."""
         if ignore and (self.transform or self.expressions):
             records = _without_faults(parsed.records)
             remove_ignored(records, frozenset[Column]().union(*records), ignore)
@@ -105,9 +106,9 @@ class Preparer:
         parsed, filtered, weights = prepared.parsed, prepared.filtered, None
         keys = frozenset[Column]().union(*_without_faults(parsed.records))
         if self.where:
-            parsed, verdicts = _evaluate(self.where, parsed, keys)
-            if not all(verdicts):
-                kept = np.fromiter(map(bool, verdicts), bool, len(verdicts))
+            parsed, matches = _evaluate(self.where, parsed, keys)
+            if not all(matches):
+                kept = np.fromiter(map(bool, matches), bool, len(matches))
                 parsed, filtered = _take(parsed, kept), np.append(filtered, parsed.numbers[~kept])
         for text, template in self.templates.items():
             parsed, values = _evaluate(template, parsed, keys)
@@ -123,8 +124,10 @@ class Preparer:
         return Prepared(parsed, filtered, weights)
 
 
-def tops_read_by(expressions: Collection[Expression | None]) -> frozenset[Column]:
-    return frozenset(top for one in expressions if one for name in one.columns for top in tops_of(name))
+def top_columns_read_by(expressions: Collection[Expression | None]) -> frozenset[Column]:
+    return frozenset(
+        top for one in expressions if one for name in one.columns for top in top_columns_of(name)
+    )
 
 
 def _without_faults(records: list[Record | Fault]) -> list[Record]:
@@ -134,7 +137,10 @@ def _without_faults(records: list[Record | Fault]) -> list[Record]:
 
 
 def _evaluate(expression: Expression, parsed: Parsed, keys: Collection[Column]) -> tuple[Parsed, list[Any]]:
-    """The records, with a Fault for each on which it fails, and its values, with a Fault for each Fault."""
+    """Evaluate the expression for each record, and return the records and the values.
+
+    Both have a Fault for a record that already was one, or on which the expression fails.
+    """
     records = _without_faults(parsed.records)
     values = expression.evaluate(
         records, keys, parsed.all_text, lambda index: parsed.locate(int(parsed.numbers[index]))

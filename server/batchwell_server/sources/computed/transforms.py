@@ -22,7 +22,7 @@ from batchwell_server.core.transform import ModuleText, Transform
 from batchwell_server.sources.faults import Fault, kind_of
 from batchwell_server.sources.formats.blocks import Record
 
-# The records that a transform makes of one are numbered in this many bits.
+# The outputs of a transform for one record are numbered in this many bits.
 OUTPUT_BITS = 20
 
 _encode = msgspec.msgpack.Encoder().encode
@@ -63,7 +63,7 @@ class _OwnModules(MetaPathFinder, Loader):
         exec(compile(text.text, text.path, "exec", dont_inherit=True), vars(module))
 
     def describe(self, error: BaseException) -> str:
-        """The error, and the last line of the transform's own that it passed."""
+        """Describe the error, with the innermost line of its traceback that is in the transform's code."""
         paths = {one.path for one in self._texts.values()}
         frames = [one for one in traceback.extract_tb(error.__traceback__) if one.filename in paths]
         place = f" ({Path(frames[-1].filename).name}, line {frames[-1].lineno})" if frames else ""
@@ -94,7 +94,7 @@ class LoadedTransform:
         self._function: Callable[[Record], Any] = partial(function, **options)
 
     def apply(self, records: list[Record | Fault]) -> list[list[Record] | list[Fault]]:
-        """What each record becomes."""
+        """For each record, the list of records that the transform makes from it."""
         with self._modules.importable():
             return [[one] if isinstance(one, Fault) else self._apply(one) for one in records]
 
@@ -110,7 +110,7 @@ class LoadedTransform:
         if len(outputs) > 1 << OUTPUT_BITS:
             return self._fault(f"returned more records than the limit of {1 << OUTPUT_BITS:,}")
         try:
-            # A copy in plain types, in which no two records share a part.
+            # Make a deep copy in plain types, so that no two records share an object.
             copies: list[Record] = _decode(_encode(outputs))
         except (TypeError, ValueError, OverflowError, RecursionError, msgspec.MsgspecError) as error:
             return self._fault(f"returned a record that is not plain data ({str(error)[:200]})")

@@ -22,14 +22,15 @@ class Format:
     suffixes: tuple[str, ...] = ()
     # A pattern for how every file of a binary format begins. A format with none is read as text.
     magic: bytes = b""
-    # Names the format that a file's first bytes show, among formats that are often named for each other.
+    # For formats that often have each other's suffix: gives the real format, from a file's first bytes.
     refine: Callable[[bytes], str] | None = None
     # Whether any text file can be read this way.
     prose: bool = False
-    # How its files divide into extents: between any two lines, between row groups, or else not at all.
+    # Where its files can be divided into extents: between lines, or between row groups. With neither, a file
+    # is one extent.
     lines: bool = False
     row_groups: bool = False
-    # Whether a second file says where each record lies, so that a file divides anywhere.
+    # Whether a second file has each record's offset, so that a file can be divided anywhere.
     indexed: bool = False
 
 

@@ -1,4 +1,4 @@
-"""What a format is given and what it gives: the records of one chunk after another, as the file has them."""
+"""The interface of a format: it gets a `Scan`, and yields a `Block` of raw records for each chunk."""
 
 import io
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -11,7 +11,7 @@ from batchwell_server.sources.content import joined
 from batchwell_server.sources.extents import ChunkSizes, Extent
 from batchwell_server.sources.faults import Fault
 from batchwell_server.sources.file_kind import FileKind
-from batchwell_server.sources.meter import Meter
+from batchwell_server.sources.progress_meter import Meter
 
 Item = TypeVar("Item")
 
@@ -26,12 +26,13 @@ class Scan:
     extent: Extent
     form: FileKind
     sizes: ChunkSizes
-    # Columns by which a header is recognised, and those that must be read. Names are folded.
+    # The columns by which a header is recognised, and those that must be read. Names go through `fold`.
     known: frozenset[str | int]
     needed: frozenset[str | int]
-    # Further columns to read, which don't count for a chunk's size. None: the rest needs no account.
+    # Further columns to read, which don't count towards a chunk's size. None marks a sample, for which unread
+    # columns are not reported.
     extras: frozenset[str | int] | None = None
-    # For a transform, which may read anything: all columns are needed, bar these. None: only the above.
+    # Set for a transform, which may read anything: then all columns but these are needed.
     all_but: tuple[str, ...] | None = None
     meter: Meter = field(default_factory=Meter, compare=False)
 
@@ -57,20 +58,20 @@ class Parsed:
     """A block's records, with a Fault for each that can't be read."""
 
     records: list[Record | Fault]
-    # What become `Chunk.records` and `Chunk.locate`.
+    # These become `Chunk.records` and `Chunk.locate`.
     numbers: Ints
     locate: Callable[[int], str]
-    # All columns of a file whose records have only those that were needed.
+    # For a columnar file, whose records hold only the needed columns: the names of all its columns.
     unread: Sequence[str] = ()
-    # A record once more, with fractions as the text that they were written in.
+    # Parses the record at an index again, with floats kept as the text that they were written as.
     verbatim: Callable[[int], Record | Fault] | None = None
-    # For each column that the records lack: which of them have a value in it.
+    # For each column that was not read: which records have a value in it.
     filled: Mapping[str, Bools] = field(default_factory=dict)
-    # For each row that only repeats a table's header, and is no record: the number of a record beside it.
+    # For each skipped row that repeats a table's header: the number of a record next to it.
     repeated_headers: Sequence[int] = ()
-    # By index, the records that may be several rows which a stray quote has joined, with their lines.
+    # The records that may be several rows joined by a stray quote: their number of lines, by index.
     merged_lines: Mapping[int, int] = field(default_factory=dict)
-    # The keys with a value beside a JSON document's array of records, each in the block that passes it.
+    # The non-empty keys beside a JSON document's array of records. Each is in the block that reads past it.
     beside: Sequence[str] = ()
     # Whether the format has no types, so that a number is written as text.
     all_text: bool = False
@@ -80,19 +81,19 @@ class Parsed:
 
 @dataclass(frozen=True)
 class Block:
-    """A chunk's records, parsed on demand so that passing over them is cheap."""
+    """A chunk's records. They are parsed on demand, so that skipping a chunk is cheap."""
 
     parse: Callable[[], Parsed]
     last: bool
-    # About what share of the extent has been read with this block. It paces the extents of a window.
+    # Roughly the share of the extent read so far. Orders use it to finish a group's extents together.
     progress: float = 1
-    # Its bytes of records, which are far more than was asked for where one record is.
+    # The bytes of its records. One long record can make that far more than the chunk size.
     size: int = 0
 
 
 @lru_cache(maxsize=4096)
 def fold(name: str | int) -> str | int:
-    """What the spellings of a column's name have in common.
+    """Normalize a column's name, so that its different spellings compare equal.
 
     >>> fold(" System Prompt")
     'system_prompt'
@@ -103,7 +104,7 @@ def fold(name: str | int) -> str | int:
 def cut(
     items: Iterable[tuple[int, Item]], scan: Scan, parse: Callable[[list[Item], int], Parsed]
 ) -> Iterator[Block]:
-    """Blocks of items that come with their sizes. `parse` gets a block's items, and how many came before."""
+    """Group (size, item) pairs into blocks. `parse` gets a block's items, and how many came before them."""
     held: list[Item] = []
     index = before = start = offset = 0
     for size, item in items:

@@ -17,7 +17,7 @@ from batchwell_server.sources.formats.blocks import Block, Parsed, Record, Scan,
 from batchwell_server.sources.formats.json_fields import decode_json, has_json
 from batchwell_server.sources.limits import MAX_COPY_BYTES, MAX_RECORD_BYTES
 
-# What a number, or any other value that is not a string, counts for in a chunk's size.
+# What a number, or any other value that is not a string, adds to a chunk's size.
 _VALUE_BYTES = 4
 
 
@@ -32,7 +32,7 @@ class ColumnBatch(NamedTuple):
 
 @contextmanager
 def opened(scan: Scan, kind: str) -> Iterator[Any]:
-    """The content as a file that can seek, with pyarrow's errors put into words."""
+    """Open the content as a seekable file, and turn pyarrow's errors into a `DataError`."""
     import pyarrow as pa
 
     try:
@@ -51,7 +51,7 @@ def opened(scan: Scan, kind: str) -> Iterator[Any]:
 
 
 def needed_columns(scan: Scan, names: Sequence[str]) -> list[str]:
-    """Never none, since the records must still be counted."""
+    """At least one column, since the records must still be counted."""
     needed = [name for at, name in enumerate(names) if fold(name) in scan.needed or at in scan.needed]
     if scan.all_but is not None:
         needed = [name for name in dict.fromkeys(names) if fold(name) not in map(fold, scan.all_but)]
@@ -87,7 +87,10 @@ def find_filled(array: Any) -> Bools:
 def read_blocks(
     scan: Scan, batches: Iterable[ColumnBatch], names: Sequence[str], first: int = 0
 ) -> Iterator[Block]:
-    """Chunks end by the needed values' size, so neither the batches' borders nor the encoding counts."""
+    """Cut the batches into blocks by the size of the needed values.
+
+    So the chunks depend neither on the borders of the record batches nor on how the file encodes its values.
+    """
 
     def parse(parts: list[tuple[Any, Ints, Mapping[str, Bools]]], first: int) -> Parsed:
         records = [record for batch, sizes, _ in parts for record in _records(batch, sizes)]
@@ -181,23 +184,23 @@ def _values(array: Any) -> list[Any]:
     kind = str(array.type)
     values: list[Any] = array.to_pylist(maps_as_pydicts="lossy") if "map<" in kind else array.to_pylist()
     if "struct<" in kind or "binary" in kind:
-        values = list(map(_restore, values))
+        values = list(map(_clean_value, values))
     return [decode_json(one, array.type) for one in values] if has_json(kind) else values
 
 
-def _restore(value: Any) -> Any:
-    """Arrow gives every struct the keys of all the others, as nulls. Some writers store text as bytes."""
+def _clean_value(value: Any) -> Any:
+    """Drop the nulls that Arrow adds for the keys of other rows' structs, and decode text stored as bytes."""
     if type(value) is dict:
         return {
-            key: item if type(item) is str else _restore(item)
+            key: item if type(item) is str else _clean_value(item)
             for key, item in value.items()
             if item is not None
         }
     if type(value) is list:
-        return list(map(_restore, value))
+        return list(map(_clean_value, value))
     if type(value) is bytes:
         try:
             return value.decode()
         except UnicodeDecodeError:
-            pass  # An image, say: it is refused only if a role needs it.
+            pass  # It may be an image. It is refused only if a role needs it as text.
     return value

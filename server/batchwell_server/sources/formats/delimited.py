@@ -37,14 +37,14 @@ class _Entry(NamedTuple):
     values: list[str] | Fault
     # How many lines it has, if it has several and each of them could be a row of its own.
     merged_lines: int = 0
-    # How many rows beside it only repeat the header.
+    # How many rows next to it repeat the header.
     headers: int = 0
 
 
 @dataclass(frozen=True)
 class _Table:
     separator: str
-    # Numbers where there is no header.
+    # Column numbers, if there is no header.
     names: list[str] | list[int]
     # The line of the header, or the one above the first record.
     line: int
@@ -53,7 +53,7 @@ class _Table:
 
     @cached_property
     def keys(self) -> list[str | int]:
-        """A name that comes again is numbered, so that its column is not lost from the count."""
+        """The names, with repeated ones numbered, so that their columns can be reported as unused."""
         seen = Counter[str | int]()
         keys: list[str | int] = []
         for name in self.names:
@@ -98,7 +98,10 @@ def _read(scan: Scan, usual: str) -> Iterator[Block]:
 
 
 def _records(entries: Iterable[_Entry], table: _Table) -> Iterator[_Entry]:
-    """Files that were joined repeat their header. Such a row is counted with the record before it."""
+    """The entries below the header.
+
+    Concatenated files repeat their header. Such a row is left out, and counted with the record before it.
+    """
     header = table.names if len(table.names) > 1 else None
     previous, headers = None, 0
     for entry in entries:
@@ -116,7 +119,7 @@ def _records(entries: Iterable[_Entry], table: _Table) -> Iterator[_Entry]:
 
 
 def _split(lines: Iterable[str], separator: str, name: str, spaced: bool = False) -> Iterator[_Entry]:
-    """The entries that are not blank. Broken quoting costs one line, and reading goes on with the next."""
+    """Yield the entries that are not blank. After broken quoting, one line fails and reading goes on."""
     source, again, taken = iter(lines), deque[str](), list[str]()
     number, size = 1, 0
 
@@ -141,7 +144,7 @@ def _split(lines: Iterable[str], separator: str, name: str, spaced: bool = False
             again.extendleft(reversed(taken[1:]))
             del taken[1:]
             reader, size = new_reader(feed()), len(taken[0])
-            if separator == "\t":  # Many TSV files know no quoting, so their quotes are text.
+            if separator == "\t":  # Many TSV files use no quoting, so their quotes are text.
                 values = taken[0].rstrip("\r\n").split("\t")
             else:
                 values = (
@@ -154,14 +157,21 @@ def _split(lines: Iterable[str], separator: str, name: str, spaced: bool = False
 
 
 def _count_merged(lines: list[str], values: list[str] | Fault, separator: str) -> int:
-    """Commas are common in prose, so two lines with as many of them may well be one record."""
+    """The entry's number of lines if each looks like a row of its own, and otherwise 0.
+
+    Commas are common in prose, so two lines are not enough evidence unless the separator is a tab.
+    """
     if isinstance(values, Fault) or len(values) < 2 or (separator != "\t" and len(lines) < 3):
         return 0
     return len(lines) if all(line.count(separator) == len(values) - 1 for line in lines) else 0
 
 
 def _find_table(head: list[str], usual: str, scan: Scan) -> _Table:
-    """`csv.Sniffer` finds no separator, or the comma, in many tables of prose. Column names tell better."""
+    """Find the separator and the header, by trying each separator and counting known column names.
+
+    `csv.Sniffer` finds no separator, or the wrong one, in many tables of prose, and knows no title rows.
+    Another choice of separator or header would also change the records of files that saved states refer to.
+    """
     declared = _DECLARED.fullmatch(head[0]) if head else None
     numbers = [column for column in scan.known if isinstance(column, int)]
     best: tuple[int, float] = (-1, 0)
@@ -172,7 +182,8 @@ def _find_table(head: list[str], usual: str, scan: Scan) -> _Table:
             continue
         width = Counter(len(values) for _, values in entries).most_common(1)[0][0]
         if numbers:
-            # A first line with known names in the very columns to be read is a header after all.
+            # The spec selects columns by number. The first line is still a header if it has known names in
+            # exactly those columns.
             line, first = entries[0]
             is_header = all(at < len(first) and fold(first[at]) in scan.known for at in numbers)
             found = _Table(separator, list(range(width)), line - (not is_header))
@@ -195,7 +206,10 @@ def _find_table(head: list[str], usual: str, scan: Scan) -> _Table:
 
 
 def _find_header(entries: list[tuple[int, list[str]]], width: int, scan: Scan) -> tuple[int, list[str]]:
-    """What stands above the header is a title. But one known word in a record doesn't make it the header."""
+    """The header's line and names. Any lines above it are a title.
+
+    Below the first full row, a line needs two known names, since a record may happen to hold one.
+    """
     full = next((line for line, values in entries if sum(map(bool, values)) >= max(width, 2)), entries[-1][0])
     named = [entry for entry in entries if _count_known(entry[1], scan) >= (1 if entry[0] <= full else 2)]
     wide = [entry for entry in named if len(entry[1]) >= width and sum(map(bool, entry[1])) >= min(width, 2)]

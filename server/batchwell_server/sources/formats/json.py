@@ -1,7 +1,8 @@
-"""JSON documents, as a stream: an array of records, one under a key like "data", or one after another.
+"""Stream a JSON document: an array of records, an array under a key like "data", or concatenated objects.
 
-ijson is faster, but can't stand in. It gives values and not their bytes, whose sizes decide the chunks and so
-the order of a saved run. It also fails the whole file on NaN, a raw tab or one byte that is not UTF-8.
+ijson is faster, but can't replace this. It yields values without their bytes, whose sizes decide the chunk
+borders and so the order of a saved run. It also fails the whole file on NaN, a raw tab or one byte that is
+not UTF-8, which here cost at most one record.
 """
 
 import io
@@ -25,7 +26,7 @@ from batchwell_server.sources.roles import COMMON_ROLES
 _WRAPPERS = ("data", "dataset", "records", "rows", "items", "examples", "instances", "samples", "results")
 _ROLE_NAMES = {name for role in COMMON_ROLES.values() for name in (*role.names, *role.aliases)}
 _PIECE_BYTES = 64 << 10
-# An error this near the end of what was read may come from a word or an escape that is cut in two.
+# An error this close to the end of the buffer may come from a token or an escape that is cut off.
 _TOKEN_BYTES = 16
 
 _MAX_PASSED_KEYS = 1000
@@ -47,7 +48,7 @@ class _Cursor:
         """The next character that is not a space. Empty at the end."""
         for _ in range(MAX_RECORD_BYTES // _PIECE_BYTES):
             self._at = _SPACE.match(self._text, self._at).end()  # type: ignore[union-attr]
-            if self._at < len(self._text) or not self._read_on():
+            if self._at < len(self._text) or not self._read_more():
                 return self._text[self._at : self._at + 1]
         raise oversized(self._place(self._at))
 
@@ -65,17 +66,17 @@ class _Cursor:
         while True:
             try:
                 end = _find_end(self._text, self._at)[1]
-                if end + _TOKEN_BYTES < len(self._text) or not self._read_on():
+                if end + _TOKEN_BYTES < len(self._text) or not self._read_more():
                     start, self._at = self._at, end
                     return self._text[start:end].encode("latin-1")
             except json.JSONDecodeError as error:
                 at = len(self._text) if error.msg.startswith("Unterminated") else error.pos
-                if at + _TOKEN_BYTES < len(self._text) or not self._read_on():
+                if at + _TOKEN_BYTES < len(self._text) or not self._read_more():
                     raise self._broken(error.msg.removesuffix(" at"), at) from None
             except RecursionError:
                 raise DataError(f"{self._place(self._at)}: {too_deep().cause}. Flatten it.") from None
 
-    def _read_on(self) -> bool:
+    def _read_more(self) -> bool:
         held = len(self._text) - self._at
         if held > MAX_RECORD_BYTES + _TOKEN_BYTES:
             raise oversized(self._place(self._at))
@@ -112,7 +113,7 @@ def read(scan: Scan) -> Iterator[Block]:
 
 
 def refine(head: bytes) -> str:
-    """Whether a file that begins so holds lines or a document, whatever its name says."""
+    """Tell "jsonl" from "json" by the start of a file, whatever its name says."""
     lines = [line for line in map(bytes.strip, head.split(b"\n", 64)) if line][:8]
     if not lines or lines[0][:1] not in b"{[" or (len(lines) > 1 and _is_whole(lines[0])):
         return "jsonl"
@@ -127,7 +128,7 @@ def refine(head: bytes) -> str:
 
 
 def may_be_long_line(head: bytes) -> bool:
-    """Whether `refine` took it for an array of records with no second line to go by."""
+    """Whether `refine` chose "json" without having seen the end of the first line."""
     head = head.strip()
     return b"\n" not in head and (head.startswith(b"[") or _is_wrapped(head))
 
@@ -158,8 +159,11 @@ def _is_wrapped(head: bytes) -> bool:
 
 
 def _seek_records(cursor: _Cursor, passed: dict[str, None], first: bool = False) -> bool:
-    """Go through an object up to its next array of records, or else past its end. The `first` time, stop
-    at a key which shows that the object is itself a record. Other keys with a value go into `passed`."""
+    """Advance through an object to its next array of records, and return False if the object ends first.
+
+    With `first`, also return False at a key which shows that the object is itself a record. Other keys that
+    have a value are added to `passed`.
+    """
     while not cursor.take("}"):
         key = cursor.value().decode(errors="replace").strip('"')
         cursor.expect(":")
@@ -174,7 +178,7 @@ def _seek_records(cursor: _Cursor, passed: dict[str, None], first: bool = False)
 
 
 def _records(scan: Scan, beside: dict[str, None]) -> Iterator[bytes]:
-    # Columns that are passed by name may lie in what would otherwise be taken for a wrapper.
+    # If the spec names a column such as "data", that key is a column and not a wrapper.
     wrapped = scan.known.isdisjoint(_WRAPPERS) and _is_wrapped(scan.open().read(_PIECE_BYTES))
     cursor = _Cursor(scan.open(), scan.name)
     while start := cursor.peek():

@@ -1,4 +1,4 @@
-"""JSON Lines: a record a line, each parsed alone so that none takes on another's keys or types."""
+"""JSON Lines: one record per line. Each is parsed alone, so it doesn't inherit another's keys or types."""
 
 import json
 from collections.abc import Callable, Iterator
@@ -13,7 +13,7 @@ from batchwell_server.sources.formats.lines import read_blocks
 from batchwell_server.sources.limits import MAX_RECORD_BYTES
 
 _decode = msgspec.json.Decoder(dict).decode
-_ODD = (msgspec.MsgspecError, ValueError, RecursionError)
+_DECODE_ERRORS = (msgspec.MsgspecError, ValueError, RecursionError)
 
 
 def read(scan: Scan) -> Iterator[Block]:
@@ -25,7 +25,7 @@ def parse_records(texts: list[bytes], numbers: Ints, locate: Callable[[int], str
     try:
         if max(map(len, texts), default=0) <= MAX_RECORD_BYTES:
             records = list(map(_decode, texts))
-    except _ODD:
+    except _DECODE_ERRORS:
         pass
     return Parsed(
         records or list(map(_parse, texts)),
@@ -40,14 +40,14 @@ def _parse(text: bytes) -> Record | Fault:
         return too_large()
     try:
         return _decode(text)
-    except _ODD:
+    except _DECODE_ERRORS:
         return _parse_leniently(text)
 
 
 def _parse_leniently(text: bytes, parse_float: Callable[[str], Any] = float) -> Record | Fault:
-    """Also takes what Python itself writes or reads: NaN for a missing value, and a raw tab in a string.
+    """Also accept what Python itself writes or reads: NaN for a missing value, and a raw tab in a string.
 
-    msgspec refuses both. It still goes first, because `json.loads` alone takes about three times as long.
+    msgspec refuses both. It is still tried first, because `json.loads` takes about three times as long.
     """
     try:
         line = text.decode("utf-8-sig").rstrip()

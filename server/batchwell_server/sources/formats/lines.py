@@ -17,10 +17,10 @@ from batchwell_server.sources.places import fetch
 
 # Fetched with an extent, in the hope that its last line ends there.
 _SPARE_BYTES = 16 << 10
-# Further into a file than this, counting lines would keep an error waiting.
+# Beyond this offset, an error names the byte and not the line, since counting lines would take too long.
 _COUNTED_BYTES = 512 << 20
 
-# Gets lines that are not blank, and their offsets. One longer than MAX_RECORD_BYTES is incomplete.
+# Gets the lines that are not blank, and their offsets. A line longer than MAX_RECORD_BYTES is truncated.
 Parse = Callable[[list[bytes], Ints, Callable[[int], str]], Parsed]
 
 
@@ -46,11 +46,11 @@ def read_blocks(scan: Scan, parse: Parse) -> Iterator[Block]:
         data += b"" if data.endswith(b"\n") else stream.readline(MAX_RECORD_BYTES + 1)
         last = not stream.peek(1)
         yield Block(partial(parse_lines, data, offset), last, scan.progress(offset + len(data)), len(data))
-        offset += len(data) + (0 if data.endswith(b"\n") else _pass_line(stream, scan.name))
+        offset += len(data) + (0 if data.endswith(b"\n") else _skip_line(stream, scan.name))
 
 
 def each_line(scan: Scan) -> Iterator[bytes]:
-    """Every line with its end, for formats whose records span lines and so can't pass over a long one."""
+    """Each line with its ending, for formats whose records span lines. An oversized line is an error."""
     stream = scan.open()
     for number, line in enumerate(iter(partial(stream.readline, MAX_RECORD_BYTES + 1), b""), 1):
         if len(line) > MAX_RECORD_BYTES:
@@ -59,7 +59,11 @@ def each_line(scan: Scan) -> Iterator[bytes]:
 
 
 def _read_range(scan: Scan) -> tuple[bytes, int, int, int]:
-    """Bytes, the offset of the extent's lines in the file and in those bytes, and their size (-1: all)."""
+    """Fetch the lines that start in the extent.
+
+    Returns the bytes, the offset of the first line in the file, its offset in those bytes, and the size of
+    the lines (-1 for all the rest).
+    """
     file, start, stop = scan.extent.file, scan.extent.start, scan.extent.stop
     base = max(start - 1, 0)
     data = fetch(file, base, stop + _SPARE_BYTES)
@@ -72,7 +76,7 @@ def _read_range(scan: Scan) -> tuple[bytes, int, int, int]:
     return data + rest, base + first, first, -1
 
 
-def _pass_line(stream: io.BufferedReader, name: str) -> int:
+def _skip_line(stream: io.BufferedReader, name: str) -> int:
     passed = 0
     while piece := stream.readline(1 << 20):
         passed += len(piece)

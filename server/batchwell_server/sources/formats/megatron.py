@@ -1,4 +1,4 @@
-"""Megatron's indexed datasets: a `.bin` of token ids end to end, and an `.idx` that says where each lies.
+"""Megatron's indexed datasets: a `.bin` of token ids end to end, and an `.idx` with their offsets.
 
 A record is a document, which may be stored as several sequences. It belongs to the extent that holds its
 first byte. Both files are read in ranges, since an index alone can take gigabytes.
@@ -31,7 +31,7 @@ _KEPT_PAGES = 512
 
 @dataclass(frozen=True)
 class _IndexArray:
-    """One of the arrays of an index. It is read in pages, which are kept."""
+    """One of the arrays of an index. It is read in pages, which are cached."""
 
     file: File
     offset: int
@@ -45,10 +45,10 @@ class _IndexArray:
         return np.concatenate(pages, dtype=np.int64)[start - skipped : stop - skipped]
 
     def count_below(self, value: int, largest: int) -> int:
-        """For entries that rise from 0 to about `largest`.
+        """Count the entries below `value`. The entries rise from 0 to about `largest`.
 
-        They rise almost evenly, so guessing by proportion takes a few fetches where halving would take many.
-        Every third guess halves all the same, which bounds the worst case.
+        They rise almost evenly, so an interpolation search needs far fewer fetches than a binary search.
+        Every third step bisects, which bounds the worst case.
         """
         low, high, low_value, high_value, guesses = 0, self.length, 0, largest, 0
         while low < high:
@@ -116,7 +116,7 @@ class Index:
 
 @lru_cache(maxsize=4096)
 def open_index(tokens: File) -> Index:
-    """Checks what can be told from the ends of the index, which shows most pairs that don't go together."""
+    """Open the index and check its header and both ends, which catches most mismatched pairs."""
     file = tokens.index
     assert file is not None
     head = fetch(file, 0, _HEADER.size)
@@ -184,7 +184,7 @@ def read(scan: Scan) -> Iterator[Block]:
 
 def _parse(index: Index, first: int, stop: int) -> Parsed:
     file, borders = index.tokens, index.borders(first, stop)
-    # All but the last end inside the block.
+    # Only the last document can be too large, since all the others end inside the block.
     is_too_large = first < stop and borders[-1] - borders[-2] > MAX_RECORD_BYTES
     borders = borders[:-1] if is_too_large else borders
     ids = np.frombuffer(fetch(file, int(borders[0]), int(borders[-1])), index.id_type)

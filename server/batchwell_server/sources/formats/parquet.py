@@ -61,7 +61,7 @@ def row_group_bytes(file: File) -> int | None:
     """The mean stored size of the file's row groups. None if it has just one, or is no Parquet file."""
     import pyarrow as pa
 
-    with suppress(pa.ArrowException, OSError):  # Reading it will tell what is wrong.
+    with suppress(pa.ArrowException, OSError):  # The error is reported when the file is read.
         if (groups := _footer(file).num_row_groups) > 1:
             return int(file.size // groups)
     return None
@@ -81,7 +81,8 @@ def _row_groups(scan: Scan, footer: Any) -> tuple[list[int], int]:
         group = footer.row_group(index)
         if group.num_rows and group.num_columns:
             first = group.column(0)
-            # Kept rising and inside the file, so that each group has one extent whatever the footer says.
+            # Keep the offsets rising and inside the file, so that each group belongs to exactly one extent
+            # even if the footer is wrong.
             start = max(start, first.dictionary_page_offset or first.data_page_offset)
             start = min(start, scan.extent.file.size - 1)
             if start < scan.extent.start:

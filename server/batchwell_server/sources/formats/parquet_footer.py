@@ -1,4 +1,4 @@
-"""Which rows of a Parquet file have a value in the columns that are not read. The footer mostly tells."""
+"""Find which rows of a Parquet file have values in unread columns, mostly from the footer's statistics."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -9,7 +9,7 @@ import numpy as np
 from batchwell_server.core.arrays import Bools
 from batchwell_server.sources.formats.columnar import find_filled
 
-# Of one row group, no more than this is read for the sake of counting.
+# At most this much of a row group is read just to count values.
 _MAX_COUNTED_BYTES = 256 << 10
 
 
@@ -27,7 +27,10 @@ def leaves_of(group: Any, names: Sequence[str]) -> dict[str, list[Any]]:
 def filled_in_group(
     table: Any, index: int, leaves: dict[str, list[Any]], columns: Sequence[str]
 ) -> dict[str, Bools]:
-    """Exact, unless a column is large and has gaps. Its values are then taken to be in the first rows."""
+    """For each column, which rows have a value.
+
+    This is exact unless a column is large and has gaps. Its values are then assumed to be in the first rows.
+    """
     import pyarrow as pa
 
     rows = table.metadata.row_group(index).num_rows
@@ -38,7 +41,7 @@ def filled_in_group(
         size = sum(leaf.total_uncompressed_size for leaf in leaves[name])
         if not is_exact and size <= room:
             room -= size
-            # Damage in a column that nobody needs stops nothing.
+            # Ignore damage in a column that is not needed.
             with suppress(pa.ArrowException, OSError):
                 column = table.read_row_group(index, [name], use_threads=False).column(0)
                 if len(column) == rows:
@@ -47,7 +50,7 @@ def filled_in_group(
 
 
 def _count_values(leaves: list[Any], rows: int) -> tuple[int, bool]:
-    """The most rows that may have a value, and whether that is known to be all of them or none."""
+    """An upper bound on the rows with a value, and whether it is known that all rows or none have one."""
     most = 0
     for leaf in leaves:
         statistics = leaf.statistics

@@ -1,4 +1,4 @@
-"""Plain text: a document a line, a paragraph or a file. Line ends become "\\n" however they were saved."""
+"""Plain text: one document per line, paragraph or file. All kinds of line end become "\\n"."""
 
 from codecs import BOM_UTF8
 from collections.abc import Callable, Iterator

@@ -1,4 +1,4 @@
-"""Where files are kept. Each kind of place finds files, and fetches a range of one's bytes."""
+"""Where files are kept. Each kind of place can list files, and fetch a range of bytes from one."""
 
 import importlib
 from collections.abc import Iterator
@@ -31,7 +31,7 @@ def place_of(url: str) -> Place:
 
 @cache
 def _import(module: str) -> Place:
-    """On demand: a server that reads local files needs no network library."""
+    """Import on demand, so that a server that reads only local files loads no network library."""
     return cast(Place, importlib.import_module(f"{__name__}.{module}"))
 
 

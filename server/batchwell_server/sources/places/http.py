@@ -1,4 +1,7 @@
-"""One HTTP request. fsspec's client would follow any redirect, and mistake a whole file for a range."""
+"""One HTTP GET, with retries.
+
+fsspec's client can't be used: it follows any redirect, and mistakes a whole file for the requested range.
+"""
 
 import threading
 from collections.abc import Callable, Iterator
@@ -28,7 +31,7 @@ def get(
     use: Callable[[requests.Response], Result],
     span: tuple[int, int] | None = None,
 ) -> Result | None:
-    """What `use` makes of the response, or None if there is no such file. `use` is retried too."""
+    """Return `use(response)`, or None if there is no such file. A failure in `use` is retried too."""
     headers = {"Accept-Encoding": "identity"} | ({"Range": f"bytes={span[0]}-{span[1] - 1}"} if span else {})
 
     def attempt() -> Result | None:
@@ -53,7 +56,7 @@ def get(
 
 
 def body(response: requests.Response) -> Iterator[bytes]:
-    """As it was sent: sizes and ranges count the stored bytes, even under a Content-Encoding."""
+    """The body as it was sent. It is not decoded, since sizes and ranges count the stored bytes."""
     return iter(response.raw.stream(_PIECE_BYTES, decode_content=False))
 
 

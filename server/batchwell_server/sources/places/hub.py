@@ -24,11 +24,11 @@ _TIMEOUT_SECONDS = 20
 
 
 def find_file(url: str, roots: DataRoots) -> File | None:
-    """One request, where fsspec would list the whole folder that holds the file."""
+    """Takes one request. fsspec would list the whole folder that holds the file."""
 
     def describe() -> File | None:
         uri = parse_hf_uri(url)
-        with _explained(url):
+        with _translate_errors(url):
             paths = [uri.path_in_repo or "README.md"]  # The request also tells whether the repository exists.
             found = HfApi().get_paths_info(uri.id, paths, revision=uri.revision, repo_type=uri.type)
         if not (uri.path_in_repo and found and isinstance(file := found[0], RepoFile)):
@@ -44,7 +44,7 @@ def find_files(url: str, roots: DataRoots) -> Iterator[File]:
 
 def fetch(file: File, start: int, stop: int) -> bytes:
     def read() -> bytes:
-        with _explained(file.url):
+        with _translate_errors(file.url):
             link = _find_link(file)
             headers = build_hf_headers(token=None if _is_on_hub(link) else False)
             headers |= {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
@@ -84,7 +84,7 @@ def _is_on_hub(link: str) -> bool:
 
 
 @contextmanager
-def _explained(url: str) -> Iterator[None]:
+def _translate_errors(url: str) -> Iterator[None]:
     repository = parse_hf_uri(url).id[:200]
     try:
         yield

@@ -17,7 +17,7 @@ class _Node(msgspec.Struct, gc=False):
     path: str
     name: str
     real: str
-    # The real folders on the way here, to notice a link that leads in a circle.
+    # The real paths of the parent folders, to detect a cycle of links.
     above: tuple[str, ...] = ()
 
 
@@ -59,7 +59,7 @@ def fetch(file: File, start: int, stop: int) -> bytes:
         descriptor = os.open(file.url, os.O_RDONLY | os.O_NONBLOCK)
         try:
             data = os.pread(descriptor, stop - start, start)
-            # Taken after the read, and of what was opened: a link put in its place has another inode.
+            # Check the open file after the read. If a link has replaced it, the inode differs.
             status = os.fstat(descriptor)
         finally:
             os.close(descriptor)
@@ -74,7 +74,10 @@ def fetch(file: File, start: int, stop: int) -> bytes:
 
 
 def without_change_time(version: str) -> str:
-    """`chmod` moves that time. Cache keys still hold it, as it shows an edit that puts the other back."""
+    """Drop the ctime from a version, since `chmod` changes it.
+
+    Cache keys keep it, because it reveals an edit after which the modification time was restored.
+    """
     return version.rpartition("-")[0]
 
 

@@ -1,4 +1,4 @@
-"""Trying again when a remote place fails in a way that may pass."""
+"""Retry when a remote place fails in a way that may be temporary."""
 
 from collections.abc import Callable
 from typing import TypeVar
@@ -15,7 +15,7 @@ FIRST_PAUSE_SECONDS = 0.1
 
 
 class Transient(Exception):
-    """Its text goes to the client, so it holds no URL."""
+    """A failure that is worth a retry. Its text goes to the client, so it must hold no URL."""
 
 
 def with_retries(name: str, attempt: Callable[[], Result]) -> Result:

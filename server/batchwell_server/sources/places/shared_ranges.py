@@ -1,4 +1,4 @@
-"""Ranges of remote files that a replica's workers download once between them.
+"""Ranges of remote files that one worker downloads for all the workers of its replica.
 
 Every worker that reads a part of a Parquet file first needs its footer, and its first records to detect the
 shape. That is mostly a whole row group, which would otherwise be downloaded again and again.
@@ -25,13 +25,13 @@ def share_ranges_in(folder: Path) -> None:
 
 
 def fetch_shared(file: File, start: int, stop: int, download: Callable[[], bytes], *, keep: bool) -> bytes:
-    """The copy of this range if there is one, or else the download, which becomes the copy with `keep`."""
+    """Return the shared copy of this range, or else download it. With `keep`, the download is shared."""
     if not (folder := os.environ.get(_FOLDER_VARIABLE)) or stop - start > _MAX_BYTES // 8:
         return download()
     path, data = Path(folder, digest(file.url, file.version, start, stop)), b""
     # There may be no copy, or no room for one.
     with suppress(OSError), path.open("a+b" if keep else "r+b") as copy:
-        fcntl.flock(copy, fcntl.LOCK_EX)  # Workers begin a file at the same moment.
+        fcntl.flock(copy, fcntl.LOCK_EX)  # Workers often start on a file at the same moment.
         copy.seek(0)
         if len(found := copy.read()) == stop - start:
             return found

@@ -18,13 +18,13 @@ from batchwell_server.sources.roots import DataRoots
 Result = TypeVar("Result")
 Info = dict[str, Any]
 
-# Where S3, Google Cloud Storage and the hub tell a file's version.
+# The keys under which S3, Google Cloud Storage and the hub report a file's version.
 _VERSION_KEYS = ("ETag", "generation", "blob_id", "xet_hash")
 _REFUSED = re.compile("Credential|Forbidden|Unauthorized|Gated")
 
 
 def find_file(url: str, roots: DataRoots) -> File | None:
-    info = call(url, roots.name_of(url), lambda: _fresh(url).info(url))
+    info = call(url, roots.name_of(url), lambda: _uncached_store(url).info(url))
     return describe(url, info, roots) if info and info["type"] == "file" else None
 
 
@@ -33,7 +33,7 @@ def find_files(url: str, roots: DataRoots) -> Iterator[File]:
         folder: tuple[str, Info], wanted: Callable[[str], bool]
     ) -> Iterator[tuple[str, tuple[str, Info], bool]]:
         parent = folder[0]
-        entries = call(parent, roots.name_of(parent), lambda: _fresh(parent).ls(parent, detail=True))
+        entries = call(parent, roots.name_of(parent), lambda: _uncached_store(parent).ls(parent, detail=True))
         for info in entries or ():
             # A folder may list an empty object of its own name.
             name = info["name"].rpartition("/")[2]
@@ -61,7 +61,7 @@ def fetch(file: File, start: int, stop: int) -> bytes:
 
 
 def _read_s3(file: File, start: int, stop: int) -> bytes:
-    """The request itself names the version. s3fs does that only for a file that it has looked up first."""
+    """Ask for the listed version in the GET itself. s3fs would need a HEAD request first."""
     store = _store("s3")
     bucket, key, _ = store.split_path(file.url)
     request = {"Bucket": bucket, "Key": key, "Range": f"bytes={start}-{stop - 1}", **store.req_kw}
@@ -81,7 +81,7 @@ def _read_s3(file: File, start: int, stop: int) -> bytes:
 
 
 def _read_gcs(file: File, start: int, stop: int) -> bytes:
-    """An object with a Content-Encoding is taken as it is stored, which is what its size counts."""
+    """Fetch an object with a Content-Encoding as it is stored, since its size counts the stored bytes."""
     session = fsspec.config.conf.get("gs", {}).get("session_kwargs", {}) | {"auto_decompress": False}
     store = fsspec.filesystem("gs", version_aware=True, session_kwargs=session)
     data: bytes = store.cat_file(f"{file.url}#{_tag_of(file)}", start=start, end=stop)
@@ -95,11 +95,11 @@ def _read_gcs(file: File, start: int, stop: int) -> bytes:
 
 
 def _read_hub_bucket(file: File, start: int, stop: int) -> bytes:
-    """A request can't name a version here, so that is looked up after the read."""
+    """A bucket on the hub can't be asked for a version, so the version is checked after each read."""
     try:
         return bytes(_store("hf").cat_file(file.url, start=start, end=stop, cache_type="none"))
     finally:
-        if _version(_fresh(file.url).info(file.url)) != file.version:
+        if _version(_uncached_store(file.url).info(file.url)) != file.version:
             raise changed(file.name)
 
 
@@ -107,7 +107,10 @@ _READERS = {"s3": _read_s3, "gs": _read_gcs, "hf": _read_hub_bucket}
 
 
 def call(url: str, name: str, action: Callable[[], Result]) -> Result | None:
-    """None if there is no such file. A library's own words stay here, as they may quote a signed request."""
+    """Run `action` with retries, and return None if there is no such file.
+
+    A library's error message is not passed on, as it may quote a signed request.
+    """
 
     def attempt() -> Result | None:
         try:
@@ -120,7 +123,7 @@ def call(url: str, name: str, action: Callable[[], Result]) -> Result | None:
             ) from None
         except FileNotFoundError:
             return None
-        except Exception as error:  # Each library has a family of its own.
+        except Exception as error:  # Each library has its own exception classes.
             kind = type(error).__name__
             if isinstance(error, ValueError) and "requester pays" in str(error).lower():
                 raise AccessError(
@@ -153,7 +156,7 @@ def _store(scheme: str) -> Any:
     return store
 
 
-def _fresh(url: str) -> Any:
+def _uncached_store(url: str) -> Any:
     store = _store(urls.scheme_of(url))
     store.invalidate_cache(url)
     return store

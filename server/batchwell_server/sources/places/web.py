@@ -27,7 +27,7 @@ from batchwell_server.sources.roots import DataRoots
 
 _LISTING_THREADS = 16
 _MAX_COPIES = 256
-# Marks the version of a file whose server tells none, so that its content has to.
+# Starts the version of a file whose server sends no ETag or date. A hash of its content stands in.
 _HASHED = "hash-"
 
 _RANGE = re.compile(r"bytes (?:(\d+)-\d+|\*)/(\d+)")
@@ -51,11 +51,13 @@ class _Links(HTMLParser):
 def find_file(url: str, roots: DataRoots) -> File | None:
     name = roots.name_of(url)
 
-    def glance(response: Response) -> tuple[int, str] | None:
+    def identify_file(response: Response) -> tuple[int, str] | None:
         is_folder = _is_page(response) and urls.public(response.url).endswith("/")
         return None if is_folder else _identify(response)
 
-    found = None if "*" in unquote(urls.public(url)) else get(url, name, roots.redirects, glance, (0, 1))
+    found = (
+        None if "*" in unquote(urls.public(url)) else get(url, name, roots.redirects, identify_file, (0, 1))
+    )
     if found and not found[1]:
         found = get(url, name, roots.redirects, lambda response: _download(response, name, lambda _: None))
     return found and File.undivided(name, url, *found, roots.redirects)
@@ -112,7 +114,7 @@ def fetch(file: File, start: int, stop: int) -> bytes:
 
 
 def _identify(response: Response) -> tuple[int, str]:
-    """The file's size and version. The version is empty where the server doesn't tell both."""
+    """The file's size and version. The version is empty unless the server sends both a size and a tag."""
     headers = response.headers
     if response.status_code == 416:
         return 0, "empty"

@@ -1,4 +1,4 @@
-"""The keyword `keep`: columns that travel with a record's examples."""
+"""The keyword `keep`: columns that are delivered with a record's examples."""
 
 from collections.abc import Collection, Sequence
 

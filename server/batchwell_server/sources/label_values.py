@@ -9,12 +9,13 @@ from batchwell_server.sources.faults import Fault, kind_of, quoted
 from batchwell_server.sources.remarks import Remarks
 from batchwell_server.sources.values import parsed
 
-# How a list starts in a table. A range such as "[10, 20)" is none, nor a sentence that starts with "[1]".
+# Matches a list that is written as text in a table cell. It doesn't match a range such as "[10, 20)", or a
+# sentence that starts with "[1]".
 _LIST = re.compile(r"""\s*\[(['"]|[\d\s,.]*\]\s*\Z|\d+,([\d\s,.]*|.*\]\s*)\Z)""")
 
 
 def read_label(value: Any, _: Remarks) -> str | list[str]:
-    """As text, so that the number 3 in JSON and "3" in a table are one label.
+    """Read a label as text, so that the number 3 in JSON and "3" in a table are the same label.
 
     >>> [read_label(value, []) for value in (3, False, " sad ", '["a", 2]', "[0-10)")]
     ['3', 'false', 'sad', ['a', '2'], '[0-10)']

@@ -1,4 +1,4 @@
-"""How far into a file's stored bytes a place in its content lies."""
+"""Map an offset in a file's content to an offset in its stored bytes."""
 
 from array import array
 from bisect import bisect_left
@@ -8,7 +8,7 @@ from batchwell_server.sources.content import Feed
 
 
 class Meter:
-    """A compressed file doesn't say how much it holds. This tells how much is left, from its ratio so far."""
+    """A compressed file doesn't state its content's size, so progress is estimated from its ratio so far."""
 
     def __init__(self) -> None:
         # After each piece of the content: the bytes that have come out, and the stored bytes that went in.
@@ -16,7 +16,7 @@ class Meter:
         self._stored = array("q")
 
     def measure(self, pieces: Iterator[bytes], feed: Feed) -> Iterator[bytes]:
-        """The same pieces, which are made from the bytes of `feed`."""
+        """Pass on `pieces`, which are made from the bytes of `feed`, and record the offsets after each."""
         self._content, self._stored = content, stored = array("q"), array("q")
         total = 0
         for piece in filter(None, pieces):

@@ -13,9 +13,10 @@ _TOKENS, _INDEX = ".bin", ".idx"
 def find_pairs(
     name: str, found: list[File], find: Callable[[str], list[File]], *, required: bool
 ) -> list[File]:
-    """The pairs among the files that `name` has found, or that it is the prefix of, as Megatron names them.
+    """Pair the `.bin` and `.idx` files that `name` matches, or whose prefix it is.
 
-    Unless `required`, it gives none where no `.bin` has an index, since other formats use these suffixes too.
+    If no `.bin` has an index, the result is empty unless `required`, since other formats use these suffixes
+    too.
     """
     stem = name[: -len(_TOKENS)] if name.lower().endswith((_TOKENS, _INDEX)) else name
     if stem != name or not found:

@@ -10,7 +10,7 @@ from batchwell_server.sources.values import parsed
 
 
 def is_ignored(name: str | int, ignore: Collection[str]) -> bool:
-    """Whether it names this field, or one that holds it.
+    """Whether `ignore` names this field, or a field that contains it.
 
     >>> [is_ignored(name, ["meta", "2"]) for name in ("Meta.url", "metal", 2)]
     [True, False, True]
@@ -19,7 +19,7 @@ def is_ignored(name: str | int, ignore: Collection[str]) -> bool:
 
 
 def remove_ignored(records: Sequence[Record], keys: Collection[str | int], ignore: Collection[str]) -> None:
-    """Change the records. A name with dots leads into objects, and into every item of a list."""
+    """Remove the fields in place. A dotted name leads into objects, and into every item of a list."""
     for key in keys:
         if is_ignored(key, ignore):
             for record in records:
@@ -33,7 +33,7 @@ def remove_ignored(records: Sequence[Record], keys: Collection[str | int], ignor
 
 
 def _remove_inside(owner: dict[Any, Any], key: Any, path: list[str]) -> bool:
-    """Returns whether anything was there. A string of JSON is parsed only then."""
+    """Return whether anything was removed. Only then is a JSON string replaced by its parsed value."""
     value: Any = owner.get(key)
     if isinstance(value, str) and value.startswith(("[", "{")):
         with suppress(Fault):
