@@ -13,7 +13,7 @@ LONGEST_SPAN = 40
 
 @dataclass(frozen=True)
 class Blanks:
-    """Spans that don't overlap, in any order: the index of each one's text, its start there, its length."""
+    """Spans that don't overlap, in any order. Each has its text's index, its start and its length."""
 
     texts: Ints
     starts: Ints
@@ -21,7 +21,7 @@ class Blanks:
 
 
 def short_spans(key: int, sizes: Ints, most: Ints, density: float, mean: float) -> Blanks:
-    """Spans of Poisson length, never adjacent, in texts of these `sizes`. A text gets at most `most`."""
+    """Spans of Poisson length, never adjacent, in texts of these `sizes`. `most` limits spans per text."""
     counts = np.minimum(most, (sizes * density).astype(np.int64) + 1)
     texts = np.repeat(np.arange(len(sizes)), counts)
     # Products, sums and quotients are the same on every platform, which `exp` is not.
@@ -32,14 +32,15 @@ def short_spans(key: int, sizes: Ints, most: Ints, density: float, mean: float) 
     kept = apart & _within_share(lengths, counts, sizes * density)
     texts, lengths, counts = texts[kept], lengths[kept], sum_each(kept, counts)
 
-    # Push the spans together, one token apart, then move each right by its part of the tokens to spare.
+    # Place the spans one token apart from the text's start, then move each right by a random part of the
+    # spare tokens.
     spare = sizes - sum_each(lengths + 1, counts) + 1
     moves = below(derive(key, "places"), spare[texts] + 1)
     return Blanks(texts, sum_before(lengths + 1, counts) + moves[np.lexsort((moves, texts))], lengths)
 
 
 def sentences(key: int, sizes: Ints, most: Ints, density: float, ends: Bools) -> Blanks:
-    """Whole sentences. `ends` marks the tokens that close one, for the texts end to end."""
+    """Spans of whole sentences. `ends` marks the tokens that end a sentence, in the concatenated texts."""
     text_starts = starts_of(sizes)
     opens = np.append(False, ends[:-1]) & ~ends
     opens[text_starts] = True

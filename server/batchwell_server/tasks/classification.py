@@ -35,22 +35,22 @@ from batchwell_server.tensors.grid import IGNORED_LABEL
 from batchwell_server.tensors.per_row import numbers
 from batchwell_server.tokenizer.tokenizer import Tokenizer
 
-# As a transformers config has them.
+# The values of `problem_type` in a transformers config.
 SINGLE, MULTI, REGRESSION = "single_label_classification", "multi_label_classification", "regression"
 _FLAGS = {"0": 0, "1": 1, "false": 0, "true": 1}
-_MOST_SPARSE_CLASSES = 1000
+_MAX_SPARSE_CLASSES = 1000
 
 
 class ClassificationOptions(Options, frozen=True):
-    # The data decides each of these that is left out.
+    # Each option that is left out is inferred from the data.
     labels: Annotated[tuple[str | int, ...], Meta(max_length=MAX_LABELS)] = ()
     problem_type: str = ""
-    # Whether a list of labels has a 0 or a 1 for each, and not the names or ids of those that apply.
+    # Whether a record's list has a 0 or a 1 for every label, and not the names or ids of those that apply.
     multi_hot: bool | None = None
 
 
 class Classification(EncoderInputs[ClassificationOptions]):
-    """A cached example has two parts, of which the second is empty unless its value "paired" is 1."""
+    """A cached example has two parts. The second is empty unless `values["paired"]` is 1."""
 
     shapes = (Shape(("text", "text_pair", "label")), Shape(("text", "label")))
     overlong_choices = ("truncate", "truncate_left", "drop")
@@ -76,7 +76,8 @@ class Classification(EncoderInputs[ClassificationOptions]):
         names = {label for label in labels if isinstance(label, str)}
         lists = {tuple(label) for label in labels if not isinstance(label, str)}
         is_open = not self.problem_type and len(self.label_names) < 2
-        # One name, as a regression's `label_names` has it, can't be that of classes.
+        # A single name in `labels` can only be a regression's target, so then any number means regression.
+        # Otherwise only a fraction does.
         is_target = _is_number if self.label_names and not _is_number(self.label_names[0]) else _is_fraction
         if self.problem_type == REGRESSION or (is_open and any(map(is_target, names))):
             return {("kind", "number")}
@@ -109,7 +110,7 @@ class Classification(EncoderInputs[ClassificationOptions]):
         if not options.labels:
             _check_distinct(names, may_be_lists=not options.problem_type)
         if not (options.labels or options.problem_type or has_lists):
-            _check_not_amounts(names, len(found))
+            _check_not_quantities(names, len(found))
         if len(names) < 2:
             raise TooFewLabelsError(
                 f"There is only the label {quoted(names)}, and a model would take that for a regression. "
@@ -153,7 +154,7 @@ class Classification(EncoderInputs[ClassificationOptions]):
         return examples.with_parts(*cut)
 
     def add_noise(self, examples: Examples, key: int) -> Examples:
-        """No noise, but the special tokens."""
+        """Add the special tokens. This task has no noise."""
         vocabulary, paired = self.vocabulary, examples.values["paired"] > 0
         rows = self.fill(vocabulary.single, examples.tokens.take(~paired))
         if paired.any():
@@ -207,7 +208,7 @@ class Classification(EncoderInputs[ClassificationOptions]):
 
 
 def _check_distinct(names: list[str], may_be_lists: bool) -> None:
-    """Refuse found names that are more likely slips than classes."""
+    """Refuse label names from the data that are more likely mistakes than separate classes."""
     by_case: dict[str, str] = {}
     for name in names:
         if (other := by_case.setdefault(name.casefold(), name)) != name:
@@ -226,9 +227,9 @@ def _check_distinct(names: list[str], may_be_lists: bool) -> None:
             )
 
 
-def _check_not_amounts(names: list[str], occurring: int) -> None:
-    """Whole numbers such as prices or years would make a class of every number up to the largest."""
-    if len(names) > max(_MOST_SPARSE_CLASSES, 2 * occurring):
+def _check_not_quantities(names: list[str], occurring: int) -> None:
+    """Refuse whole numbers such as prices or years, which would make a class of every number up to them."""
+    if len(names) > max(_MAX_SPARSE_CLASSES, 2 * occurring):
         raise DataError(
             f"The labels are whole numbers up to {names[-1]}, of which only {occurring:,} occur. Pass the "
             f'option problem_type="{REGRESSION}", or if they are the ids of classes, "{SINGLE}".'
@@ -251,7 +252,9 @@ def _is_fraction(label: str) -> bool:
 
 
 def _longest_first(first: Ints, second: Ints, room: Ints) -> tuple[Ints, Ints]:
-    """What each text keeps, as with `truncation=True`: the longer is cut first, and keeps an odd token.
+    """The tokens that each text of a pair keeps, as with `truncation=True`.
+
+    The longer text is cut first. If both are cut and `room` is odd, the longer keeps one token more.
 
     >>> _longest_first(np.array([9, 2, 8]), np.array([8, 9, 8]), np.array([7, 7, 7]))
     (array([4, 2, 3]), array([3, 5, 4]))

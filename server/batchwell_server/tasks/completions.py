@@ -13,8 +13,8 @@ from batchwell_server.chat.spans import Span
 from batchwell_server.core.arrays import Bools, Ints, restart_positions
 from batchwell_server.core.tokens import Tokens
 from batchwell_server.sources.chunk import Chunk
-from batchwell_server.tasks.bare_texts import enclose
 from batchwell_server.tasks.conversations import CONTEXT_ROLES, TEMPLATE_ROLES, RecordNotes, contexts_of
+from batchwell_server.tasks.special_tokens import enclose
 from batchwell_server.tasks.task import Options, Task
 from batchwell_server.tokenizer.tokenizer import Tokenizer
 
@@ -39,7 +39,7 @@ class Completions(Task[CompletionOptionsT]):
             template = self.wraps_strings or "default" in self.vocabulary.chat_templates
         self.chat = None
         if template is not False or self.wraps_strings:
-            # "all" asks for no spans of replies, so that any template will do.
+            # "all" doesn't need the spans of the replies, so any template works.
             self.chat = Chat(
                 self.vocabulary,
                 chat_template=template,
@@ -66,7 +66,8 @@ class Completions(Task[CompletionOptionsT]):
         answered = zip(*(chunk.columns[role] for role in roles), strict=True)
         kept, plain = [], []
         texts: list[str] = []
-        # By record, its chats as one. By index in `texts`, the spans of those that are not trained whole.
+        # `chats` has each record's rendered answers, joined. `weighted` has the trained spans of the texts
+        # that are only partly trained, by their index in `texts`.
         chats: dict[int, Rendered] = {}
         weighted: dict[int, list[Span]] = {}
         records = zip(prompts, answered, *contexts_of(chunk), strict=True)
@@ -95,7 +96,7 @@ class Completions(Task[CompletionOptionsT]):
             else:
                 kept.append(index)
                 plain.append(joined)
-        self._account_for_strings(chunk, list(compress(kept, plain)))
+        self._count_unused_of_strings(chunk, list(compress(kept, plain)))
         if self.chat:
             RecordNotes(chunk, self.chat).add(chats, tokenizer)
 
@@ -121,7 +122,7 @@ class Completions(Task[CompletionOptionsT]):
         eos = self.vocabulary.special_tokens.get("eos_token", "")
         return [prompt, *(prompt + answer.removesuffix(eos) + eos for answer in answers)]
 
-    def _account_for_strings(self, chunk: Chunk, indices: list[int]) -> None:
+    def _count_unused_of_strings(self, chunk: Chunk, indices: list[int]) -> None:
         for role in (role for role in (*CONTEXT_ROLES, *TEMPLATE_ROLES) if role in chunk.columns):
             for index in (index for index in indices if chunk.columns[role][index]):
                 chunk.leave_unused(index, chunk.names[role], "content")
@@ -144,7 +145,7 @@ class Completions(Task[CompletionOptionsT]):
             raise Rejected("no_messages", "one of its answers is an empty list")
         notes: list[str] = []
         if len(answers) == 2:
-            prompt, answers, notes = _take_pair_apart(prompt, *answers)
+            prompt, answers, notes = _split_off_prompt(prompt, *answers)
         if prompt is None or prompt == []:
             cause = 'it has no prompt (columns={"prompt": ...} names one)'
             raise Rejected("no_messages", cause + ", and its answers start differently" * (len(answers) == 2))
@@ -153,13 +154,13 @@ class Completions(Task[CompletionOptionsT]):
         return [Rendered(asked.text, [], [], asked.notes + notes), *wholes]
 
     def _add_special_tokens(self, tokens: Tokens, plain: Bools) -> Tokens:
-        """Plain strings get the tokenizer's own. A template writes them by itself."""
+        """Add the tokenizer's special tokens to plain strings. A chat template writes them itself."""
         enclosed = enclose(self.vocabulary.prefix, tokens, self.vocabulary.suffix)
         skip = len(self.vocabulary.prefix) * ~plain
         return enclosed.narrow(skip, np.where(plain, enclosed.lengths, tokens.lengths))
 
 
-def _take_pair_apart(
+def _split_off_prompt(
     prompt: Turns | None, chosen: Turns, rejected: Turns
 ) -> tuple[Turns | None, list[Turns], list[str]]:
     """The prompt, the two answers without it, and what to note."""
@@ -177,7 +178,7 @@ def _take_pair_apart(
 
 
 def _is_conversation(turns: Turns) -> bool:
-    """Whether it asks something before its last reply."""
+    """Whether the turns start with a prompt and end with a reply."""
     return isinstance(turns, list) and turns[0]["role"] != "assistant" and turns[-1]["role"] == "assistant"
 
 
@@ -190,7 +191,7 @@ def _shared_length(chosen: Turns, rejected: Turns) -> int:
 def _apply_weights(
     tokens: Tokens, texts: list[str], weighted: dict[int, list[Span]], tokenizer: Tokenizer
 ) -> Tokens:
-    """With a `trained` column. `weighted` has the spans of the texts that are not trained whole."""
+    """Add a `trained` column. `weighted` has the trained spans of the texts that are only partly trained."""
     marked = tokenizer.encode_spans([texts[index] for index in weighted], list(weighted.values()))
     trained = np.ones(tokens.lengths.sum(), bool)
     trained[np.repeat(np.isin(np.arange(len(tokens)), list(weighted)), tokens.lengths)] = marked.flat(

@@ -1,4 +1,4 @@
-"""What the tasks for chats share: a record's context, and the account of what its text lacks."""
+"""What the chat tasks share: a record's context, and counting the fields that its rendered text lacks."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -41,18 +41,18 @@ def contexts_of(chunk: Chunk) -> list[Sequence[Any]]:
 
 
 class RecordNotes:
-    """Counts the notes of a chunk's records, and whatever of them is not in their text."""
+    """Counts the notes of a chunk's records, and the fields that are missing from their rendered text."""
 
     def __init__(self, chunk: Chunk, chat: Chat, *, weighs: bool = False) -> None:
         """`weighs` is whether the task applies weights other than 0 and 1."""
         self._chunk, self._chat, self._weighs = chunk, chat, weighs
-        # By column and omission, and by note: the indices of the records.
+        # The indices of the records, by (column, omission) and by note.
         self._omitted: dict[tuple[str, Omission], set[int]] = defaultdict(set)
         self._noted: dict[str, set[int]] = defaultdict(set)
         self._of_tools: dict[bytes, list[Omission]] = {}
 
     def add(self, rendered: dict[int, Rendered], tokenizer: Tokenizer) -> None:
-        """By the index of its record. Where a record has several texts, pass them joined."""
+        """`rendered` is by the index of the record. If a record has several texts, pass them joined."""
         if rendered and self._chat.has_corrected_spans:
             self._chunk.counts["corrected.spans"] += 1
         if rendered and self._chat.stops_in_pieces(tokenizer):
@@ -61,7 +61,11 @@ class RecordNotes:
         self._count()
 
     def add_prompts(self, rendered: dict[int, Rendered], references: dict[int, str]) -> None:
-        """What stands in a reference is used. Prompts have no loss, so no weight or reasoning is missed."""
+        """Like `add`, for prompts to generate from.
+
+        Text in a reference counts as used. Prompts have no loss, so unused weights and reasoning get no
+        warning.
+        """
         self._find(
             {at: Rendered(f"{one.text}\0{references[at]}", [], [], one.notes) for at, one in rendered.items()}
         )
@@ -80,7 +84,7 @@ class RecordNotes:
         for name in self._chat.unread_arguments():
             self._omitted["template_args", Omission(f".{name}", "argument")].update(rendered)
         columns = self._chunk.columns
-        # Most chunks hold nothing but roles and words, which every rendering checks.
+        # Most messages have only a role and content, and rendering has already checked those.
         roles = [role for role in _TURN_ROLES if role in columns and has_other_keys(columns[role])]
         roles += [role for role in (*CONTEXT_ROLES, *TEMPLATE_ROLES, "reasoning") if role in columns]
         if not roles:
@@ -150,7 +154,7 @@ class RecordNotes:
                 findings.add_note(f"noted.{note}", records[sorted(indices)].tolist())
 
     def _omitted_of_tool(self, template: ChatTemplate, text: str, tool: dict[str, Any]) -> list[Omission]:
-        """The records of a chunk mostly share their tools, which a template prints alike each time."""
+        """Cached, since a chunk's records mostly share their tools, which always render the same way."""
         key = msgspec.json.encode(tool, enc_hook=str)
         if key not in self._of_tools:
             self._of_tools[key] = omissions.omitted_of_tool(template, text, tool)

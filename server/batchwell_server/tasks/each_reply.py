@@ -14,7 +14,8 @@ from batchwell_server.sources.chunk import Chunk
 from batchwell_server.tasks.conversations import RecordNotes
 from batchwell_server.tokenizer.tokenizer import Tokenizer
 
-# So many characters are rendered before they are tokenized. The examples of a chat repeat its history.
+# This many characters are rendered before they are tokenized. It bounds memory, since every example of a chat
+# repeats its history.
 _CHARACTERS_AT_ONCE = 4 << 20
 
 
@@ -37,7 +38,7 @@ def encode_each(
             groups.append(
                 encode_pairs([pair for pairs in waiting.values() for pair in pairs], chat, tokenizer)
             )
-            joined = {at: _as_one(pairs) for at, pairs in waiting.items()}
+            joined = {at: _joined(pairs) for at, pairs in waiting.items()}
             RecordNotes(chunk, chat, weighs=True).add(joined, tokenizer)
             waiting, characters = {}, 0
     tokens = concatenate(groups)
@@ -46,13 +47,13 @@ def encode_each(
     return Examples((tokens,), chunk.records[kept])
 
 
-def _as_one(pairs: list[AnsweredPrompt]) -> Rendered:
+def _joined(pairs: list[AnsweredPrompt]) -> Rendered:
     notes = dict.fromkeys(note for one in pairs for note in one.whole.notes)
     return Rendered("\0".join(one.whole.text for one in pairs), [], [], list(notes))
 
 
 def encode_pairs(pairs: list[AnsweredPrompt], chat: Chat, tokenizer: Tokenizer) -> Tokens:
-    """Where a token would straddle the end of a prompt, the sides are tokenized apart, as at inference."""
+    """If a token would span the end of a prompt, tokenize the two sides apart, as at inference."""
     tokens = chat.encode([one.whole for one in pairs], tokenizer)
     prompts = chat.encode([one.prompt for one in pairs], tokenizer, prompts=True)
     straddling = np.flatnonzero(shared_start(prompts, tokens) < prompts.lengths)
@@ -67,10 +68,10 @@ def encode_pairs(pairs: list[AnsweredPrompt], chat: Chat, tokenizer: Tokenizer) 
 
 
 def _encode_rest(cuts: list[tuple[int, Rendered]], tokenizer: Tokenizer) -> Tokens:
-    """Each text from its cut on.
+    """Tokenize each text from its cut on.
 
-    Many tokenizers put a space before the start of a text. So the rest follows a character that doesn't merge
-    with it, whose tokens are then taken off.
+    Many tokenizers add a space at the start of a text. To avoid that, the rest is put after a character that
+    doesn't merge with it, and that character's tokens are then removed.
     """
 
     def encode(leads: list[str]) -> Tokens:

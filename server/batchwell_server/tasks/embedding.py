@@ -29,17 +29,18 @@ _Count = Annotated[int, Meta(ge=0, le=_MAX_NEGATIVES)]
 
 
 class EmbeddingOptions(Options, frozen=True):
-    # How many each example gets, perhaps by source. None: as many as most of a source's first records have.
+    # The number of negatives per example, for all sources or by source. None: the most common number in a
+    # source's first records.
     negatives: _Count | dict[str, _Count] | None = None
-    # Put before each anchor, and before each positive and negative, as they are: "query: ".
+    # Put unchanged before each anchor, and before each positive and negative, such as "query: ".
     anchor_prefix: str = ""
     document_prefix: str = ""
 
 
 class Embedding(EncoderInputs[EmbeddingOptions]):
-    """An example has a part for each text. Some are empty where another source has more negatives.
+    """An example has one part per text. Some parts are empty if another source has more negatives.
 
-    Its value "texts" has a hash of each text, or 0 for such a part.
+    `values["texts"]` has a hash of each text, or 0 for an empty part.
     """
 
     shapes = (Shape(("anchor", "positive"), ("score", *_NEGATIVE_ROLES)),)
@@ -111,7 +112,7 @@ class Embedding(EncoderInputs[EmbeddingOptions]):
         return overlong.fit(examples, self.room, self.overlong, counts)
 
     def add_noise(self, examples: Examples, key: int) -> Examples:
-        """No noise, but the special tokens."""
+        """Add the special tokens. This task has no noise."""
         filled = (self.fill(self.vocabulary.single, part) for part in examples.parts)
         given = examples.values["texts"].T > 0
         return examples.with_parts(
@@ -124,7 +125,7 @@ class Embedding(EncoderInputs[EmbeddingOptions]):
     def tensors(self, frame: Frame) -> dict[str, Tensor]:
         tensors: dict[str, Tensor] = {}
         for part, (name, hashes) in enumerate(zip(self.names, frame.examples.values["texts"].T, strict=True)):
-            # A batch of filler has an anchor and a positive, which is the least that a loss takes.
+            # Even a batch of filler has an anchor and a positive, since every loss needs those two.
             rows = sum_each((hashes > 0) | (part < 2), frame.batch_rows)
             if ((rows > 0) & (rows < frame.batch_rows)).any():
                 raise SpecError("A batch has sources with different numbers of negatives. Pass one for all.")
@@ -159,7 +160,7 @@ def _negatives_of(chunk: Chunk) -> list[list[tuple[str, str]]]:
 
 
 def _read_score(score: str | list[str] | None) -> tuple[float, bool]:
-    """As `read_numbers` has it."""
+    """The score, and whether there is one. `read_numbers` uses the same form."""
     if score is None:
         return 0, False
     try:

@@ -7,7 +7,7 @@ from batchwell.v1.run_pb2 import Tensor
 from batchwell_server.core.arrays import Bools, Ints
 from batchwell_server.core.examples import Examples
 from batchwell_server.core.tokens import Tokens
-from batchwell_server.tasks.bare_texts import enclose
+from batchwell_server.tasks.special_tokens import enclose
 from batchwell_server.tasks.task import OptionsT, Task
 from batchwell_server.tensors.frame import Frame
 
@@ -42,7 +42,7 @@ class EncoderDecoder(Task[OptionsT]):
         return enclose(self.prefix, tokens, self.suffix)
 
     def as_target(self, tokens: Tokens) -> Tokens:
-        """Enclosed, and with a `trained` column, without which a filler row would have a label."""
+        """Add the special tokens and a `trained` column. Without it, filler rows would have a label."""
         target = self.enclose(tokens)
         return target.with_columns(trained=np.ones(target.lengths.sum(), bool))
 

@@ -1,4 +1,4 @@
-"""What the classifiers and `embedding` share: texts among special tokens, with their token types."""
+"""What the classifiers and `embedding` share: adding special tokens and token types to texts."""
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from batchwell_server.tokenizer.vocabulary import TEXT, Pattern
 
 
 class EncoderInputs(Task[OptionsT]):
-    """Texts are cached bare, and get their special tokens after the cut."""
+    """Texts are cached without special tokens, and get them after they are cut to length."""
 
     shifts = False
     decoder = False
@@ -32,7 +32,10 @@ class EncoderInputs(Task[OptionsT]):
         return self.spec.max_length - len(pattern) + texts
 
     def fill(self, pattern: Pattern, *texts: Tokens) -> Tokens:
-        """The texts in the pattern, whose tokens are 0 in other columns. `types` is left out if all are 0."""
+        """Put the texts into the pattern of special tokens.
+
+        The special tokens are 0 in all other columns. The column `types` is left out if it would be all 0.
+        """
         lengths = sum(text.lengths for text in texts) + np.full(len(texts[0]), len(pattern) - len(texts))
         size, at, upcoming = int(lengths.sum()), starts_of(lengths), iter(texts)
         columns = {name: np.zeros(size, column.dtype) for name, column in texts[0].columns.items()}

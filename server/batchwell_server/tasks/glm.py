@@ -20,7 +20,7 @@ from batchwell_server.tokenizer.tokenizer import Tokenizer
 
 
 class GlmOptions(GlmBaseOptions, frozen=True):
-    # As in the official code, the first counts gMASK, and the second sop and eop.
+    # As in the official code, the source length includes gMASK, and the target length includes sop and eop.
     max_source_length: Annotated[int, Meta(ge=2, le=MAX_LENGTH)] | None = None
     max_target_length: Annotated[int, Meta(ge=3, le=MAX_LENGTH)] | None = None
     train_sop: bool = True
@@ -72,14 +72,16 @@ class Glm(GlmBase[GlmOptions]):
             )
         targets = truncate(targets, room - sources.lengths)
         count_cuts(examples.take(kept), whole[kept] - sources.lengths - targets.lengths, counts)
-        return examples.take(kept).with_parts(join(self._open(sources), targets))
+        return examples.take(kept).with_parts(join(self._as_prompts(sources), targets))
 
     def tensors(self, frame: Frame) -> dict[str, Tensor]:
         if self.generate:
-            frame = replace(frame, examples=frame.examples.with_parts(self._mend(frame.examples.tokens)))
+            frame = replace(
+                frame, examples=frame.examples.with_parts(self._replace_filler(frame.examples.tokens))
+            )
         return super().tensors(frame)
 
-    def _open(self, sources: Tokens) -> Tokens:
+    def _as_prompts(self, sources: Tokens) -> Tokens:
         """The sources, gMASK and sop: all that comes before the model writes."""
         return join(
             sources.with_columns(trained=np.zeros(sources.lengths.sum(), bool)),
@@ -87,7 +89,7 @@ class Glm(GlmBase[GlmOptions]):
             self.sops(sources.lengths, trained=self.options.train_sop),
         )
 
-    def _mend(self, prompts: Tokens) -> Tokens:
-        """Make filler an empty prompt, since ChatGLM's `generate` fails on a row with no gMASK."""
-        with_empty = concatenate([prompts, self._open(constant([], 1))])
+    def _replace_filler(self, prompts: Tokens) -> Tokens:
+        """Replace filler by an empty prompt, since ChatGLM's `generate` fails on a row with no gMASK."""
+        with_empty = concatenate([prompts, self._as_prompts(constant([], 1))])
         return with_empty.take(np.where(prompts.lengths == 1, len(prompts), np.arange(len(prompts))))

@@ -1,7 +1,8 @@
 """What the two GLM tasks share: their tokens, their two rows of positions and their mask.
 
-An example is a context that sees all of itself, then spans that each fill one blank of it and start with sop.
-The column `blanks` is 0 but at those sops, where it holds the index of the blank's mask token, plus 1.
+An example is a context with bidirectional attention, followed by spans. Each span starts with sop and fills
+one blank of the context. The column `blanks` is 0 except at a sop, where it holds the index of the blank's
+mask token plus 1.
 """
 
 from dataclasses import dataclass
@@ -99,7 +100,11 @@ def _find_blocks(grid: Grid) -> _Blocks:
 
 
 def _mask(grid: Grid, blocks: _Blocks) -> Tensor:
-    """A context sees itself, a span all of its example up to the query, and a left pad nothing."""
+    """The attention mask.
+
+    A context token sees the whole context, a span's token sees its example up to itself, and a left pad sees
+    nothing.
+    """
     real = blocks.contexts | blocks.spans
     latest_context = np.maximum.accumulate(blocks.contexts * np.arange(len(real)))
     firsts = blocks.columns[latest_context] * real
@@ -110,7 +115,11 @@ def _mask(grid: Grid, blocks: _Blocks) -> Tensor:
 
 
 def _positions(grid: Grid, blocks: _Blocks) -> Tensor:
-    """Row 0 rises in a context and stays at its blank in a span. Row 1 is 0, but rises from 1 in a span."""
+    """The two rows of positions.
+
+    Row 0 counts up in a context, and holds the blank's position in a span. Row 1 is 0 in a context, and
+    counts from 1 in a span.
+    """
     order = np.argsort(np.tile(blocks.rows, 2), kind="stable")
 
     def both(first_row: Array, second_row: Array) -> Array:

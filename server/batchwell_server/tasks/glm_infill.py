@@ -24,8 +24,8 @@ from batchwell_server.tokenizer.tokenizer import Tokenizer
 # Each objective, and the option that names its mask token.
 OBJECTIVES = {"span": "mask_token", "sentence": "smask_token", "tail": "gmask_token"}
 
-# A token that ends in a full stop, bar closing marks. Byte-level vocabularies spell the wide stops, the
-# curly quote and the line break in other letters.
+# Matches a token that ends a sentence, perhaps followed by closing marks. The odd letters are how byte-level
+# vocabularies spell the full-width stops, the curly quote and the line break.
 _SENTENCE_END = re.compile(r"""([.!?。！？]|ãĢĤ|ï¼ģ|ï¼Ł)(["')”\nĊ]|âĢĿ)*$""")
 
 
@@ -72,7 +72,7 @@ class GlmInfill(GlmBase[InfillOptions]):
         return Examples((texts,), chunk.records)
 
     def fit(self, examples: Examples, counts: Counts) -> Examples:
-        """Each span adds two tokens. Leave room for half as many spans again as are likely."""
+        """Each span adds two tokens. Leave room for 1.5 times the expected number of spans."""
         spans_per_token = self.options.density / max(self.options.mean_span / 1.5, 1)
         growth = 1 if list(self.weights) == ["tail"] else 1 + 2 * spans_per_token
         limit = min(int(self.spec.max_length / growth), self.spec.max_length - 2)
@@ -121,7 +121,7 @@ class GlmInfill(GlmBase[InfillOptions]):
 
     @cached_property
     def _ends_sentence(self) -> Bools:
-        """By id."""
+        """For each token id, whether it ends a sentence."""
         ends = np.zeros(self.vocabulary.size, bool)
         ends[[index for token, index in self.vocabulary.ids.items() if _SENTENCE_END.search(token)]] = True
         return ends

@@ -25,7 +25,7 @@ from batchwell_server.tensors.frame import Frame
 from batchwell_server.tensors.grid import Grid
 from batchwell_server.tokenizer.tokenizer import Tokenizer
 
-_VERDICTS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
+_BOOLEAN_LABELS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
 
 
 class KtoOptions(CompletionOptions, frozen=True):
@@ -36,9 +36,10 @@ class KtoOptions(CompletionOptions, frozen=True):
 
 
 class Kto(Completions[KtoOptions]):
-    """An example is a prompt and one answer. A pair gives two, and each has its own end of the prompt.
+    """An example is a prompt and one answer. A preference pair gives two, each with its own prompt length.
 
-    Its value "rest" has what the cut took off its answer, which may fit after another row's shorter prompt.
+    `values["rest"]` holds the tokens that were cut off the answer. The KL rows need them, since they put the
+    answer after another row's prompt, which may be shorter.
     """
 
     shapes = (
@@ -66,22 +67,22 @@ class Kto(Completions[KtoOptions]):
         self.scans = not self.options.one_class
 
     def observe(self, chunk: Chunk) -> set[Observation]:
-        verdicts = set(map(_verdict, chunk.columns["label"])) if "label" in chunk.columns else {True, False}
-        return {("verdict", str(verdict).lower()) for verdict in verdicts - {None}}
+        labels = set(map(_read_label, chunk.columns["label"])) if "label" in chunk.columns else {True, False}
+        return {("verdict", str(label).lower()) for label in labels - {None}}
 
     def settle(self, seen: Mapping[str, Set[Observation]], complete: bool) -> dict[str, Any] | None:
-        verdicts = {verdict for found in seen.values() for _, verdict in found}
-        if complete and len(verdicts) == 1:
+        labels = {label for found in seen.values() for _, label in found}
+        if complete and len(labels) == 1:
             files = ", ".join([path for source in self.spec.sources for path in source.data][:5])
             raise TooFewLabelsError(
-                f"Every label in {files} is {verdicts.pop()}, and KTO learns from good and bad answers. "
+                f"Every label in {files} is {labels.pop()}, and KTO learns from good and bad answers. "
                 'Check that columns names the right one, or pass the option {"one_class": True}.'
             )
-        return {} if complete or len(verdicts) == 2 else None
+        return {} if complete or len(labels) == 2 else None
 
     def encode(self, chunk: Chunk, tokenizer: Tokenizer) -> Examples:
         if "label" in chunk.columns:
-            chunk = _judged_answers(chunk)
+            chunk = _labelled_answers(chunk)
             kept, prompts, (rows,) = self.encode_answers(chunk, tokenizer, ("response",))
             labels = np.array([chunk.columns["label"][index] for index in kept], np.uint8)
         else:
@@ -106,7 +107,7 @@ class Kto(Completions[KtoOptions]):
         tokens, limit = examples.tokens, self.spec.max_length
         cut = np.flatnonzero(tokens.lengths > limit)
         rests = tokens.take(cut).narrow(limit, np.minimum(tokens.lengths[cut] - limit, limit))
-        # Each id, and above it whether it is trained.
+        # Each token is stored as its id, with the top bit set if it is trained.
         packed = (rests.flat("ids") | rests.flat("trained").astype(np.uint32) << 31).astype("<u4")
         stored = np.full(len(examples), b"", object)
         stored[cut] = [one.tobytes() for one in np.split(packed, starts_of(rests.lengths)[1:])]
@@ -121,7 +122,7 @@ class Kto(Completions[KtoOptions]):
         return tensors | number_tensor(frame, "ref_logps") | {"label": label}
 
     def _mismatched(self, frame: Frame) -> Tokens:
-        """Each row's prompt with the answer of the row before it, and a batch's first with its last's."""
+        """Each row's prompt with the answer of the row before it. The first row gets the last's answer."""
         rows, values = frame.examples.tokens, frame.examples.values
         prompts: Ints = values["prompt"].astype(np.int64)
         before = np.arange(len(rows)) - 1
@@ -143,19 +144,22 @@ def _row_tensors(grid: Grid) -> dict[str, Tensor]:
     }
 
 
-def _verdict(label: str | list[str]) -> bool | None:
-    return _VERDICTS.get(canonical(label).lower()) if isinstance(label, str) else None
+def _read_label(label: str | list[str]) -> bool | None:
+    return _BOOLEAN_LABELS.get(canonical(label).lower()) if isinstance(label, str) else None
 
 
-def _judged_answers(chunk: Chunk) -> Chunk:
-    """The records that have a verdict, as a prompt, a response and a bool. It judges the last message."""
-    columns = {**chunk.columns, "label": list(map(_verdict, chunk.columns["label"]))}
+def _labelled_answers(chunk: Chunk) -> Chunk:
+    """The records with a true or false label, as a prompt, a response and a bool.
+
+    In a conversation, the label refers to the last message.
+    """
+    columns = {**chunk.columns, "label": list(map(_read_label, chunk.columns["label"]))}
     chats = columns.get("messages")
     if chats:
         columns |= {"prompt": [one[:-1] for one in chats], "response": [one[-1:] for one in chats]}
     kept = []
-    for index, verdict in enumerate(columns["label"]):
-        if verdict is None:
+    for index, label in enumerate(columns["label"]):
+        if label is None:
             cause = f"its label {quoted([chunk.columns['label'][index]])} is neither true nor false"
             chunk.reject(index, "unknown_label", cause)
         elif chats and chats[index][-1]["role"] != "assistant":

@@ -13,11 +13,11 @@ _WHOLE = re.compile(r"(0|-?[1-9][0-9]{0,17})(\.0*)?")
 
 
 class TooFewLabelsError(DataError):
-    """No one record is at fault. The scan adds the first, or reports why that one can't be read."""
+    """No single record is at fault. The scan adds the first record, or why it can't be read."""
 
 
 def canonical(label: str | int) -> str:
-    """A column of integers with a gap in it often comes back as floats.
+    """Spell whole numbers without ".0", since a column of integers with a gap is often saved as floats.
 
     >>> [canonical(label) for label in ("3.0", 3, "03", "3.5")]
     ['3', '3', '03', '3.5']
@@ -27,7 +27,9 @@ def canonical(label: str | int) -> str:
 
 
 def names_in(seen: Iterable[str]) -> list[str]:
-    """Numbers are their own ids, even where some never occur. Other names are sorted.
+    """The label names in the order of their ids.
+
+    Whole numbers are their own ids, even if some never occur. Other names are sorted.
 
     >>> names_in(["2", "0", "-1"]), names_in(["sad", "glad"])
     (['0', '1', '2'], ['glad', 'sad'])
@@ -52,7 +54,7 @@ def check_count(count: int) -> None:
 
 
 class LabelMap:
-    """A label is one of the names or, unless some names are numbers themselves, the id of one."""
+    """Maps labels to ids. A label is a name, or an id if none of the names is itself a number."""
 
     def __init__(self, names: Sequence[str | int]) -> None:
         self.names = tuple(map(canonical, names))
@@ -63,7 +65,7 @@ class LabelMap:
             self._ids |= {str(index): index for index in range(len(self.names))}
 
     def ids(self, labels: Sequence[str]) -> list[int]:
-        """It raises a KeyError with the first that is unknown."""
+        """Raises a KeyError with the first unknown label."""
         try:
             return list(map(self._ids.__getitem__, labels))
         except KeyError:

@@ -1,7 +1,7 @@
 """Messages with a weight other than 0 and 1.
 
-A weight covers exactly what the message would lose with a weight of 0. So its spans are found by rendering
-the conversation that way, and they are right for any template whose trained spans are.
+A weight applies to exactly the spans that would no longer be trained if the message had the weight 0. They
+are found by rendering the conversation that way, so they are right whenever the template's trained spans are.
 """
 
 from collections.abc import Sequence
@@ -18,14 +18,14 @@ from batchwell_server.sources.weights import UNTRAINED, factor_of
 from batchwell_server.tasks.conversations import has_other_keys
 from batchwell_server.tokenizer.tokenizer import Tokenizer
 
-# By the index of a record and a weight: the spans that have it.
+# The spans of each (record index, weight).
 WeightedSpans = dict[tuple[int, float], list[Span]]
 
 
 def find_weighted_spans(
     chunk: Chunk, records: Sequence[Conversation], rendered: dict[int, Rendered], chat: Chat
 ) -> WeightedSpans:
-    """A record whose weights can't be told apart is rejected, and taken out of `rendered`."""
+    """Find each weight's spans. A record for which that fails is rejected, and removed from `rendered`."""
     found: WeightedSpans = {}
     if not any(has_other_keys(chunk.columns.get(role, ())) for role in ("messages", "prompt", "response")):
         return found
@@ -43,7 +43,7 @@ def find_weighted_spans(
 def with_message_weights(
     tokens: Tokens, rendered: dict[int, Rendered], weighted: WeightedSpans, tokenizer: Tokenizer
 ) -> Tokens:
-    """With a `weights` column if any message needs it. `tokens` are those of the records, in order."""
+    """Add a `weights` column if any message needs it. `tokens` are those of the records, in order."""
     if not weighted:
         return tokens
     indices, factors = zip(*weighted, strict=True)
@@ -62,15 +62,17 @@ def _spans_by_weight(record: Conversation, whole: Rendered, chat: Chat) -> dict[
     messages = [one for turns in (prompt, response) if isinstance(turns, list) for one in turns]
     found = {}
     for weight in sorted({factor_of(one) for one in messages if len(one) > 2} - {1}):
-        rest = chat.render(_silenced(prompt, weight), _silenced(response, weight), system, tools, arguments)
+        rest = chat.render(
+            _with_weight_zero(prompt, weight), _with_weight_zero(response, weight), system, tools, arguments
+        )
         if rest.text != whole.text:
             raise Rejected("untraceable", "the chat template's text depends on the weight of a message")
         found[weight] = without(whole.spans, rest.spans)
     return found
 
 
-def _silenced(turns: Turns, weight: float) -> Turns:
-    """With no loss for the messages of this weight."""
+def _with_weight_zero(turns: Turns, weight: float) -> Turns:
+    """A copy in which the messages of this weight have the weight 0."""
     if isinstance(turns, str):
         return turns
     return [

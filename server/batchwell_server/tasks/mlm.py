@@ -16,9 +16,9 @@ from batchwell_server.core.spec import check_choice, check_range
 from batchwell_server.core.tokens import Tokens, id_type
 from batchwell_server.sources.chunk import Chunk
 from batchwell_server.tasks import overlong
-from batchwell_server.tasks.bare_texts import TEXT_OR_IDS, enclose, encode_bare, room_inside
 from batchwell_server.tasks.mlm_patterns import AUTO, PATTERNS
 from batchwell_server.tasks.sampling import below, weighted
+from batchwell_server.tasks.special_tokens import TEXT_OR_IDS, enclose, encode_without_special, room_inside
 from batchwell_server.tasks.task import Options, Task
 from batchwell_server.tensors.frame import Frame
 from batchwell_server.tokenizer.tokenizer import Tokenizer
@@ -37,7 +37,8 @@ class MlmOptions(Options, frozen=True):
     # A pattern's name, {name: weight} from which each example draws one, or "auto" for
     # {"token": 0.9, "upper": 0.025, "lower": 0.025, "span": 0.05}. "auto" changes no other option.
     patterns: str | dict[str, Annotated[float, Meta(ge=0, le=1e9)]] = "token"
-    # Never chosen nor drawn, like special tokens and the pad. The rest of their word can be chosen.
+    # Like special tokens and the pad, these are never masked and never used as a random replacement. The rest
+    # of their word can be masked.
     ignore_token_ids: tuple[int, ...] = ()
     # "full", or as an additive [B,1,L,L] mask (float32 unless `dense_mask` names a type) "causal", where a
     # token sees itself and those before it, or "reverse", where it sees itself and those after it.
@@ -85,7 +86,7 @@ class Mlm(Task[MlmOptions]):
         return self.needs_words
 
     def encode(self, chunk: Chunk, tokenizer: Tokenizer) -> Examples:
-        examples = encode_bare(chunk, tokenizer)
+        examples = encode_without_special(chunk, tokenizer)
         return examples.with_parts(tokenizer.mark_words(examples.tokens)) if self.needs_words else examples
 
     def fit(self, examples: Examples, counts: Counts) -> Examples:
@@ -96,10 +97,10 @@ class Mlm(Task[MlmOptions]):
         targets = tokens.flat("ids")
         trained = self._choose(tokens, key)
         places = np.flatnonzero(trained)
-        fates = uniform(derive(key, "fates"), len(places))
-        drawn = places[fates >= 1 - self.random_prob]
+        rolls = uniform(derive(key, "fates"), len(places))
+        drawn = places[rolls >= 1 - self.random_prob]
         ids = targets.astype(id_type(self.vocabulary.size))
-        ids[places[fates < self.options.replace_prob]] = self.mask
+        ids[places[rolls < self.options.replace_prob]] = self.mask
         ordinary = np.flatnonzero(self._ordinary)
         ids[drawn] = ordinary[below(derive(key, "random"), np.full_like(drawn, len(ordinary)))]
         return examples.with_parts(Tokens.of(tokens.lengths, ids=ids, targets=targets, trained=trained))
@@ -117,8 +118,8 @@ class Mlm(Task[MlmOptions]):
 
     def _choose(self, tokens: Tokens, key: int) -> Bools:
         eligible = self._ordinary[tokens.flat("ids")]
-        barred = np.flatnonzero(~eligible)
-        sizes = tokens.lengths - np.diff(np.searchsorted(barred, np.cumsum(tokens.lengths)), prepend=0)
+        excluded = np.flatnonzero(~eligible)
+        sizes = tokens.lengths - np.diff(np.searchsorted(excluded, np.cumsum(tokens.lengths)), prepend=0)
         sizes = sizes[sizes > 0]
         word_starts = _word_starts(tokens, eligible, sizes) if self.needs_words else np.zeros(0, bool)
 
@@ -140,12 +141,12 @@ class Mlm(Task[MlmOptions]):
 
     @cached_property
     def _ordinary(self) -> Bools:
-        """For each id, whether it may be chosen and drawn."""
+        """For each id, whether it may be masked and used as a random replacement."""
         vocabulary = self.vocabulary
         ordinary = np.zeros(vocabulary.size, bool)
         ordinary[list(vocabulary.ids.values())] = True
-        barred = (*vocabulary.special_ids, *vocabulary.prefix, *vocabulary.suffix, self.pad_id, self.mask)
-        ordinary[[*barred, *self.options.ignore_token_ids]] = False
+        excluded = (*vocabulary.special_ids, *vocabulary.prefix, *vocabulary.suffix, self.pad_id, self.mask)
+        ordinary[[*excluded, *self.options.ignore_token_ids]] = False
         return ordinary
 
 

@@ -1,4 +1,4 @@
-"""Which tokens `mlm` chooses. A pattern sees only the tokens that may be chosen, at least one an example.
+"""Which tokens `mlm` chooses. A pattern sees only the eligible tokens, at least one per example.
 
 token   . x . . . x . . . . . . x .
 word    . . . x x x . . . . . . . .
@@ -13,22 +13,22 @@ import numpy as np
 
 from batchwell_server.core.arrays import Bools, Ints, indices_of, starts_of, weave
 from batchwell_server.core.randomness import derive
-from batchwell_server.tasks.sampling import below, choose, place_spans, round_fairly, weighted
+from batchwell_server.tasks.sampling import below, choose, place_spans, stochastic_round, weighted
 
-# From a key, the number of units (tokens or words) of each example, and `mask_prob`: the chosen units.
+# Takes a key, the number of units (tokens or words) per example, and `mask_prob`. Gives the chosen units.
 Choice = Callable[[int, Ints, float], Bools]
 
-# Of spans of 1 to 10 words: each length is 4/5 as likely as the one before.
+# The weights of span lengths from 1 to 10 words. Each length is 4/5 as likely as the one before.
 _SPAN_WEIGHTS = [4**shorter * 5 ** (9 - shorter) for shorter in range(10)]
 
 
 def _singles(key: int, sizes: Ints, share: float) -> Bools:
-    return choose(derive(key, "places"), sizes, round_fairly(derive(key, "count"), sizes * share))
+    return choose(derive(key, "places"), sizes, stochastic_round(derive(key, "count"), sizes * share))
 
 
 def _spans(key: int, sizes: Ints, share: float) -> Bools:
     """Draw lengths until the share is reached. The span that reaches it is cut short."""
-    budgets = round_fairly(derive(key, "count"), sizes * share)
+    budgets = stochastic_round(derive(key, "count"), sizes * share)
     gaps, firsts = sizes - budgets, starts_of(budgets)
     drawn = 1 + weighted(derive(key, "lengths"), _SPAN_WEIGHTS, budgets.sum())
     spent = starts_of(drawn)
@@ -43,16 +43,16 @@ def _spans(key: int, sizes: Ints, share: float) -> Bools:
 
 
 def _upper(key: int, sizes: Ints, share: float) -> Bools:
-    chosen = _beside_cut(key, sizes)
+    chosen = _one_side_of_cut(key, sizes)
     return np.repeat(np.tile([False, True], len(sizes)), weave(sizes - chosen, chosen))
 
 
 def _lower(key: int, sizes: Ints, share: float) -> Bools:
-    chosen = _beside_cut(key, sizes)
+    chosen = _one_side_of_cut(key, sizes)
     return np.repeat(np.tile([True, False], len(sizes)), weave(chosen, sizes - chosen))
 
 
-def _beside_cut(key: int, sizes: Ints) -> Ints:
+def _one_side_of_cut(key: int, sizes: Ints) -> Ints:
     """How many tokens lie on one side of a cut between two tokens. A lone token is chosen."""
     return 1 + below(key, sizes - 1)
 

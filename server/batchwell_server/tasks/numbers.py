@@ -1,4 +1,4 @@
-"""Numbers that a record brings for the loss: a pair's margin, or the reference model's log-probabilities."""
+"""Numbers in a record that the loss uses: a pair's margin, or the reference model's log-probabilities."""
 
 from collections.abc import Sequence
 
@@ -12,7 +12,7 @@ from batchwell_server.tensors.per_row import numbers, only_in
 
 
 def read_numbers(chunk: Chunk, role: str, kept: Sequence[int]) -> dict[str, Array]:
-    """As `Examples.values`: for each record its number and a 1, or two zeros where it has none."""
+    """For `Examples.values`: (number, 1) for each record that has the number, and (0, 0) for the others."""
     if role not in chunk.columns:
         return {}
     given = np.array([chunk.columns[role][index] for index in kept], np.float32)
@@ -20,7 +20,7 @@ def read_numbers(chunk: Chunk, role: str, kept: Sequence[int]) -> dict[str, Arra
 
 
 def number_tensor(frame: Frame, name: str, *, zero_is_none: bool = False) -> dict[str, Tensor]:
-    """A batch has it if all its examples have the number, or with `zero_is_none` if any has."""
+    """The tensor, in the batches whose examples all have the number. With `zero_is_none`, one is enough."""
     if name not in frame.examples.values:
         return {}
     values, given = frame.examples.values[name].T

@@ -24,7 +24,10 @@ def fit(examples: Examples, limit: int, overlong: str, counts: Counts) -> Exampl
 
 
 def drop(examples: Examples, too_long: Bools, counts: Counts) -> Examples:
-    """Where a record keeps another example, the window won't miss it. So those tokens are counted as cut."""
+    """Drop the examples. If their record has another example that stays, count their tokens as cut.
+
+    The window counts only the records that vanish entirely, so these tokens would otherwise go uncounted.
+    """
     if len(examples) and (examples.records[1:] == examples.records[:-1]).any():
         identities = identities_of(examples)
         lost = too_long & np.isin(identities, identities[~too_long])
@@ -49,7 +52,7 @@ def split(examples: Examples, limit: int) -> Examples:
 
 
 def count_lost_stops(whole: Examples, cut: Examples, counts: Counts) -> None:
-    """Count the examples whose last label, which is their stop token, was cut off. They must be in line."""
+    """Count the examples whose last label, the stop token, was cut off. Both must have the same examples."""
     shortened = np.flatnonzero(
         np.any([a.lengths != b.lengths for a, b in zip(whole.parts, cut.parts, strict=True)], axis=0)
     )

@@ -17,12 +17,12 @@ from batchwell_server.tasks.numbers import number_tensor, read_numbers
 from batchwell_server.tensors.frame import Frame
 from batchwell_server.tokenizer.tokenizer import Tokenizer
 
-# What a record may bring for the loss: a reward model's margin, and DPO's reference log-probabilities.
+# Numbers that a record may have for the loss: a reward model's margin, and DPO's reference log-probabilities.
 _NUMBERS = ("margin", "ref_chosen_logps", "ref_rejected_logps")
 
 
 class Preference(Completions[CompletionOptions]):
-    """An example has two parts. In both, the completion starts where either departs from the bare prompt."""
+    """An example has two parts. In both, the completion starts where either first differs from the prompt."""
 
     overlong_choices = ("truncate", "truncate_left", "drop")
     why_not_packed = "trainers find a pair's two answers by their rows"

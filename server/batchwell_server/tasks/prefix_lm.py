@@ -1,4 +1,4 @@
-"""`prefix_lm`: the prompt sees all of itself, and the response is causal and carries the loss."""
+"""`prefix_lm`: attention is bidirectional in the prompt and causal in the response, which has the loss."""
 
 import numpy as np
 
@@ -21,7 +21,7 @@ class PrefixOptions(Options, frozen=True):
 
 
 class PrefixLm(Task[PrefixOptions]):
-    """The two are tokenized apart, as a token across their border would show the prompt its answer."""
+    """Prompt and response are tokenized apart, as a token across their border would leak the answer."""
 
     overlong_choices = ("truncate", "truncate_left", "drop")
     why_not_cut = "a response must share a row with its prompt"
@@ -52,8 +52,8 @@ class PrefixLm(Task[PrefixOptions]):
     def tensors(self, frame: Frame) -> dict[str, Tensor]:
         tensors = super().tensors(frame)
         if self.generate and not self.spec.dense_mask:
-            # `generate` takes no 4D mask, and these two amount to it: the prompt is read in one pass with
-            # no causal mask, and the cache keeps it from seeing what is written later.
+            # `generate` takes no 4D mask, but these two keys have the same effect: the prompt is read in one
+            # pass with no causal mask, and the cache keeps it from seeing what is generated later.
             for name, value in (("is_causal", 0), ("use_cache", 1)):
                 tensors[name] = tensor(
                     "python_bool", integers=integers(np.full_like(frame.batch_rows, value))

@@ -13,7 +13,7 @@ def prompt_shapes(generate: bool) -> tuple[Shape, ...]:
 
 
 def encode_prompts(chunk: Chunk, tokenizer: Tokenizer, generate: bool) -> Examples:
-    """Two parts with no special token added. With `generate` the second is empty, and kept as a reference."""
+    """Two parts with no special tokens. With `generate`, the second is empty, and becomes a reference."""
     prompts = chunk.columns["prompt"]
     responses = [response or "" for response in chunk.columns.get("response", [""] * len(chunk))]
     kept = []

@@ -9,7 +9,7 @@ from batchwell_server.core.randomness import derive, uniform
 
 
 def below(key: int, limits: Ints) -> Ints:
-    """A number from 0 up to, but without, each limit."""
+    """For each limit, a random integer in `range(limit)`."""
     return (uniform(key, len(limits)) * limits).astype(np.int64)
 
 
@@ -19,19 +19,20 @@ def weighted(key: int, weights: Sequence[float], count: int) -> Ints:
     return np.searchsorted(totals[:-1] / totals[-1], uniform(key, count), "right")
 
 
-def round_fairly(key: int, values: Array) -> Ints:
+def stochastic_round(key: int, values: Array) -> Ints:
     """Up or down at random, so that the mean stays as it is, but never to less than 1."""
     floors = values.astype(np.int64)
     return np.maximum(floors + (uniform(key, len(values)) < values - floors), 1)
 
 
 def choose(key: int, sizes: Ints, counts: Ints) -> Bools:
-    """Of sequences that lie end to end, exactly `counts` places each, with every choice equally likely.
+    """Mark exactly `counts` random positions in each of the concatenated sequences of these `sizes`.
 
     >>> choose(7, np.array([4, 0, 2]), np.array([1, 0, 2])).sum().item()
     3
     """
-    # Draw again for every place that was hit twice. Drawing the smaller side keeps that rare.
+    # Draw again for each position that was drawn twice. To keep that rare, draw the unchosen positions
+    # instead where those are fewer.
     inverted = 2 * counts > sizes
     missing = np.where(inverted, sizes - counts, counts)
     starts, chosen, attempt = starts_of(sizes), np.zeros(sizes.sum(), bool), 0
@@ -50,7 +51,7 @@ def choose(key: int, sizes: Ints, counts: Ints) -> Bools:
 
 
 def divide(key: int, totals: Ints, parts: Ints) -> Ints:
-    """Each total as a sum of its number of `parts`, all at least 1, with every such sum equally likely.
+    """Split each total at random into its number of `parts`, each at least 1. All splits are equally likely.
 
     >>> divide(7, np.array([3, 5]), np.array([3, 1]))
     array([1, 1, 1, 5])

@@ -6,10 +6,10 @@ from batchwell.errors import SpecError
 from batchwell_server.core.counts import Counts
 from batchwell_server.core.examples import Examples
 from batchwell_server.sources.chunk import Chunk
-from batchwell_server.tasks.bare_texts import room_inside
 from batchwell_server.tasks.encoder_decoder import EncoderDecoder
 from batchwell_server.tasks.overlong import count_cuts, truncate
 from batchwell_server.tasks.prompts import encode_prompts, prompt_shapes
+from batchwell_server.tasks.special_tokens import room_inside
 from batchwell_server.tasks.task import Options
 from batchwell_server.tokenizer.tokenizer import Tokenizer
 
@@ -22,7 +22,7 @@ class Seq2SeqOptions(Options, frozen=True):
 
 
 class Seq2Seq(EncoderDecoder[Seq2SeqOptions]):
-    """Both sides get the tokenizer's special tokens, or an eos where it puts nothing after a text.
+    """Both sides get the tokenizer's special tokens, or an eos if the tokenizer appends nothing.
 
     input_ids  summarize  :  p1  p2  </s>
     labels     r1  r2  </s>

@@ -31,7 +31,7 @@ from batchwell_server.tokenizer.tokenizer import Tokenizer
 class SftOptions(Options, frozen=True, kw_only=True):
     # "assistant", "last", "each" or "all".
     train_on: str = "assistant"
-    # Under "each", so many of a chat's replies get an example. It bounds what the chat costs.
+    # Under "each", at most this many of a chat's replies get an example. That bounds the cost of a chat.
     max_replies: Annotated[int, Meta(ge=1, le=1024)] = 32
     # For conversations that have no system message.
     system: str = ""

@@ -16,9 +16,9 @@ from batchwell_server.core.randomness import derive
 from batchwell_server.core.tokens import Tokens, id_type
 from batchwell_server.sources.chunk import Chunk
 from batchwell_server.tasks import overlong
-from batchwell_server.tasks.bare_texts import TEXT_OR_IDS, encode_bare, room_inside
 from batchwell_server.tasks.encoder_decoder import EncoderDecoder
-from batchwell_server.tasks.sampling import divide, place_spans, round_fairly
+from batchwell_server.tasks.sampling import divide, place_spans, stochastic_round
+from batchwell_server.tasks.special_tokens import TEXT_OR_IDS, encode_without_special, room_inside
 from batchwell_server.tasks.task import Options
 from batchwell_server.tokenizer.tokenizer import Tokenizer
 
@@ -33,7 +33,7 @@ class SpanCorruptionOptions(Options, frozen=True):
 
 
 class SpanCorruption(EncoderDecoder[SpanCorruptionOptions]):
-    """Spans, never adjacent, leave the input for the labels, and a sentinel stands for each.
+    """Spans that are never adjacent move from the input to the labels. A sentinel token marks each.
 
     text       t1  t2  t3  t4  t5  t6
     input_ids  t1  <extra_id_0>  t4  t5  <extra_id_1>  </s>
@@ -65,7 +65,7 @@ class SpanCorruption(EncoderDecoder[SpanCorruptionOptions]):
         return None
 
     def encode(self, chunk: Chunk, tokenizer: Tokenizer) -> Examples:
-        examples = encode_bare(chunk, tokenizer)
+        examples = encode_without_special(chunk, tokenizer)
         quoting = sum_each(np.isin(examples.tokens.flat("ids"), self.sentinels), examples.tokens.lengths) > 0
         for index in np.flatnonzero(np.isin(chunk.records, examples.records[quoting])).tolist():
             chunk.reject(index, "sentinel", "it holds a sentinel token (<extra_id_...>), which marks a span")
@@ -77,9 +77,9 @@ class SpanCorruption(EncoderDecoder[SpanCorruptionOptions]):
     def add_noise(self, examples: Examples, key: int) -> Examples:
         filled = examples.tokens.lengths > 0
         ids, sizes = examples.tokens.flat("ids"), examples.tokens.lengths[filled]
-        hidden = round_fairly(derive(key, "hidden"), sizes * self.options.density)
+        hidden = stochastic_round(derive(key, "hidden"), sizes * self.options.density)
         hidden = np.minimum(hidden, np.maximum(sizes - 1, 1))
-        spans = round_fairly(derive(key, "spans"), hidden / self.options.mean_span)
+        spans = stochastic_round(derive(key, "spans"), hidden / self.options.mean_span)
         spans = np.minimum(spans, sizes - hidden + 1)
         lengths = divide(derive(key, "lengths"), hidden, spans)
         moved = place_spans(derive(key, "places"), sizes - hidden, spans, lengths)

@@ -27,35 +27,36 @@ class Options(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 OptionsT = TypeVar("OptionsT", bound=Options)
 
-# Something that a task has seen in the data: what kind of thing, and which.
+# Something that a task has seen in the data, as a kind and a value, such as ("name", "positive").
 Observation = tuple[str, str]
 
 
 class Task(ABC, Generic[OptionsT]):
     """A subclass names its options as `Task[MyOptions]`. The defaults here are those of a decoder.
 
-    The methods stand in the order that data meets them, and all are pure. `check` and `encode` run in a
-    worker. The others run in the front end on whole windows, so they loop over no token or example.
+    The methods are listed in the order in which data passes through them, and all are pure. `check` and
+    `encode` run in a worker. The others run in the front end on whole windows, so they must not loop over
+    tokens or examples.
     """
 
     # What it can read, in order of preference. A subclass may set it in `configure`.
     shapes: tuple[Shape, ...]
     # What `overlong` may be, the default first. A subclass may set it in `configure`.
     overlong_choices: tuple[str, ...] = ("truncate", "truncate_left", "split", "drop")
-    # Why its examples can't share a row ("" if they can), and why they can't run on from row to row.
+    # Why its examples can't share a row, and why they can't be cut across rows. Each is "" if they can.
     why_not_packed: str = ""
     why_not_cut: str = ""
-    # Whether the model shifts the labels, so that the first of a segment enters no loss.
+    # Whether the model shifts the labels, so that a segment's first label is not part of the loss.
     shifts: ClassVar[bool] = True
-    # Whether it is a model that writes on after its input, so that prompts are padded on the left.
+    # Whether the model generates by continuing its input, so that prompts are padded on the left.
     decoder: ClassVar[bool] = True
-    # Whether the rows of a batch are compared with each other, so that no two of a step may share a text.
-    # Its examples then have hashes of their texts as the value "texts".
+    # Whether the loss compares the rows of a batch, so that no two rows of a step may share a text. Its
+    # examples must then have hashes of their texts in `values["texts"]`.
     distinct_texts: ClassVar[bool] = False
     # Whether its loss is a sum over the labels of one part's tokens, which can then have loss weights.
     weighs_labels: ClassVar[bool] = False
     labelled_part: ClassVar[int] = 0
-    # Whether a filler row would enter its loss. A batch then has one only if it has no other row.
+    # Whether a filler row would affect its loss. If so, a batch has filler only if it has no other row.
     avoids_filler: ClassVar[bool] = False
     # Whether `observe` and `settle` must look at the data first. A subclass may set it in `configure`.
     scans = False
@@ -97,7 +98,7 @@ class Task(ABC, Generic[OptionsT]):
             )
 
     def configure(self) -> None:
-        """Refuse options or a tokenizer that won't do, and keep what follows from them. It must be quick."""
+        """Check the options and the tokenizer, and set what follows from them. It must be quick."""
 
     def observe(self, chunk: Chunk) -> set[Observation]:
         """What `settle` needs to know of these records. It runs in a worker, and the result is cached."""
@@ -108,16 +109,16 @@ class Task(ABC, Generic[OptionsT]):
         return {}
 
     def source_settings(self, source: str) -> Any:
-        """What `encode` must know of a source by this name, as a plain value. It is `Chunk.settings`."""
+        """A plain value that `encode` needs for the source of this name. It arrives as `Chunk.settings`."""
         return None
 
     def check(self) -> None:
-        """Refuse what only a trial can show, before the first batch."""
+        """Before the first batch, run the checks that are too slow for `configure`."""
 
     def token_settings(self) -> Any:
-        """All that changes the result of `encode`, bar the tokenizer and the task's name, as plain values.
+        """All that affects the result of `encode`, except the tokenizer and the task's name, as plain values.
 
-        It names the cached examples. Leave out what `encode` doesn't read, so that jobs share them.
+        It is part of the cache key. Leave out what `encode` doesn't read, so that jobs can share examples.
         """
         return self.options
 
@@ -127,7 +128,7 @@ class Task(ABC, Generic[OptionsT]):
 
     @abstractmethod
     def encode(self, chunk: Chunk, tokenizer: Tokenizer) -> Examples:
-        """One example a record, in order, but none for a record given to `chunk.reject`.
+        """One example per record, in order, except for records passed to `chunk.reject`.
 
         The result is cached, so it can't depend on `max_length`, the layout or the seed.
         """
@@ -140,7 +141,7 @@ class Task(ABC, Generic[OptionsT]):
         return overlong.fit(examples, self.spec.max_length, self.overlong, counts)
 
     def add_noise(self, examples: Examples, key: int) -> Examples:
-        """The examples as this epoch sees them, in the same order. `key` is all the randomness there is."""
+        """The examples with this epoch's noise, in the same order. All randomness must come from `key`."""
         return examples
 
     def count_labels(self, examples: Examples, leading: Bools | bool = True) -> Ints:
@@ -148,7 +149,7 @@ class Task(ABC, Generic[OptionsT]):
         return examples.tokens.count_labels(skip=(leading & self.shifts) * 1)
 
     def slot_lengths(self, examples: Examples) -> list[Ints]:
-        """For each part, the width that each example needs. It weighs rows and measures padding."""
+        """For each part, the width that each example needs. It is used for a row's cost and for padding."""
         return [part.lengths for part in examples.parts]
 
     def tensors(self, frame: Frame) -> dict[str, Tensor]:
@@ -170,7 +171,7 @@ class Task(ABC, Generic[OptionsT]):
         return tensors
 
     def dense_mask(self, frame: Frame) -> Tensor | None:
-        """The `[B,1,L,L]` mask for `tensors`, where there is to be one."""
+        """The `[B,1,L,L]` mask for `tensors`, or None if the batch has none."""
         return frame.grid().dense_mask(self.spec.dense_mask) if self.spec.dense_mask else None
 
     def require_special(self, role: str) -> int:
@@ -203,7 +204,7 @@ class Task(ABC, Generic[OptionsT]):
                 "Leave out padding_side."
             )
         self.padding_side = "left"
-        # A prompt must keep its end, where the model starts to write.
+        # A prompt must keep its end, where generation starts.
         self.overlong_choices = ("truncate_left", "drop")
 
 

@@ -80,7 +80,7 @@ class TokenClassification(EncoderInputs[TokenClassificationOptions]):
         return overlong.fit(examples, self.room, self.overlong, counts)
 
     def add_noise(self, examples: Examples, key: int) -> Examples:
-        """No noise, but the special tokens."""
+        """Add the special tokens. This task has no noise."""
         return examples.with_parts(self.fill(self.vocabulary.single, examples.tokens))
 
     def dense_mask(self, frame: Frame) -> Tensor | None:
@@ -97,7 +97,7 @@ class TokenClassification(EncoderInputs[TokenClassificationOptions]):
 
 
 def _encode_words(words: list[str], tokenizer: Tokenizer) -> Tokens:
-    """Where a word's tokens hold the space before it, each gets one, as with `add_prefix_space=True`."""
+    """Tokenize each word. If tokens include the space before a word, add it, as `add_prefix_space` does."""
     sentence, first, bare, spaced = tokenizer.encode(["the cat", "the", "cat", " cat"]).tolist()
     space = " " * (first + bare != sentence == first + spaced)
     numbers = {word: number for number, word in enumerate(dict.fromkeys(words))}

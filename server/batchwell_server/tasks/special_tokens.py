@@ -1,4 +1,4 @@
-"""Texts that are cached bare and get their special tokens after the cut, so that every piece has them."""
+"""Texts that are cached without special tokens and get them after cutting, so that every piece has them."""
 
 from collections.abc import Sequence
 
@@ -15,20 +15,20 @@ from batchwell_server.tokenizer.tokenizer import Tokenizer
 TEXT_OR_IDS = (Shape(("text",)), Shape(("input_ids",)))
 
 
-def encode_bare(chunk: Chunk, tokenizer: Tokenizer) -> Examples:
+def encode_without_special(chunk: Chunk, tokenizer: Tokenizer) -> Examples:
     """A text's ids, or the given `input_ids` without the tokenizer's prefix and suffix, if they have them."""
     if "input_ids" not in chunk.columns:
         return Examples((tokenizer.encode(chunk.columns["text"]),), chunk.records)
     examples = pass_through(chunk, tokenizer.vocabulary)
     tokens, prefix, suffix = examples.tokens, tokenizer.vocabulary.prefix, tokenizer.vocabulary.suffix
-    skip = len(prefix) * _holds(tokens, prefix, np.zeros_like(tokens.lengths))
+    skip = len(prefix) * _has_ids_at(tokens, prefix, np.zeros_like(tokens.lengths))
     tokens = tokens.narrow(skip, tokens.lengths - skip)
-    spare = len(suffix) * _holds(tokens, suffix, tokens.lengths - len(suffix))
+    spare = len(suffix) * _has_ids_at(tokens, suffix, tokens.lengths - len(suffix))
     return examples.with_parts(tokens.narrow(0, tokens.lengths - spare).compact())
 
 
 def enclose(prefix: Sequence[int], tokens: Tokens, suffix: Sequence[int]) -> Tokens:
-    """Each sequence between these ids, which are 0 in all other columns.
+    """Put `prefix` and `suffix` around each sequence. Their tokens are 0 in all columns but `ids`.
 
     >>> enclose([7], Tokens.of([2, 0], ids=np.array([11, 12], np.uint16)), [8]).tolist()
     [[7, 11, 12, 8], [7, 8]]
@@ -53,7 +53,7 @@ def room_inside(max_length: int, prefix: Sequence[int], suffix: Sequence[int], l
     return max_length - taken
 
 
-def _holds(tokens: Tokens, ids: Sequence[int], at: Ints) -> Bools:
+def _has_ids_at(tokens: Tokens, ids: Sequence[int], at: Ints) -> Bools:
     holds = tokens.lengths >= len(ids)
     for offset, token in enumerate(ids):
         holds[holds] = tokens.columns["ids"][(tokens.starts + at + offset)[holds]] == token
