@@ -7,7 +7,7 @@ from batchwell_server.core.examples import Examples
 from batchwell_server.core.tokens import Tokens
 from batchwell_server.jobs import exchange
 from batchwell_server.jobs.held import WindowKey
-from batchwell_server.layouts.layout import one_a_row
+from batchwell_server.layouts.layout import one_per_row
 from batchwell_server.orders.order import WindowId
 from batchwell_server.windows.payload import schema_of
 from tests.support.redis import Redis
@@ -22,7 +22,7 @@ async def test_a_window_stays_in_redis_while_its_builder_has_it_in_use_and_no_lo
     with Redis() as redis:
         cache = open_cache(f"{redis.url}?socket_timeout=30", 0)
         shared = exchange.Exchange(cache.shared)
-        assert await shared.publish("job", key, one_a_row(examples, 2), lambda: bool(in_use))
+        assert await shared.publish("job", key, one_per_row(examples, 2), lambda: bool(in_use))
         await asyncio.sleep(2)
         decode = await shared.fetch(key, schema_of(examples), np.array([1, 0]))
         assert decode().examples.tokens.tolist() == [[9], [7, 8]]

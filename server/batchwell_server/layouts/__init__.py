@@ -8,10 +8,10 @@ from batchwell.errors import SpecError
 from batchwell_server.core.spec import Spec, check_choice
 from batchwell_server.layouts.bucket import arrange_by_length
 from batchwell_server.layouts.concat import concat
-from batchwell_server.layouts.keywords import check_tensor_keywords
 from batchwell_server.layouts.layout import Layout
 from batchwell_server.layouts.pack import pack
 from batchwell_server.layouts.shifted import shifted_rows
+from batchwell_server.layouts.tensor_keywords import check_tensor_keywords
 from batchwell_server.tasks import TASKS
 from batchwell_server.tasks.task import Task
 
@@ -24,12 +24,12 @@ LAYOUTS = {
 
 
 def takes_whole_steps(spec: Spec) -> bool:
-    """Whether a window chooses which of its rows share a step, so that a step needs one source to itself."""
+    """Whether a window chooses which of its rows share a step, so that each step must be from one source."""
     return LAYOUTS[spec.layout].arrange is not None or TASKS[spec.task].distinct_texts
 
 
 def keeps_sources_apart(spec: Spec) -> bool:
-    """Whether even the last rows of two sources may not share a step, so that each leaves out its own."""
+    """Whether two sources may never share a step, so that each drops its last rows that fill no step."""
     return TASKS[spec.task].distinct_texts and len(spec.sources) > 1
 
 
@@ -40,7 +40,7 @@ def layouts_for(task: Task[Any]) -> dict[str, Layout]:
 
 
 def choose_layout(task: Task[Any]) -> Layout:
-    """The spec's layout, unless it can't go with the task or with another keyword."""
+    """The spec's layout. It is refused if it conflicts with the task or with another keyword."""
     spec = task.spec
     check_choice("layout", spec.layout, LAYOUTS)
     layout = LAYOUTS[spec.layout]

@@ -1,4 +1,4 @@
-"""`bucket`: rows of like length share a step."""
+"""`bucket`: rows of similar length share a step."""
 
 import numpy as np
 

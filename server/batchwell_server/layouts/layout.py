@@ -27,24 +27,24 @@ class Rows:
         return Rows(self.examples.take(indices_of(self.starts[which], sizes)), sizes)
 
     def compact(self) -> "Rows":
-        """The same rows, which no longer keep the tokens of any others in memory."""
+        """A copy of these rows, which doesn't keep the tokens of other rows in memory."""
         return Rows(self.examples.with_parts(*(part.copy() for part in self.examples.parts)), self.sizes)
 
 
-def one_a_row(examples: Examples, max_length: int) -> Rows:
+def one_per_row(examples: Examples, max_length: int) -> Rows:
     return Rows(examples, np.ones(len(examples), np.int64))
 
 
 @dataclass(frozen=True, kw_only=True)
 class Layout:
-    # From the shuffled examples and `max_length`. A packed layout also takes `alignment`.
-    rows: Callable[..., Rows] = one_a_row
+    # Makes rows from the shuffled examples and `max_length`. A packed layout also takes `alignment`.
+    rows: Callable[..., Rows] = one_per_row
     # Whether a row may hold several examples, which are then kept apart. It is always `max_length` wide.
     packed: bool = False
-    # Whether an example runs on from one row into the next.
+    # Whether an example may continue from one row into the next.
     cuts: bool = False
-    # Whether its rows have their labels shifted already, so that a first token has one too.
+    # Whether its rows have their labels shifted already, so that a row's first token has a label too.
     shifted: bool = False
-    # For a layout that chooses which rows share a step: their order, from their lengths, the rows that the
-    # open step still needs, the rows of a step, and a key (None for no shuffle).
+    # For a layout that chooses which rows share a step. It returns the order of the rows, and takes their
+    # lengths, the rows that the open step still needs, the rows per step, and a key (None for no shuffle).
     arrange: Callable[[Ints, int, int, int | None], Ints] | None = None

@@ -32,7 +32,7 @@ def shifted_rows(
 
 
 def shift(tokens: Tokens, is_last: Bools, isolate: bool) -> Tokens:
-    """Move every column but the ids one token to the left. No sequence follows one that `is_last`.
+    """Move every column but the ids one token to the left. `is_last` marks sequences with no successor.
 
     With `isolate`, the last token of a sequence has the next one's first as its target, but is not trained.
 

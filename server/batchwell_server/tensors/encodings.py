@@ -7,15 +7,15 @@ import numpy as np
 from batchwell.v1.run_pb2 import Floats, Integers, Ramps, Tensor
 from batchwell_server.core.arrays import Array, Ints, weave
 
-# By the bytes that a value needs.
+# The width on the wire, indexed by the bytes that the largest value needs.
 _WIDTHS = (1, 1, 2, 3, 4, 8, 8, 8, 8)
 _TYPES = {width: np.dtype(f"<u{width}") for width in (1, 2, 4, 8)}
 
 
 def integers(values: Array, into: Integers | None = None) -> Integers:
-    """Values from 0, in as few bytes as the largest needs.
+    """Encode non-negative values, each in as few bytes as the largest needs.
 
-    Nesting a message copies it several times, so write many values `into` their place.
+    Nesting a message copies it several times, so for many values, pass the nested message as `into`.
     """
     message = Integers() if into is None else into
     largest = values.item(values.argmax()) if len(values) else 0
@@ -56,6 +56,6 @@ def alternate(starts: Ints, stops: Ints, size: int) -> Ints:
 
 
 def tensor(dtype: str, *shape: Ints, **encoding: Any) -> Tensor:
-    """A tensor of every batch. Each entry of `shape` is one dimension, with one size a batch."""
+    """One tensor for all batches. Each entry of `shape` is a dimension, with one size per batch."""
     sizes = weave(*shape) if shape else np.zeros(0, np.int64)
     return Tensor(dtype=dtype, dimensions=len(shape), shapes=integers(sizes), **encoding)

@@ -14,13 +14,13 @@ from batchwell_server.tensors.grid import Grid, Padding
 class Frame:
     """One rank's rows for the batches of a packet.
 
-    A filler row holds one example, whose every part is a single pad token with 0 in all other columns.
+    A filler row holds one example. Each of its parts is a single pad token, with 0 in all other columns.
     """
 
     examples: Examples
     batch_rows: Ints
     padding: Padding
-    # Of each row.
+    # Whether each row is filler.
     filler: Bools = field(default_factory=lambda: np.zeros(0, bool))
     # How many examples each row holds. None unless rows are packed.
     row_examples: Ints | None = None
@@ -32,7 +32,7 @@ class Frame:
         return self.row_examples is not None or self.padding.flat
 
     def grid(self, part: int = 0, **padding: bool) -> Grid:
-        """One part of the examples among its padding, of which keywords can change a field."""
+        """Lay out one part of the examples with its padding. Keywords override fields of `Padding`."""
         tokens, segments = self.examples.parts[part], self.row_examples
         if segments is not None and not self.isolate:
             rows = Tokens.of(sum_each(tokens.lengths, segments), **tokens.compact().columns)

@@ -84,7 +84,7 @@ class Grid:
         self.row_pads = self.row_widths - row_lengths
 
         self._shapes = integers(weave(batch_rows, self.batch_widths))
-        # Of each segment: the index of its first token among the tokens, and among the slots.
+        # For each segment: the index of its first token, among the tokens and among the slots.
         self._token_starts = starts_of(tokens.lengths)
         pads_before = starts_of(self.row_pads) + self.row_pads * padding.left
         self._slot_starts = self._token_starts + pads_before.repeat(self.row_segments)
@@ -107,7 +107,7 @@ class Grid:
         return self.tensor(ramps=ramps(np.array([self.size]), *np.zeros((2, 1), np.int64)))
 
     def labels(self, *, skip_first: bool, ids_name: str | None = "input_ids") -> Tensor:
-        """The trained tokens' targets. Where they are the ids, they point to the tensor `ids_name`."""
+        """The trained tokens' targets. If those are the ids, it refers to the tensor `ids_name` for them."""
         starts, lengths, slots = self._trained_ranges(skip_first)
         selected = alternate(slots, slots + lengths, self.size)
         if ids_name is None or "targets" in self.tokens.columns:
@@ -119,7 +119,7 @@ class Grid:
         )
 
     def shifted_labels(self) -> Tensor:
-        """Each label in the slot before its own, whose output predicts it. None leaves its segment."""
+        """Each label one slot earlier, at the output that predicts it. No label leaves its segment."""
         starts, lengths, slots = self._trained_ranges(skip_first=True)
         selected = alternate(slots - 1, slots - 1 + lengths, self.size)
         return self._scatter(selected, gather(self.tokens.flat("targets"), starts, lengths), IGNORED_LABEL)
@@ -143,7 +143,7 @@ class Grid:
         return self.tensor(ramps=ramps(lengths, real, np.zeros_like(lengths)))
 
     def positions(self, offset: int) -> Tensor:
-        """From `offset` in each segment. Left padding is 0, and right padding counts like a segment."""
+        """Count from `offset` in each segment. Left padding is 0, and right padding counts like a segment."""
         lengths, real = self.stretches
         counted = real | (not self.padding.left)
         return self.tensor(ramps=ramps(lengths, counted * offset, counted))
@@ -157,7 +157,7 @@ class Grid:
         columns = starts_of(lengths) - np.repeat(starts_of(self.row_widths), self.row_segments + 1)
         heads = np.zeros_like(lengths)
         heads[real] = lengths[real] if reverse else prefixes
-        # Each stretch becomes two: a head whose queries share their last key, and a causal rest.
+        # Split each stretch in two: a head whose queries all see the same keys, and a causal rest.
         halves = weave(heads, lengths - heads)
         never = np.zeros_like(real)
         firsts = ramps(halves, weave(columns, columns), weave(never | reverse, ~real))
@@ -173,7 +173,7 @@ class Grid:
 
     @cached_property
     def stretches(self) -> tuple[Ints, Bools]:
-        """The lengths of the segments and of each row's padding (even if 0) in order, and which are real."""
+        """The lengths of the segments and of each row's padding (even if 0), and which are segments."""
         counts = self.row_segments + 1
         pads = starts_of(counts) if self.padding.left else counts.cumsum() - 1
         real = np.ones(len(self.tokens) + len(pads), bool)
@@ -188,7 +188,7 @@ class Grid:
         return scattered
 
     def _trained_ranges(self, skip_first: bool) -> tuple[Ints, Ints, Ints]:
-        """The first token, length and first slot of each stretch of labels. None crosses a segment."""
+        """The first token, length and first slot of each stretch of labels. No stretch spans two segments."""
         filled = self.tokens.lengths > 0
         firsts = self._token_starts[filled]
         if "trained" not in self.tokens.columns:
@@ -204,7 +204,7 @@ class Grid:
 
 
 def check_mask_size(rows: int, width: int, dtype: str) -> None:
-    """A mask travels as two numbers per token, so its size would show only in the trainer."""
+    """Refuse an oversized mask. It is sent as two numbers per token, so only the trainer would fail."""
     size = rows * width**2 * _MASK_ENTRY_BYTES[dtype]
     if size >= MAX_MASK_BYTES:
         raise SpecError(

@@ -45,7 +45,11 @@ def megatron_tensors(frame: Frame, *, with_mask: bool, position_offset: int) -> 
 
 
 def _segments(grid: Grid, *, pads_apart: bool) -> tuple[Ints, Ints]:
-    """Their lengths, and how many each row has. A row's padding is one of them, or a part of its last."""
+    """The segments' lengths, and how many each row has.
+
+    With `pads_apart`, a row's padding is a segment of its own. Otherwise it is part of the row's last
+    segment.
+    """
     if pads_apart:
         lengths, _ = grid.stretches
         return lengths[lengths > 0], grid.row_segments + (grid.row_pads > 0)

@@ -1,4 +1,4 @@
-"""What tells a model where the segments of packed rows end, when there is no mask."""
+"""The tensors that tell a model where the segments of packed rows end, when there is no mask."""
 
 import numpy as np
 
@@ -9,7 +9,7 @@ from batchwell_server.tensors.grid import Grid
 
 
 def segment_borders(grid: Grid) -> dict[str, Tensor]:
-    """Segments are numbered through the batch, and a row's tail padding is one of them.
+    """Segments are numbered across the batch, and the padding at a row's end counts as one.
 
     `transformers` finds the borders in `position_ids` only while it has no cache, flash attention needs
     `cu_seq_lens` for more than one row, and recurrent layers need `seq_idx`.

@@ -1,4 +1,4 @@
-"""Tensors with one value a row, and tensors that only some batches have."""
+"""Tensors with one value per row, and tensors that only some batches have."""
 
 import numpy as np
 
@@ -13,7 +13,7 @@ def numbers(values: Array, batch_rows: Ints) -> Tensor:
 
 
 def only_in(batches: Bools, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """So a batch's keys follow from its own rows, and not from those that happen to share its packet."""
+    """Mark the tensors as absent from other batches, so that a batch's keys don't depend on its packet."""
     for one in tensors.values():
         one.absent.extend(np.flatnonzero(~batches).tolist())
     return tensors if batches.any() else {}

@@ -36,7 +36,7 @@ def check_tensor_keywords(task: Task[Any], layout: Layout) -> None:
             'dense_mask="bool" with keys="megatron", and a float type such as "float32" without it.'
         )
     if spec.dense_mask:
-        # Other rows may all be far shorter than max_length, so they are checked batch by batch.
+        # Only full rows have a known width here. Others may be far shorter, and are checked batch by batch.
         is_full = layout.packed or spec.keys == "megatron"
         check_mask_size(
             spec.batch_size, spec.max_length if is_full else spec.pad_to_multiple_of, spec.dense_mask
@@ -44,7 +44,7 @@ def check_tensor_keywords(task: Task[Any], layout: Layout) -> None:
 
 
 def _predicts_next_tokens(task: Task[Any]) -> bool:
-    """A task with tensors or a mask of its own has some other objective."""
+    """Whether it is plain next-token prediction. A task with its own tensors or mask is not."""
     kind = type(task)
     is_plain = kind.tensors is Task.tensors and kind.dense_mask is Task.dense_mask
     return is_plain and task.decoder and task.shifts and not task.generate
