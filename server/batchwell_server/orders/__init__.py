@@ -13,7 +13,7 @@ from batchwell_server.sources.pin import EarlierPass
 
 
 def chunk_sizes(spec: Spec, listing: Listing) -> ChunkSizes:
-    """Of the extents that hold several chunks."""
+    """The chunk sizes for extents that hold several chunks."""
     return ChunkSizes(listing.chunk_bytes) if spec.is_legacy else long_chunk_sizes(listing.chunk_bytes)
 
 
@@ -29,7 +29,7 @@ def open_order(
     known: Sequence[ExtentSize] | None,
     earlier: EarlierPass | None = None,
 ) -> Order:
-    """`salt` and `halvings` are a position's. `known` is for "global": one for each long extent."""
+    """`salt` and `halvings` come from the position. `known` is for "global", with one per long extent."""
     if earlier:
         sizes = None if earlier.known is None else [ExtentSize(*one) for one in earlier.known]
         begun = open_order(spec, earlier.outline.listing(listing.chunk_bytes), salt, halvings, sizes)
@@ -39,8 +39,9 @@ def open_order(
         return LegacyOrder(listing, key, spec.shuffle_window, spec.shuffle)
     window_bytes = max(spec.shuffle_window >> halvings, 2 * listing.chunk_bytes)
     if not spec.shuffle:
-        return LegacyOrder(listing, key, window_bytes, shuffle=False)  # It is the order of the files.
-    # Under "global" nobody counts on a quick start, and a whole window mixes better.
+        # Unshuffled, it reads the files in order.
+        return LegacyOrder(listing, key, window_bytes, shuffle=False)
+    # "global" has a slow start anyway, so its first window has the full size, which mixes better.
     first_bytes = (
         window_bytes if needs_indexing(spec) else max(FIRST_WINDOW_BYTES >> halvings, listing.chunk_bytes)
     )

@@ -1,7 +1,7 @@
 """The order of a source whose files changed in the middle of a pass.
 
-That pass keeps the windows that it had, so the other files give just what they would have given. A file
-that is gone gives nothing in its places, and one that changed is read in them. Later passes are those of the
+That pass keeps its original windows, so unchanged files give exactly what they would have given. A removed
+file's picks give nothing, and a changed file is read in the picks of its old version. Later passes use the
 present files.
 """
 
@@ -12,8 +12,8 @@ from batchwell_server.orders.order import Order, Pick, Reached, WindowId
 from batchwell_server.sources.extents import Extent, File
 from batchwell_server.sources.pin import EarlierPass, numbers_by_key
 
-# A file that has grown reads several extents or chunks in each of its places, but a window must fit memory.
-_MOST_PER_PLACE = 32
+# A file that has grown gives several extents or chunks per old pick. This limits a window's memory.
+_MAX_PER_PICK = 32
 
 
 class ChangedFiles(Order):
@@ -22,7 +22,7 @@ class ChangedFiles(Order):
         self._present, self._earlier, self._number = present, earlier, begun.number
         files, outline = present.listing.files, begun.outline
         now = numbers_by_key(file.name for file in files)
-        # By a file's earlier index, its present one and how it is read.
+        # By a file's earlier index: its present index, and the file to read.
         self._files: dict[int, tuple[int, File]] = {}
         for key, number in numbers_by_key(outline.names).items():
             if key in now:
@@ -44,13 +44,17 @@ class ChangedFiles(Order):
 
     def picks(self, at: WindowId) -> list[Pick]:
         picks = self._of(at).picks(at)
-        return [one for pick in picks for one in self._read_in(pick)] if at.epoch == self._number else picks
+        return (
+            [one for pick in picks for one in self._present_picks(pick)]
+            if at.epoch == self._number
+            else picks
+        )
 
     def after(self, at: WindowId, reached: Sequence[Reached]) -> WindowId:
         if at.epoch == self._number:
             each = iter(reached)
             reached = [
-                _join(list(islice(each, len(self._read_in(pick))))) for pick in self._earlier.picks(at)
+                _join(list(islice(each, len(self._present_picks(pick))))) for pick in self._earlier.picks(at)
             ]
         return self._of(at).after(at, reached)
 
@@ -66,25 +70,27 @@ class ChangedFiles(Order):
     def _of(self, at: WindowId) -> Order:
         return self._earlier if at.epoch == self._number else self._present
 
-    def _read_in(self, place: Pick) -> list[Pick]:
-        """What is read in this place. Each extent and chunk of a present file has at most one."""
-        if place.file_index not in self._files:
+    def _present_picks(self, old_pick: Pick) -> list[Pick]:
+        """The picks that replace one of the earlier order. No present chunk is read for two of those."""
+        if old_pick.file_index not in self._files:
             return []
-        (index, file), old, chunks = self._files[place.file_index], place.extent.file, place.chunks
+        (index, file), old, chunks = self._files[old_pick.file_index], old_pick.extent.file, old_pick.chunks
         if file.single_chunk:
             chunks = range(chunks.start == 0)
-        elif old.single_chunk or self._last_chunks.get((place.file_index, place.extent.start)) in chunks:
-            chunks = range(chunks.start, chunks.stop + _MOST_PER_PLACE)
+        elif (
+            old.single_chunk or self._last_chunks.get((old_pick.file_index, old_pick.extent.start)) in chunks
+        ):
+            chunks = range(chunks.start, chunks.stop + _MAX_PER_PICK)
         starts = range(0, max(file.size, 1), file.extent_bytes)
-        most = min(1 + self._room // max(old.size, 1), _MOST_PER_PLACE) if chunks else 0
+        most = min(1 + self._room // max(old.size, 1), _MAX_PER_PICK) if chunks else 0
         return [
             Pick(
                 index,
                 Extent(file, start, min(start + file.extent_bytes, file.size)),
                 chunks,
-                place.only_measured,
+                old_pick.only_measured,
             )
-            for start in starts[place.extent.start // old.extent_bytes :: old.extents][:most]
+            for start in starts[old_pick.extent.start // old.extent_bytes :: old.extents][:most]
         ]
 
 

@@ -47,17 +47,17 @@ class LegacyOrder(Order):
     def picks(self, at: WindowId) -> list[Pick]:
         """In file order. Long extents give chunks in proportion to their size, so that they end together."""
         extents = self._group(at)
-        long_bytes = sum(_guess(extent) for _, extent in extents if not extent.file.single_chunk)
+        long_bytes = sum(_estimated_bytes(extent) for _, extent in extents if not extent.file.single_chunk)
         picks = []
         for file_index, extent in extents:
             if not extent.file.single_chunk:
-                picks.append(Pick(file_index, extent, self._chunks(at, _guess(extent), long_bytes)))
+                picks.append(Pick(file_index, extent, self._chunks(at, _estimated_bytes(extent), long_bytes)))
             elif at.window == 0:
                 picks.append(Pick(file_index, extent, range(1)))
         return picks
 
     def progress(self, at: WindowId) -> float:
-        guess = sum(_guess(extent) for _, extent in self._group(at))
+        guess = sum(_estimated_bytes(extent) for _, extent in self._group(at))
         within = min(at.window * self.window_bytes / max(guess, 1), 0.99)
         start, stop = self._group_starts[at.group : at.group + 2].tolist()
         return float(start + within * (stop - start)) / self._extents
@@ -82,11 +82,11 @@ class LegacyOrder(Order):
         return 0 if self._fits else ((self.window_bytes - 1) // _FIRST_WINDOW_BYTES).bit_length()
 
     def _budget(self, number: int) -> int:
-        """The bytes of the window that comes about `number`th in the epoch."""
+        """The size in bytes of the window with roughly this number in the epoch."""
         return _FIRST_WINDOW_BYTES << number if number < self._doublings else self.window_bytes
 
     def _find_group_starts(self, file_bytes: Ints) -> Ints:
-        """Places in the shuffled extents, and at the end their number."""
+        """Where each group starts among the shuffled extents, followed by the number of extents."""
         files, firsts = self.listing.files, self.listing.first_extents
         starts = np.array([0])
         if not self._fits:
@@ -103,6 +103,6 @@ class LegacyOrder(Order):
         return np.union1d(starts[starts < self._extents], [self._extents])
 
 
-def _guess(extent: Extent) -> int:
-    """The bytes of records in it."""
+def _estimated_bytes(extent: Extent) -> int:
+    """The estimated bytes of records in the extent."""
     return extent.size * extent.file.expansion

@@ -1,4 +1,4 @@
-"""What every order is: a chain of windows, each of which picks some chunks."""
+"""The interface of an order: a chain of windows, each of which picks some chunks."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -14,12 +14,12 @@ _LARGEST_SHARE = 0.9
 
 
 def chunk_bytes_for(shuffle_window: int) -> int:
-    """A very small window gets smaller chunks, so that it still draws on several places."""
+    """A very small window gets smaller chunks, so that it still mixes several parts of the data."""
     return min(CHUNK_BYTES, shuffle_window // 8)
 
 
 def least_bytes(chunk_bytes: int) -> int:
-    """What a file counts for however small it is: opening it costs about as much as reading this."""
+    """The minimum size that a file counts for, since opening it costs about as much as reading this much."""
     return chunk_bytes // 16
 
 
@@ -27,12 +27,12 @@ class WindowId(msgspec.Struct, frozen=True, array_like=True):
     """All that an order needs to find a window's chunks. A position holds one."""
 
     epoch: int
-    # The extents that are read side by side, and the window's number among theirs.
+    # The group of extents that are read side by side, and the window's number within that group.
     group: int = 0
     window: int = 0
     # What the earlier windows of the group have read, in a form that only the order knows.
     offsets: bytes = b""
-    # The rows of it that were given under earlier keywords. See `windows/leftover.py`.
+    # The window's rows that were already delivered before the spec changed. See `windows/leftover.py`.
     given: bytes = b""
 
 
@@ -48,7 +48,7 @@ class Pick:
 
 
 class Reached(NamedTuple):
-    """What the chunks of a pick have told about their extent."""
+    """What reading a pick's chunks revealed about their extent."""
 
     # `Chunk.progress` and `Chunk.last` of the last one, and `Chunk.size` of all together.
     progress: float
@@ -57,7 +57,7 @@ class Reached(NamedTuple):
 
 
 class ExtentSize(NamedTuple):
-    """Of a long extent that has been read to its end."""
+    """The size of a long extent that has been read to its end."""
 
     chunks: int
     # Its bytes of records, and what its tokens take in the cache.
@@ -72,12 +72,12 @@ class Order(ABC):
         self._key = key
 
     def key(self, at: WindowId) -> int:
-        """All the randomness of one window."""
+        """The random key from which all randomness of this window derives."""
         return derive(self._key, at.epoch, at.group, at.window)
 
     @abstractmethod
     def has(self, at: WindowId) -> bool:
-        """Whether this could be one of its windows. Positions come from clients."""
+        """Whether this could be one of its windows. Positions come from clients, so they must be checked."""
 
     @abstractmethod
     def picks(self, at: WindowId) -> list[Pick]: ...
@@ -88,16 +88,17 @@ class Order(ABC):
 
     @abstractmethod
     def predict(self, at: WindowId) -> WindowId | None:
-        """What `after` will give, unless that depends on the chunks. It lets replicas build side by side."""
+        """What `after` will give, or None if that depends on the chunks. Replicas use it to build ahead."""
 
     @abstractmethod
     def progress(self, at: WindowId) -> float:
         """Roughly how much of the epoch lies before this window, below 1."""
 
     def share_of_rest(self, at: WindowId, following: WindowId) -> float:
-        """Roughly how much of what is left of the pass this window holds: 1 for the last, and else less.
+        """Roughly this window's share of the rest of the pass. It is 1 only for the last window.
 
-        Unlike `progress`, a product of these never goes back when an estimate is corrected.
+        Progress that is computed from these shares never decreases when an estimate is corrected, unlike
+        `progress`.
         """
         if following.epoch != at.epoch:
             return 1
@@ -108,15 +109,15 @@ class Order(ABC):
         return at.epoch
 
     def sample(self, at: WindowId) -> float:
-        """The share of this window's records that are given."""
+        """The share of this window's records that are delivered."""
         return 1
 
     def time(self, at: WindowId, reached: float) -> float:
-        """The epoch, plus the share of it that is over when so much of this window's pass is."""
+        """The position in epochs, as a fraction, when the share `reached` of this window's pass is done."""
         return at.epoch + reached
 
     def name_files(self, at: WindowId | None = None) -> str:
-        """Of one window or of the source, for an error."""
+        """The names of the files of one window or of the whole source, for an error message."""
         files = self.listing.files if at is None else [pick.extent.file for pick in self.picks(at)]
         names = sorted({file.name for file in files})
         return ", ".join(names[:3]) + (f" and {len(names) - 3:,} more files" if len(names) > 3 else "")

@@ -1,7 +1,7 @@
 """Read long extents side by side, each at the speed at which they all end together.
 
-Lengths here are in *parts*: the size of an extent's small first chunks. `ChunkSizes.first_parts` of them make
-a later chunk. Only integers decide, so every machine agrees.
+Lengths here are in *parts*. A part is the size of an extent's small first chunks, and
+`ChunkSizes.first_parts` parts make one later chunk. All decisions use integers, so every machine agrees.
 """
 
 import math
@@ -14,9 +14,9 @@ import numpy as np
 from batchwell_server.core.arrays import Ints
 from batchwell_server.orders.order import Reached
 
-_MOST = 1 << 31
-_Count = Annotated[int, msgspec.Meta(ge=0, le=_MOST)]
-_Stretch = Annotated[int, msgspec.Meta(ge=1, le=_MOST)]
+_MAX_COUNT = 1 << 31
+_Count = Annotated[int, msgspec.Meta(ge=0, le=_MAX_COUNT)]
+_Stretch = Annotated[int, msgspec.Meta(ge=1, le=_MAX_COUNT)]
 _decoder = msgspec.msgpack.Decoder(
     tuple[Annotated[int, msgspec.Meta(ge=0)], list[_Count], list[_Count], _Stretch]
 )
@@ -26,13 +26,13 @@ _decoder = msgspec.msgpack.Decoder(
 class GroupOffsets:
     """How far a group has been read. Users keep this in checkpoints, as `WindowId.offsets`."""
 
-    # How many of the chunks that are drawn at random have been.
+    # How many of the randomly drawn chunks have been read.
     drawn: int
-    # For each long extent: the chunks that have been read, and an estimate of the parts that are left.
-    # That is 0 only once its end has been seen.
+    # For each long extent: the chunks that have been read, and an estimate of the parts that are left. The
+    # estimate is 0 only once the extent's end has been seen.
     read: Ints
     left: Ints
-    # How many times larger than asked the latest chunks were. Only very long records make it more than 1.
+    # The latest chunks' real size over their requested size. Only very long records make it more than 1.
     stretch: int = 1
 
     def dump(self) -> bytes:
@@ -54,9 +54,10 @@ def parts_before(chunks: Ints, first_parts: int) -> Ints:
 
 
 def next_stops(offsets: GroupOffsets, windows: int, first_parts: int, key: int) -> Ints:
-    """The chunk before which each extent stops, if it gives one in `windows` of what it has left.
+    """The chunk before which each extent stops, if it gives `1 / windows` of what it has left.
 
-    Chunks are whole. What is rounded off one extent is carried to its neighbour, which is most like it.
+    Only whole chunks are read. One extent's rounding error is carried to its neighbour, whose data is the
+    most similar.
 
     >>> offsets = GroupOffsets(0, np.array([0, 0, 7]), np.array([30, 10, 60]))
     >>> next_stops(offsets, windows=10, first_parts=1, key=0)
@@ -71,8 +72,8 @@ def next_stops(offsets: GroupOffsets, windows: int, first_parts: int, key: int) 
 
 
 def estimate_left(stop: int, reached: Reached, first_parts: int) -> int:
-    """The parts of an extent from the chunk `stop` on, from what the chunk before it told."""
+    """Estimate the parts of an extent from the chunk `stop` on, using the progress of the chunk before it."""
     if reached.ended:
         return 0
     before = int(parts_before(np.array(stop), first_parts))
-    return min(max(math.ceil(before / max(reached.progress, 1 / _MOST)) - before, 1), _MOST - 1)
+    return min(max(math.ceil(before / max(reached.progress, 1 / _MAX_COUNT)) - before, 1), _MAX_COUNT - 1)

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from batchwell_server.orders.order import Order, Pick, Reached, WindowId
 
-# `WindowId.epoch` counts passes, and each epoch of the mixture has this many numbers for them. So a change
-# of `epochs` leaves the pass that is under way as it is.
+# `WindowId.epoch` counts passes, and each epoch of the mixture reserves this many pass numbers. So changing
+# `epochs` doesn't renumber the pass that is under way.
 PASSES_PER_EPOCH = 1024
 
 
@@ -57,7 +57,7 @@ def sample_of(number: int, epochs: float | None) -> float:
 
 
 def epoch_time(number: int, reached: float, epochs: float) -> float:
-    """The mixture's epoch, plus the share of its part that a source has given so far into this pass.
+    """The mixture's epoch, plus the share of the source's data for that epoch that has been delivered.
 
     >>> epoch_time(PASSES_PER_EPOCH + 2, reached=0.5, epochs=2.5)
     1.9

@@ -1,6 +1,7 @@
-"""Shuffles that keep every part of a sorted list at its true share, where a plain one would only on average.
+"""Stratified shuffles: each stretch of the result has every part of a sorted list at its true share.
 
-Published shards are mostly sorted by domain or date, so neighbours in a listing are alike.
+A plain shuffle does that only on average. It matters because published shards are mostly sorted by domain or
+date, so neighbours in a listing are alike.
 """
 
 import numpy as np
@@ -12,7 +13,8 @@ from batchwell_server.core.randomness import bits, derive, permute, uniform
 def stratified_shuffle(key: int, count: int, strata: int, places: Ints) -> Ints:
     """Some entries of a shuffle of the numbers below `count`, at a cost that doesn't grow with `count`.
 
-    The numbers are cut into at most `strata` ranges, which take turns to give a random one of theirs.
+    The numbers are cut into at most `strata` ranges. The ranges take turns, and each gives a random one of
+    its numbers.
 
     >>> shuffled = stratified_shuffle(7, 1000, strata=4, places=np.arange(1000))
     >>> sorted(shuffled.tolist()) == list(range(1000))
@@ -24,8 +26,8 @@ def stratified_shuffle(key: int, count: int, strata: int, places: Ints) -> Ints:
     strata = 1 << depth
     borders = np.arange(strata + 1) * count // strata
     sizes, rounds = np.diff(borders), count // strata
-    turns = _far_apart(depth) ^ derive(key, "turns") % strata
-    # The last round is of the ranges that have one number more.
+    turns = _bit_reversed(depth) ^ derive(key, "turns") % strata
+    # In the last round, only the ranges that have one number more take part.
     last_turns = np.resize(turns[sizes[turns] > rounds], strata)
     stratum = np.where(places < rounds * strata, turns[places % strata], last_turns[places % strata])
     shifts = (bits(derive(key, "shifts"), stratum) >> np.uint64(2)).astype(np.int64)
@@ -33,7 +35,7 @@ def stratified_shuffle(key: int, count: int, strata: int, places: Ints) -> Ints:
     for size in (rounds, rounds + 1):
         chosen = sizes[stratum] == size
         within[chosen] = permute(derive(key, "within"), size, within[chosen])
-    # The ranges begin anywhere, which makes each number equally likely at each place.
+    # Rotate by a random offset, which makes each number equally likely at each place.
     shuffled: Ints = (borders[stratum] + within + derive(key, "start") % count) % count
     return shuffled
 
@@ -41,7 +43,8 @@ def stratified_shuffle(key: int, count: int, strata: int, places: Ints) -> Ints:
 def stratified_groups(key: int, sizes: Ints, groups: int) -> Ints:
     """The group of each item, such that all groups get about the same bytes from any stretch of the list.
 
-    The items are dealt `groups` at a time, and the larger ones go to the groups that have least so far.
+    The items are assigned `groups` at a time, and the larger ones go to the groups with the fewest bytes so
+    far.
 
     >>> np.bincount(stratified_groups(7, np.array([9, 9, 9, 9, 1, 1]), groups=2), [9, 9, 9, 9, 1, 1])
     array([19., 19.])
@@ -49,11 +52,11 @@ def stratified_groups(key: int, sizes: Ints, groups: int) -> Ints:
     count = len(sizes)
     items = np.roll(np.arange(count), derive(key, "start") % count)
     # Sizes that are close count as equal, so that the seed decides between them.
-    blurred = sizes * (1 + uniform(derive(key, "sizes"), count) / 4)
+    jittered = sizes * (1 + uniform(derive(key, "sizes"), count) / 4)
     loads, assigned = np.zeros(groups, np.int64), np.empty(count, np.int64)
     for start in range(0, count, groups):
         dealt = items[start : start + groups]
-        largest_first = dealt[np.argsort(-blurred[dealt], kind="stable")]
+        largest_first = dealt[np.argsort(-jittered[dealt], kind="stable")]
         assigned[largest_first] = lightest_first = np.argsort(loads, kind="stable")[: len(dealt)]
         loads[lightest_first] += sizes[largest_first]
     return permute(derive(key, "groups"), groups, assigned)
@@ -72,10 +75,10 @@ def interleave(key: int, labels: Ints) -> Ints:
     return by_label[np.argsort(times, kind="stable")]
 
 
-def _far_apart(depth: int) -> Ints:
-    """The numbers below `2**depth`, in an order of which any stretch is spread over all of them.
+def _bit_reversed(depth: int) -> Ints:
+    """The numbers below `2**depth` in bit-reversed order, so that any stretch is spread over all of them.
 
-    >>> _far_apart(3)
+    >>> _bit_reversed(3)
     array([0, 4, 2, 6, 1, 5, 3, 7])
     """
     numbers = np.zeros(1, np.int64)

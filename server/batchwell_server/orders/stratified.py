@@ -1,7 +1,7 @@
 """The orders "streaming" and "global". Every window has each part of the source at about its true share.
 
-Where it is known how many chunks an extent has, they are *drawn*: at random, from all over the source. That
-is so for plain lines, whose extents are one chunk each, and under "global", which counts the chunks first.
+If it is known how many chunks an extent has, they are *drawn* at random from the whole source. That is the
+case for plain lines, whose extents are one chunk each, and under "global", which counts the chunks first.
 
 Any other extent, such as a compressed shard, can only be read from its start. An epoch deals these *long*
 extents into groups, and reads those of a group side by side. The group's first window holds no record: it
@@ -29,7 +29,7 @@ FIRST_WINDOW_BYTES = 8 << 20
 # A group has from this many long extents to twice as many. Each keeps a reader open.
 _OPEN_EXTENTS = 128
 # A source that fits one window is one group, unless it has more long extents than this.
-_MOST_EXTENTS_IN_A_WINDOW = 4096
+_MAX_EXTENTS_PER_WINDOW = 4096
 _FIRST_CHUNK_BYTES = 32 << 10
 
 
@@ -58,12 +58,12 @@ class StratifiedOrder(Order):
             [max(one.size * one.file.expansion, least) for _, one in self._long], np.int64
         )
         total, count = int(self._guesses.sum()) + self._drawable.bytes, len(self._long)
-        self._fits = total <= window_bytes and count <= _MOST_EXTENTS_IN_A_WINDOW
+        self._fits = total <= window_bytes and count <= _MAX_EXTENTS_PER_WINDOW
         self._first_bytes = window_bytes if self._fits else first_bytes
         wanted = min(max(window_bytes // (2 * sizes.usual), 2), _OPEN_EXTENTS)
         fewest = 1 if self._fits else max(-(-count // (2 * wanted)), 1)
         self._groups = max(min(count // wanted, total // window_bytes), fewest)
-        self._groups_in = lru_cache(maxsize=2)(self._deal_groups)
+        self._groups_in = lru_cache(maxsize=2)(self._assign_groups)
 
     def has(self, at: WindowId) -> bool:
         if at.group >= self._groups or not at.offsets:
@@ -105,7 +105,7 @@ class StratifiedOrder(Order):
             )
         for extent, one in zip(picked, reached, strict=True):
             stop.left[extent] = estimate_left(stop.read[extent], one, self._first_parts)
-        stop.read[stop.left == 0] = 0  # It is of no more use, and 0 is shorter to write.
+        stop.read[stop.left == 0] = 0  # A finished extent's count is not needed, and 0 is shorter to store.
         return self._next(at, stop)
 
     def predict(self, at: WindowId) -> WindowId | None:
@@ -141,7 +141,7 @@ class StratifiedOrder(Order):
     def _parts_between(self, start: Ints, stop: Ints) -> Ints:
         return parts_before(stop, self._first_parts) - parts_before(start, self._first_parts)
 
-    def _deal_groups(self, epoch: int) -> Ints:
+    def _assign_groups(self, epoch: int) -> Ints:
         if self._groups == 1:
             return np.zeros_like(self._guesses)
         return stratified_groups(derive(self._key, epoch, "extents"), self._guesses, self._groups)
@@ -151,7 +151,7 @@ class StratifiedOrder(Order):
         return np.flatnonzero(self._groups_in(at.epoch) == at.group)
 
     def _places(self, at: WindowId) -> range:
-        """The group's part of the shuffled chunks that are drawn."""
+        """The group's range of places in the shuffle of the drawn chunks."""
         count = self._drawable.count
         return range(count * at.group // self._groups, count * (at.group + 1) // self._groups)
 
@@ -170,7 +170,8 @@ class StratifiedOrder(Order):
         windows = self._windows_left(at, start)
         reach, rounding = start, derive(self.key(at), "rounding")
         if windows == 1:
-            # The last window reads on past the estimates, or a small one would follow with few extents in it.
+            # The last window reads past the estimates. Otherwise a small window with few extents could
+            # follow.
             room = start.left * (self._budget(at) // max(self._bytes_left(at, start), 1))
             generous = np.maximum(room, 2 * start.left) + 2 * self._first_parts
             reach, rounding = replace(start, left=generous * (start.left > 0)), 0
@@ -180,7 +181,7 @@ class StratifiedOrder(Order):
         return start, GroupOffsets(drawn, read, left, start.stretch)
 
     def _windows_left(self, at: WindowId, start: GroupOffsets) -> int:
-        """This one included. What is left is divided evenly, so that the last is no smaller than the rest."""
+        """The group's windows left, this one included. They share the rest evenly, so none is small."""
         if self._fits and not at.offsets:
             return 1
         # However long the records are, a window has room for a chunk.
@@ -204,7 +205,7 @@ class StratifiedOrder(Order):
 
 
 class _Drawable:
-    """The chunks that are known to exist, numbered through in the order of the files."""
+    """The chunks that are known to exist, numbered consecutively in the order of the files."""
 
     def __init__(self, listing: Listing, known: Sequence[ExtentSize] | None) -> None:
         self._listing = listing
@@ -221,7 +222,7 @@ class _Drawable:
         least = least_bytes(listing.chunk_bytes)
         self.bytes = sum(max(file.size, least) for file in listing.files if file.single_chunk)
         self.bytes += sum(max(extent.size, least) for extent in known or ())
-        # The mean.
+        # The mean size of a chunk.
         self.chunk_bytes = max(self.bytes // max(self.count, 1), 1)
 
     def picks(self, key: int, strata: int, places: range) -> list[Pick]:

@@ -1,4 +1,4 @@
-"""What each source has given, as a position tells it to the client."""
+"""Report to the client how much each source has delivered at a position."""
 
 from batchwell.v1.run_pb2 import Accounts
 from batchwell.v1.service_pb2 import Place
@@ -8,7 +8,7 @@ from batchwell_server.steps.position import Position, dump_position
 
 
 def write_accounts(accounts: Accounts, position: Position, spec: Spec) -> None:
-    """Nothing for the legacy order, whose positions have no room for them."""
+    """Writes nothing for the legacy order, whose positions don't hold these totals."""
     if not spec.is_legacy:
         for cursor, source in zip(position.cursors, spec.sources, strict=True):
             accounts.tokens.append(cursor.tokens)

@@ -1,4 +1,4 @@
-"""Deal the steps' rows to the ranks, so that none waits long for another."""
+"""Distribute each step's rows to the ranks, so that all get about the same work."""
 
 import numpy as np
 
@@ -12,8 +12,8 @@ FILLER = -1
 def deal_steps(totals: Array, spec: Spec, world_size: int) -> tuple[Ints, Ints]:
     """Each rank's rows of consecutive steps, as indices into `totals`, and how many it gets in each step.
 
-    A step's rows go out dearest first, in rounds of one for each rank. A rank's rows keep their order. The
-    last step may be short, and then its filler comes last.
+    A step's rows are handed out in rounds of one per rank, the most expensive first. A rank's rows keep their
+    order. The last step may be short, and then its filler comes last.
     """
     count, rounds, step_rows = len(totals), spec.batch_size, spec.batch_size * world_size
     starts = np.arange(0, count, step_rows)
@@ -24,32 +24,32 @@ def deal_steps(totals: Array, spec: Spec, world_size: int) -> tuple[Ints, Ints]:
     costs[:count] = totals["cost" if spec.is_legacy else "attention"]
     if spec.processor:
         costs[:count] = work_with_images(totals, spec.max_length)
-    dearest_first = np.argsort(-costs.reshape(-1, step_rows), axis=1, kind="stable") + starts[:, None]
-    hands = dearest_first.reshape(-1, rounds, world_size)
-    hands = _forth_and_back(hands) if spec.is_legacy else _to_least_loaded(hands, costs)
-    dealt = np.sort(hands.transpose(2, 0, 1), axis=2).reshape(world_size, -1)[:, : batch_rows.sum()]
+    costliest_first = np.argsort(-costs.reshape(-1, step_rows), axis=1, kind="stable") + starts[:, None]
+    by_round = costliest_first.reshape(-1, rounds, world_size)
+    by_round = _snake_order(by_round) if spec.is_legacy else _to_least_loaded(by_round, costs)
+    dealt = np.sort(by_round.transpose(2, 0, 1), axis=2).reshape(world_size, -1)[:, : batch_rows.sum()]
     return np.where(dealt < count, dealt, FILLER), batch_rows
 
 
-def _forth_and_back(hands: Ints) -> Ints:
-    """`hands` is `[steps, rounds, ranks]`.
+def _snake_order(by_round: Ints) -> Ints:
+    """Reverse every second round. `by_round` is `[steps, rounds, ranks]`.
 
-    >>> _forth_and_back(np.array([[[0, 1], [2, 3], [4, 5]]])).tolist()
+    >>> _snake_order(np.array([[[0, 1], [2, 3], [4, 5]]])).tolist()
     [[[0, 1], [3, 2], [4, 5]]]
     """
-    hands[:, 1::2] = hands[:, 1::2, ::-1]
-    return hands
+    by_round[:, 1::2] = by_round[:, 1::2, ::-1]
+    return by_round
 
 
-def _to_least_loaded(hands: Ints, costs: Ints) -> Ints:
-    """In each round, the rank with the least work so far gets the dearest row.
+def _to_least_loaded(by_round: Ints, costs: Ints) -> Ints:
+    """In each round, the rank with the least work so far gets the most expensive row.
 
     >>> _to_least_loaded(np.array([[[0, 1], [2, 3], [4, 5]]]), np.array([90, 9, 8, 7, 6, 5])).tolist()
     [[[0, 1], [3, 2], [5, 4]]]
     """
-    steps, rounds, ranks = hands.shape
+    steps, rounds, ranks = by_round.shape
     loads, each_step = np.zeros((steps, ranks), np.int64), np.arange(steps)[:, None]
     for number in range(rounds):
-        hands[each_step, number, np.argsort(loads, axis=1, kind="stable")] = hands[:, number].copy()
-        loads += costs[hands[:, number]]
-    return hands
+        by_round[each_step, number, np.argsort(loads, axis=1, kind="stable")] = by_round[:, number].copy()
+        loads += costs[by_round[:, number]]
+    return by_round

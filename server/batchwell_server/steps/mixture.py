@@ -22,12 +22,12 @@ class Drawn(NamedTuple):
     turns: list[int]
     # For each source: the rows to take from it.
     rows: list[int]
-    # For each source: the rows that it must have at hand, or be known to lack, for all this to be final.
+    # For each source: how many rows it must have loaded, or be known to lack, for this result to be final.
     needs: list[int]
 
 
 class Mixer:
-    """It looks at the walks as they stand when it is made. Take from them what it draws, and nothing else."""
+    """It reads the walks as they are when it is created. Take from them exactly the rows that it draws."""
 
     def __init__(self, spec: Spec, start: Position, walks: Sequence[Walk], step_rows: int) -> None:
         self._spec = spec
@@ -43,7 +43,7 @@ class Mixer:
         if self._looks_ahead:
             self._upcoming = [walk.upcoming(self._rows_per_draw) for walk in walks]
             self._ends = [walk.reaches_end for walk in walks]
-            # For each source: its next draw, once that was looked at, and the rows that this took to see.
+            # For each source: its next draw if that was peeked at, and the rows that peeking has needed.
             self._next: list[Draw | None] = [None] * self._count
             self._seen = [0] * self._count
             self._choices = self._by_progress() if spec.has_epochs else self._by_weight()
@@ -54,7 +54,7 @@ class Mixer:
         return tuple(self._draws), self._balance
 
     def draw(self, count: int) -> Drawn:
-        """The next rows: a multiple of a step's. There are fewer at the end, or if a need is not met."""
+        """Draw `count` rows, a multiple of the step size. Fewer at the end, or if a window is missing."""
         if self._count == 1:
             return Drawn([], [count], [count])
         if not self._looks_ahead:
@@ -97,7 +97,7 @@ class Mixer:
                 yield source, draw
 
     def _fair_turns(self, shares: Sequence[float], by_tokens: bool) -> Iterator[int]:
-        """Fair queuing: the next draw is the one whose middle comes soonest, at its source's rate."""
+        """Weighted fair queuing: the next draw is the one whose midpoint is due first."""
         credits = self._balance.credits or [0.0] * self._count
         waiting: list[tuple[float, int]] = []
 
@@ -107,21 +107,24 @@ class Mixer:
                 heappush(waiting, (due / shares[source], source))
             return draw is not None
 
-        # A list, so that all sources are looked at, and their missing windows are loaded together.
+        # A list, not a generator: all sources must be peeked at, so that their missing windows load together.
         are_known = all([enqueue(source) for source, share in enumerate(shares) if share])  # noqa: C419
         while are_known:
             yield (source := heappop(waiting)[1])
             are_known = enqueue(source)
 
     def _carry_over(self, since: int) -> None:
-        """Count anew. What a source is behind stays owed to it, or a ramp would starve a small one."""
+        """Restart the counts for new weights, and keep each source's deficit as a credit.
+
+        Otherwise the many short periods of a ramp would starve a small source.
+        """
         shares, total = period_at(self._spec, self._balance.since).shares, sum(self._draws)
         old = zip(self._balance.credits or [0.0] * self._count, shares, self._draws, strict=True)
         self._balance = Balance(since, tuple(credit + share * total - drawn for credit, share, drawn in old))
         self._draws = [0] * self._count
 
     def _by_progress(self) -> Iterator[tuple[int, Draw]]:
-        """Under `epochs`, the source that is least far through its part goes next."""
+        """Under `epochs`, the source that has delivered the smallest share of its data goes next."""
         origins = self._balance.credits or [0.0] * self._count
         waiting: list[tuple[tuple[float, float], int, Draw]] = []
         unseen = list(range(self._count))
@@ -153,7 +156,7 @@ def _rescale(time: float, origin: float) -> tuple[float, float]:
 
 
 def expected_rows(spec: Spec, start: Position, walks: Sequence[Walk], rows: int) -> list[int]:
-    """About what the next `rows` take from each source, or will soon. It only decides what is built ahead."""
+    """Estimate each source's part of the next `rows` rows. It only decides what is prefetched."""
     if spec.has_epochs:
         shares = [_normalized([walk.rows_per_epoch for walk in walks])]
     else:

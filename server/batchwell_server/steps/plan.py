@@ -22,13 +22,13 @@ from batchwell_server.windows.index import ROW_TOTALS, WindowIndex, count_droppe
 # A rank's packet of full rows has at most this many slots, a message of about 1 MiB, and this many steps.
 _PACKET_SLOTS = 1 << 19
 _PACKET_STEPS = 32
-# The trainer waits for an epoch's first packet, and these cover the time that the second takes.
+# An epoch's first packet is short, since the trainer waits for it. Its steps last until the second is ready.
 _FIRST_PACKET_STEPS = 4
 
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
-    # All but the fields that are about one rank.
+    # Without the fields that differ by rank.
     steps: Sequence[Step]
     # The windows that the rows are in, each with the index of its source.
     windows: Sequence[tuple[int, WindowIndex]]
@@ -37,7 +37,7 @@ class Plan:
     # `[ranks, rows of all steps]`: an index into `windows` or FILLER, and a row of that window.
     row_windows: Ints
     rows: Ints
-    # What no step reports, as it comes after the last.
+    # The counters that come after the last step, so that no step reports them.
     counts: Counter[str]
     # The position at which the next packet starts. Empty: the epoch is over.
     end: bytes
@@ -48,7 +48,7 @@ class Plan:
         return own + sum(window.nbytes for _, window in self.windows)
 
     def rows_of(self, rank: int) -> dict[int, Ints]:
-        """The rank's rows in each window that it has any in, by the index into `windows`, which rises."""
+        """The rank's rows in each window, by rising index into `windows`. Other windows are left out."""
         by_window = np.argsort(self.row_windows[rank], kind="stable")
         numbers, starts = np.unique(self.row_windows[rank][by_window], return_index=True)
         found = dict(zip(numbers.tolist(), np.split(self.rows[rank][by_window], starts)[1:], strict=True))
@@ -57,7 +57,7 @@ class Plan:
 
 
 def steps_per_packet(spec: Spec, walks: Sequence[Walk]) -> int:
-    """Where rows are short, a packet has more steps. Their padding may be as wide as ever, hence a limit."""
+    """A packet of short rows has more steps, but at most four times as many, as padding may still be wide."""
     if spec.processor:  # One batch's pixels are many megabytes.
         return 1
     steps = min(max(_PACKET_SLOTS // (spec.batch_size * spec.max_length), 1), _PACKET_STEPS)
@@ -67,18 +67,18 @@ def steps_per_packet(spec: Spec, walks: Sequence[Walk]) -> int:
 
 
 def first_step_needs(start: Position, walks: Sequence[Walk], spec: Spec, world_size: int) -> list[int]:
-    """The rows that the step at `start` needs of each source. They may grow once the walks have them."""
+    """The rows that the step at `start` needs of each source. The needs may grow as windows are added."""
     return Stepper(start, walks, spec, spec.batch_size * world_size).first_needs()
 
 
 def plan_packet(
     start: Position, walks: Sequence[Walk], spec: Spec, world_size: int, packet_steps: int
 ) -> Plan:
-    """The steps from `start` to the end of their packet, from walks that stand at its cursors.
+    """Plan the steps from `start` to the end of their packet. The walks must be at the cursors of `start`.
 
-    The walks must have the windows for the first step. The packet ends before a step for which they lack one,
-    so that no batch waits for a window after its own. At the latest it ends at a multiple of `packet_steps`,
-    so that a resumed stream falls back in line with the cached ones.
+    The walks must have the windows for the first step. The packet ends before a step for which a window is
+    missing, so that no batch waits for a later window. At the latest it ends at a multiple of `packet_steps`,
+    so that a resumed stream gets back to the borders of the cached packets.
     """
     step_rows = spec.batch_size * world_size
     in_use = [walk for walk in walks if walk.windows]
@@ -105,7 +105,7 @@ def plan_packet(
     assert steps or stepper.ended
     dropped = (count_dropped_step(part.window.totals[part.rows]) for part in stepper.dropped)
 
-    windows, row_windows, rows, totals = _line_up(slices, turns)
+    windows, row_windows, rows, totals = _rows_in_step_order(slices, turns)
     _add_totals(steps, totals, step_rows)
     _add_weight_sums(steps, totals, step_rows, spec)
     dealt, batch_rows = deal_steps(totals, spec, world_size)
@@ -128,7 +128,7 @@ def plan_packet(
     )
 
 
-def _line_up(
+def _rows_in_step_order(
     slices: list[Slice], turns: list[int]
 ) -> tuple[list[tuple[int, WindowIndex]], Ints, Ints, Array]:
     """The windows, and for each row of the steps its window, its number there and its totals."""
@@ -154,7 +154,7 @@ def _line_up(
 
 
 def _take_counts(walks: Sequence[Walk]) -> Counter[str]:
-    """Of the windows that were opened since the last call."""
+    """Take and clear the counters of the windows that were opened since the last call."""
     counts: Counter[str] = Counter()
     for walk in walks:
         if walk.counts:
@@ -178,7 +178,7 @@ def _add_totals(steps: Sequence[Step], totals: Array, step_rows: int) -> None:
 
 
 def _add_weight_sums(steps: Sequence[Step], totals: Array, step_rows: int, spec: Spec) -> None:
-    """Only to the steps that have loss weights: all of them, if the spec gives any."""
+    """Set `loss_weight_sum` on the steps with loss weights, or on all steps if the spec has `loss_weight`."""
     always = any(source.loss_weight for source in spec.sources)
     if not (always or totals["weighted"].any()):
         return

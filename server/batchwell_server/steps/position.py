@@ -1,7 +1,7 @@
 """A place in the stream. Users keep positions in checkpoints, so every release must read these formats.
 
-Version 1 is of the legacy order. It ends after `draws`, and its cursors end before `offsets`. Version 2 is of
-the other orders.
+Version 1 is for the legacy order. It has the fields of `Position` up to `draws`, and those of `SourceCursor`
+before `offsets`. Version 2 is for the other orders, and has all fields.
 """
 
 import zlib
@@ -22,7 +22,7 @@ MAX_COUNT = 1 << 48
 
 _VERSIONS = (1, 2)
 _FIELDS_IN_VERSION_1 = 7
-_MOST_HALVINGS = 6
+_MAX_HALVINGS = 6
 
 _Count = Annotated[int, msgspec.Meta(ge=0, le=MAX_COUNT)]
 _Tokens = Annotated[int, msgspec.Meta(ge=0, le=1 << 56)]
@@ -38,7 +38,7 @@ class SourceCursor(msgspec.Struct, frozen=True, array_like=True):
     group: _Count = 0
     window: _Count = 0
     row: _Count = 0
-    # `WindowFacts.digest`, or 0 to take the window as it is.
+    # `WindowFacts.digest`, or 0 to accept the window without a check.
     digest: int = 0
     # Rows that the open step still needed when this window began, and the rows of a step at that time.
     # `step_rows` is 0 until then.
@@ -46,15 +46,16 @@ class SourceCursor(msgspec.Struct, frozen=True, array_like=True):
     step_rows: _Count = 0
     # `WindowId.offsets`.
     offsets: bytes = b""
-    # In a mixture: what sets the source's randomness apart, and how often its window is halved.
-    # They follow from its name and its weight when it starts, and are kept so that both can change.
+    # In a mixture: the salt of the source's random key, and how often its window size is halved. They follow
+    # from its name and weight when it starts, and are stored so that the name and the weight can change
+    # later.
     salt: _Count = 0
     halvings: _Count = 0
-    # What the source has given to the stream. `passes` counts those before the open one.
+    # What the source has delivered. `passes` counts the passes before the current one.
     tokens: _Tokens = 0
     examples: _Count = 0
     passes: _Amount = 0.0
-    # Estimates of the share of the open pass that lies before the window, and before the row.
+    # Estimates of the share of the current pass that lies before the window, and before the row.
     entered: _Share = 0.0
     reached: _Share = 0.0
     # `WindowId.given`.
@@ -71,10 +72,11 @@ class SourceCursor(msgspec.Struct, frozen=True, array_like=True):
 class Balance(msgspec.Struct, frozen=True, array_like=True):
     """What a mixture carries over from before its present weights."""
 
-    # The tokens at which those weights began.
+    # The token count at which the present weights began.
     since: _Tokens = 0
-    # For each source, or empty for all 0. With weights: the draws that it was behind its share then.
-    # With `epochs`: `Order.time` when the sources last changed, from which all are spread over what is left.
+    # One per source, or empty if all are 0. With weights: how many draws the source was behind its share at
+    # `since`. With `epochs`: its `Order.time` when the sources last changed. From there, each is spread
+    # evenly over the rest of the epoch.
     credits: tuple[_Amount, ...] = ()
 
 
@@ -82,7 +84,7 @@ class Parked(msgspec.Struct, frozen=True, array_like=True):
     """A source that was taken out of the mixture, in case it comes back."""
 
     name: str
-    # Of its entries in the fingerprint, bar its weight and its epochs.
+    # A digest of its entries in the fingerprint, except its weight and its epochs.
     digest: str
     epochs: float | None
     cursor: SourceCursor
@@ -93,12 +95,12 @@ class Position(msgspec.Struct, frozen=True, array_like=True):
     step: _Count
     # One for each source, in the order of their names.
     cursors: tuple[SourceCursor, ...]
-    # What the mixture has drawn from each source since `balance.since`: tokens under weight_by="tokens", and
-    # else rows, or steps where it takes those whole.
+    # What the mixture has drawn from each source since `balance.since`. The unit is tokens under
+    # weight_by="tokens". Otherwise it is rows, or steps if each step comes from one source.
     draws: tuple[_Tokens, ...]
     balance: Balance = Balance()
     parked: tuple[Parked, ...] = ()
-    # Of the sources that are no longer in the mixture.
+    # The tokens of sources that are no longer in the mixture.
     other_tokens: _Tokens = 0
 
     @property
@@ -127,17 +129,17 @@ def start_of(epoch: int, spec: Spec) -> Position:
 
 
 def window_halvings(weights: Sequence[float]) -> list[int]:
-    """How often each source's `shuffle_window` is halved: to between two and four times its share.
+    """How often to halve each source's `shuffle_window`, to end at two to four times the source's share.
 
-    The windows of all sources then last about equally many steps, and their memory has a limit. A share
-    counts as at least an equal one, because a later stage may raise it.
+    The windows of all sources then last for about the same number of steps, and their total memory is
+    bounded. A small share counts as `1 / len(weights)`, because a later stage may raise it.
 
     >>> window_halvings([70, 20, 3, 3, 2, 1, 1, 0])
     [0, 1, 2, 2, 2, 2, 2, 2]
     """
     total = sum(exact := list(map(Fraction, weights)), Fraction())
     counted = (max(weight, total / len(exact)) for weight in exact)
-    return [min(max((total // (2 * weight)).bit_length() - 1, 0), _MOST_HALVINGS) for weight in counted]
+    return [min(max((total // (2 * weight)).bit_length() - 1, 0), _MAX_HALVINGS) for weight in counted]
 
 
 def dump_position(position: Position, spec: Spec) -> bytes:

@@ -1,4 +1,4 @@
-"""Turns for sources whose weights are fixed shares of the rows."""
+"""The order in which sources are drawn, if their weights are fixed shares of the rows."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -16,8 +16,8 @@ def quota_for(weights: tuple[float, ...]) -> "Quota":
 class Quota:
     """After any number of draws, each source has its exact share of them, rounded up or down.
 
-    Of the sources that are not ahead of their share, the one that would fall behind first is drawn
-    (the quota method of Balinski and Young). Integers alone decide, so every machine agrees.
+    Of the sources that are not ahead of their share, the one that would fall behind first is drawn (the quota
+    method of Balinski and Young). All decisions use integers, so every machine agrees.
 
     >>> Quota([0.75, 0, 0.25]).draw((0, 0, 0), 8)
     ([0, 0, 0, 2, 0, 0, 0, 2], (6, 0, 2))
@@ -39,9 +39,10 @@ class Quota:
         return chosen, tuple(drawn)
 
     def turns(self, draws: Sequence[int]) -> Iterator[int]:
-        """The sources without end, after each has been drawn so often."""
+        """Yield the next sources without end. `draws` says how often each has been drawn so far."""
         drawn, weights = list(draws), self._weights
-        # Two heaps of sources: by the last turn at which they are ahead, and then by when they fall behind.
+        # Two heaps of sources. `ahead` is ordered by the last turn at which a source is ahead of its share,
+        # and `due` by when it would fall behind.
         ahead = sorted(
             (drawn[source] * self._total // weight, source) for source, weight in enumerate(weights) if weight
         )

@@ -15,7 +15,7 @@ REPEATED = "dropped.repeated_text"
 def repeated_rows(
     windows: Sequence[WindowIndex], row_windows: Ints, rows: Ints, step_rows: int
 ) -> Bools | None:
-    """For the rows of consecutive steps, in their order. None if there is no such row."""
+    """Which rows of consecutive steps repeat a text of their step. None if no row does."""
     if not windows or (first := windows[0].texts) is None:
         return None
     texts = np.zeros((len(rows), first.shape[1]), first.dtype)
@@ -27,7 +27,7 @@ def repeated_rows(
 
 
 def count_repeated(steps: Sequence[Step], totals: Array, repeated: Bools, step_rows: int) -> None:
-    """Take them off their steps' totals."""
+    """Subtract the repeated rows from their steps' totals, and count them as dropped."""
     for row in np.flatnonzero(repeated).tolist():
         step, lost = steps[row // step_rows], totals[row]
         step.tokens -= int(lost["tokens"])

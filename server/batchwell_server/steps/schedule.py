@@ -8,8 +8,8 @@ from typing import NamedTuple
 from batchwell_server.core.shares import MAX_TOKENS
 from batchwell_server.core.spec import Spec
 
-# A ramp is this many equal stairs, each with the weights of its middle.
-_STAIRS = 256
+# A ramp is divided into this many equal periods, each with the weights at its midpoint.
+_RAMP_PERIODS = 256
 
 
 class Period(NamedTuple):
@@ -23,7 +23,7 @@ class Period(NamedTuple):
 
 
 def period_at(spec: Spec, tokens: int) -> Period:
-    """The period of the row that comes after so many tokens."""
+    """The period that applies to the next row after `tokens` tokens."""
     begun = bisect_right(spec.stages, tokens, key=lambda stage: stage.after_tokens)
     end = spec.stages[begun].after_tokens if begun < len(spec.stages) else 2 * MAX_TOKENS
     first = [source.weight for source in spec.sources]
@@ -34,14 +34,14 @@ def period_at(spec: Spec, tokens: int) -> Period:
     if tokens >= start + ramp:
         return Period(start + ramp, end, new)
     old = _shares(spec.stages[begun - 2].weights if begun > 1 else first)
-    stair = (tokens - start) * _STAIRS // ramp
-    start, end = (start + -(-number * ramp // _STAIRS) for number in (stair, stair + 1))
-    done = (stair + 0.5) / _STAIRS
+    index = (tokens - start) * _RAMP_PERIODS // ramp
+    start, end = (start + -(-number * ramp // _RAMP_PERIODS) for number in (index, index + 1))
+    done = (index + 0.5) / _RAMP_PERIODS
     return Period(start, end, tuple(a + (b - a) * done for a, b in zip(old, new, strict=True)))
 
 
 def expected_tokens(spec: Spec, row_tokens: Sequence[float]) -> list[float]:
-    """What `max_tokens` takes from each source, whose rows have so many tokens on average."""
+    """The tokens that each source gives up to `max_tokens`. `row_tokens` has its mean tokens per row."""
     taken, start = [0.0] * len(spec.sources), 0
     sizes = [1.0] * len(taken) if spec.weight_by == "tokens" else row_tokens
     while start < spec.max_tokens:

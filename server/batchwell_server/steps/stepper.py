@@ -1,4 +1,4 @@
-"""Go from step to step through the sources' walks."""
+"""Advance a position step by step, by taking rows from the sources' walks."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -23,7 +23,7 @@ class Taken(NamedTuple):
 
 
 class Stepper:
-    """It starts where the walks stand. When they have been given more windows, make a new one."""
+    """It starts at the walks' cursors. After windows are added to the walks, make a new one."""
 
     def __init__(self, start: Position, walks: Sequence[Walk], spec: Spec, step_rows: int) -> None:
         self.position = start
@@ -38,7 +38,7 @@ class Stepper:
         self._mixer = Mixer(spec, start, walks, step_rows)
 
     def first_needs(self) -> list[int]:
-        """As far as the windows at hand tell. Nothing can be taken after this."""
+        """The rows needed of each source, as far as the loaded windows tell. It uses up this stepper."""
         return self.needs if self.ended else self._mixer.draw(self._step_rows).needs
 
     def next_steps(self, most: int) -> Taken | None:
@@ -54,7 +54,7 @@ class Stepper:
         return Taken([part], [], positions)
 
     def leap(self, most: int) -> Taken | None:
-        """Up to so many steps, with the position after the last alone. None if a window is missing."""
+        """Take up to `most` steps, and give only the final position. None if a window is missing."""
         wanted = self._within_budget(most) * self._step_rows
         turns, counts, self.needs = self._mixer.draw(wanted)
         if any(walk.missing(need) for walk, need in zip(self._walks, self.needs, strict=True) if need):
@@ -64,7 +64,8 @@ class Stepper:
         is_last = len(self._walks) > 1 and len(turns) < wanted
         drops_rests = is_last and keeps_sources_apart(self._spec)
         if is_last and not drops_rests:
-            counts = [count + 1 for count in counts]  # This enters their last windows, which may be empty.
+            # Asking for one row more opens their last windows, which may be empty.
+            counts = [count + 1 for count in counts]
         slices = [part for walk, n in zip(self._walks, counts, strict=True) if n for part in walk.take(n)]
         rows = sum(len(part.rows) for part in slices)
         if drops_rests:
@@ -86,7 +87,7 @@ class Stepper:
         return Taken(slices, turns, [self.position])
 
     def _within_budget(self, steps: int) -> int:
-        """So many of the steps that only the last can reach `max_tokens`, if their windows are at hand."""
+        """Limit `steps` so that only the last can reach `max_tokens`, judging by the loaded windows."""
         if steps <= 1 or not self._spec.max_tokens:
             return steps
         longest = max((window.most_tokens for walk in self._walks for window in walk.windows), default=1)

@@ -18,8 +18,8 @@ from batchwell_server.steps.position import SourceCursor
 from batchwell_server.windows.index import WindowIndex
 from batchwell_server.windows.leftover import data_changed
 
-# Some rows that a mixture takes together: how many, their tokens, and under `epochs` the `Order.time`
-# of their middle.
+# Rows that a mixture takes together: their number, their tokens, and under `epochs` the `Order.time` of their
+# midpoint.
 Draw = tuple[int, int, float]
 
 _ROWS_LISTED_AT_ONCE = 128
@@ -43,7 +43,7 @@ class Walk:
         self.windows: deque[WindowIndex] = deque()
         # The windows that this walk has left behind.
         self.passed: list[WindowId] = []
-        # Of the windows that it has entered. Whoever reports them clears them.
+        # The counters of the windows that it has entered. The caller clears them after reporting them.
         self.counts: Counter[str] = Counter()
         self.firsts: dict[str, int] = {}
         self._order = order
@@ -59,7 +59,7 @@ class Walk:
 
     @property
     def reaches_end(self) -> bool:
-        """Whether the source has no more rows than those at hand."""
+        """Whether the source has no rows beyond those in the loaded windows."""
         if self._spec.repeat or not self.windows:
             return False
         return self._order.epoch_of(self.windows[-1].facts.following) > self._order.epoch_of(self.cursor.at)
@@ -71,7 +71,7 @@ class Walk:
 
     @property
     def rows_per_epoch(self) -> float:
-        """A guess from the open window, under `epochs`."""
+        """An estimate from the open window, for a mixture by `epochs`."""
         if not self.windows:
             return 0
         at, start = self.cursor.at, self.cursor.entered
@@ -79,10 +79,10 @@ class Walk:
         return len(self.windows[0]) / span if span > 0 else 0
 
     def missing(self, count: int) -> WindowId | None:
-        """The next window to add, before `count` rows can be taken or the epoch is known to have fewer."""
+        """The next window needed to take `count` rows or to know that the epoch has fewer, if any."""
         if not self.windows:
-            # The first step opens every source, so that one that can't be read fails at once. So does the
-            # first after a digest was waived, as a later resume among other files needs one.
+            # The first step opens every source, so that an unreadable one fails at once. A source whose
+            # digest was cleared is opened too, since a later resume with changed files needs the digest.
             is_known = self.cursor.step_rows and (self.cursor.digest or self._spec.is_legacy)
             return self.cursor.at if count or not is_known else None
         if self._rows_ahead >= count or self.reaches_end:
@@ -100,7 +100,7 @@ class Walk:
             self._rows_ahead += len(window)
             return
         if self.cursor.digest not in (0, window.facts.digest):
-            self._start_again(window)
+            self._restart_window(window)
         elif not self.cursor.step_rows:
             self._enter(lead=0, start=self.cursor.entered)
         elif not self._spec.is_legacy:
@@ -108,7 +108,7 @@ class Walk:
         self._rows_ahead = self.left
 
     def upcoming(self, rows_per_draw: int) -> Iterator[Draw]:
-        """The rows at hand, in the order in which `take` would give them from here on."""
+        """The loaded rows, in the order in which `take` would give them from here on."""
         rows = self._list_rows(list(self.windows), self.cursor)
         with_rest = self.reaches_end and not keeps_sources_apart(self._spec)
         return rows if rows_per_draw == 1 else _in_groups(rows, rows_per_draw, with_rest)
@@ -130,7 +130,7 @@ class Walk:
             self._enter(lead, _end_of(left, self.cursor.entered))
 
     def take_here(self, count: int, times: int) -> tuple[Slice, list[SourceCursor]]:
-        """From the open window, `count` rows so many times. Gives the cursor after each time too."""
+        """Take `count` rows from the open window, `times` times. Also returns the cursor after each time."""
         old, window = self.cursor, self.windows[0]
         rows = window.row_order(old.lead, old.step_rows)[old.row : old.row + count * times]
         tokens, examples = (
@@ -178,7 +178,7 @@ class Walk:
         )
 
     def name_firsts(self, source: str) -> dict[str, str]:
-        """By counter, the first record that it counts, in words."""
+        """For each counter, a description of the first record that it counts."""
         return {key: self._order.listing.name_record(source, origin) for key, origin in self.firsts.items()}
 
     def _list_rows(self, windows: Sequence[WindowIndex], cursor: SourceCursor) -> Iterator[Draw]:
@@ -196,11 +196,12 @@ class Walk:
             listed += max(len(window) - first, 0)
             first, lead, step_rows, start = 0, -listed % self._step_rows, self._step_rows, end
 
-    def _start_again(self, window: WindowIndex) -> None:
-        """For a window that is not what the position expects.
+    def _restart_window(self, window: WindowIndex) -> None:
+        """Handle a window whose digest differs from the position's.
 
-        A position of the legacy order may be from the first release, which read some records wrongly. Where
-        the window holds such a record, its rows can't be matched up. Any other difference is an edit.
+        A legacy position may be from the first release, which read some records wrongly. If the window holds
+        such a record, its rows can't be matched up, so it starts again. Any other difference means that the
+        data was edited.
         """
         corrected = [
             key.removeprefix("corrected.") for key in window.facts.counts if key.startswith("corrected.")
@@ -211,7 +212,7 @@ class Walk:
         self.counts.update(f"restarted.{what}" for what in corrected)
 
     def _enter(self, lead: int, start: float) -> None:
-        """`start` is how far the open pass had come."""
+        """Move the cursor to the start of `windows[0]`. `start` is the share of the pass before it."""
         window, passes = self.windows[0], self.cursor.passes
         if window.facts.at.epoch != self.cursor.epoch:
             passes, start = passes + self._order.sample(self.cursor.at), 0.0
@@ -234,7 +235,7 @@ def _end_of(window: WindowIndex, start: float) -> float:
 
 
 def _in_groups(rows: Iterator[Draw], size: int, with_rest: bool) -> Iterator[Draw]:
-    """A source's last few rows fill no step. They wait until the end, so that the other steps stay whole."""
+    """Group the rows into whole steps. A source's last few rows come at the very end, so no step is split."""
     while len(group := list(itertools.islice(rows, size))) == size:
         yield size, sum(tokens for _, tokens, _ in group), group[size // 2][2]
     if with_rest:
