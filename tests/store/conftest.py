@@ -2,13 +2,13 @@ import secrets
 
 import pytest
 
-from batchwell_server.store import guard, objects
+from batchwell_server.store import breaker, objects
 from tests.support.hosts import minio
 
 
 @pytest.fixture(autouse=True)
 def quick_retries(monkeypatch):
-    monkeypatch.setattr(guard, "RETRY_SECONDS", 0.02)
+    monkeypatch.setattr(breaker, "RETRY_SECONDS", 0.02)
     monkeypatch.setattr(objects, "_RETRY_PAUSES", (0, 0))
 
 

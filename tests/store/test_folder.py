@@ -8,7 +8,7 @@ import time
 
 import pytest
 
-from batchwell_server.store import guard, writes
+from batchwell_server.store import breaker, writes
 from batchwell_server.store.framing import wrap
 from tests.support.data import ROOT
 from tests.support.store import entry_files, file_holding, fill, held, opened, values
@@ -140,7 +140,7 @@ async def test_a_file_in_the_folders_place_is_reported_once_and_so_is_the_recove
     (path := tmp_path / "store").write_text("mine")
     async with opened(path) as store:
         assert not await fill(store, values(100))
-        await asyncio.sleep(5 * guard.RETRY_SECONDS)
+        await asyncio.sleep(5 * breaker.RETRY_SECONDS)
         assert await held(store, values(100)) == {} and path.read_text() == "mine"
         path.unlink()
         await eventually(store.flush)
@@ -149,8 +149,8 @@ async def test_a_file_in_the_folders_place_is_reported_once_and_so_is_the_recove
 
 
 FULL_THEN_READ_ONLY = """
-from batchwell_server.store import guard
-guard.RETRY_SECONDS = 0.02
+from batchwell_server.store import breaker
+breaker.RETRY_SECONDS = 0.02
 def mount(*words):
     assert os.spawnvp(os.P_WAIT, "mount", ["mount", *words]) == 0
 async def main(folder):
@@ -180,7 +180,7 @@ def test_a_full_or_read_only_disk_is_still_read(tmp_path):
 
 HANGING = """
 from pathlib import Path
-from batchwell_server.store import guard
+from batchwell_server.store import breaker
 async def main(folder):
     entries = values(2)
     async with opened(folder) as store:
@@ -188,9 +188,9 @@ async def main(folder):
         path = file_holding(Path(folder), entries["chunk:5f2c:0"])
         path.unlink()
         os.mkfifo(path)  # Opening it never returns.
-        guard.CALL_SECONDS = 0.2
+        breaker.CALL_SECONDS = 0.2
         assert await held(store, entries) == {}
-        guard.CALL_SECONDS = 1000
+        breaker.CALL_SECONDS = 1000
         assert await held(store, entries) == {} and not await fill(store, entries)
 """
 

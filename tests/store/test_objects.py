@@ -4,7 +4,7 @@ import socket
 import fsspec
 import pytest
 
-from batchwell_server.store import guard, writes
+from batchwell_server.store import breaker, writes
 from batchwell_server.store.objects import ObjectBackend
 from tests.support.hosts import WebHost
 from tests.support.ports import free_port
@@ -86,8 +86,8 @@ async def test_one_failed_request_is_tried_again_and_an_outage_ends(url, tmp_pat
 @pytest.mark.parametrize("first", ["read", "write"])
 @asynchronous
 async def test_a_dead_store_keeps_no_caller_waiting(url, monkeypatch, caplog, fault, first):
-    monkeypatch.setattr(guard, "CALL_SECONDS", 0.2)
-    monkeypatch.setattr(guard, "RETRY_SECONDS", 1000)
+    monkeypatch.setattr(breaker, "CALL_SECONDS", 0.2)
+    monkeypatch.setattr(breaker, "RETRY_SECONDS", 1000)
     monkeypatch.setattr(writes, "QUEUE_BYTES", 5000)
     with socket.create_server(("127.0.0.1", 0)) as silent:
         port = silent.getsockname()[1] if fault == "hangs" else free_port()

@@ -1,4 +1,4 @@
-"""What a store needs from the place where its entries lie."""
+"""The interface between a store and the folder or bucket that holds its entries."""
 
 import hashlib
 from typing import Protocol

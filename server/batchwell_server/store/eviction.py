@@ -19,7 +19,7 @@ from contextlib import suppress
 log = logging.getLogger(__name__)
 
 _SCANS_PER_SIZE = 16
-# The length of the counter file at which a scan is due.
+# The counter file grows by one byte (a mark) per `_bytes_per_mark` written. At this length a scan is due.
 _MARKS_PER_SCAN = 1024
 _BLOCK_BYTES = 4096
 
@@ -34,7 +34,7 @@ class Evictor:
         self._bytes_per_mark = size_bytes / _SCANS_PER_SIZE / _MARKS_PER_SCAN
         self._lock = threading.Lock()
         self._started = False
-        # Marks are rounded up, so this is at most 0 between calls, and nothing goes uncounted at an exit.
+        # Marks are rounded up, so this is at most 0 between calls, and no bytes are left uncounted at exit.
         self._uncounted_bytes = 0.0
         self._scan_due = False
         self._scanner: threading.Thread | None = None
@@ -58,7 +58,7 @@ class Evictor:
             scanner.join()
 
     def _add_marks(self, marks: int) -> bool:
-        """Whether a scan is due."""
+        """Append to the counter file, and return whether a scan is due."""
         try:
             with open(self._counter, "ab", buffering=0, opener=self._opener) as counter:
                 counter.write(b"." * marks)
@@ -66,7 +66,7 @@ class Evictor:
                     return False
                 counter.truncate(0)
         except PermissionError:
-            # Another user's counter. The next one is ours, and the scan makes up for the lost count.
+            # The counter belongs to another user. Delete it and scan, which makes up for the lost count.
             try:
                 os.unlink(self._counter)
             except OSError:
@@ -85,7 +85,7 @@ class Evictor:
             self._evict()
 
     def _evict(self) -> None:
-        """In two passes, so that memory does not grow with the number of entries."""
+        """Delete the oldest entries. It takes two passes, so that memory doesn't grow with their number."""
         now = time.time()
         bytes_by_age: Counter[int] = Counter()
         for _, age, size in self._entries(now):
@@ -93,7 +93,7 @@ class Evictor:
         excess = bytes_by_age.total() - self.size_bytes * (_SCANS_PER_SIZE - 1) // _SCANS_PER_SIZE
         if excess <= 0:
             return
-        # All entries older than `cutoff` go, and `excess` bytes of those that have just that age.
+        # Delete all entries older than `cutoff`, and `excess` bytes of those with exactly that age.
         for cutoff in sorted(bytes_by_age, reverse=True):
             if bytes_by_age[cutoff] >= excess:
                 break
@@ -106,7 +106,7 @@ class Evictor:
                 excess -= size
 
     def _entries(self, now: float) -> Iterator[tuple[str, int, int]]:
-        """The path, age and size of each. Ages are on a scale whose steps are 1% apart."""
+        """The path, age and size of each entry. Ages are on a logarithmic scale, in steps of 1%."""
         names = re.compile("[0-9a-f]{32}")
         for number in range(256):
             for path, status in files_in(f"{self._root}/{number:02x}", names):
@@ -130,7 +130,7 @@ class Evictor:
 
 
 def files_in(folder: str, names: re.Pattern[str]) -> Iterator[tuple[str, os.stat_result]]:
-    """The regular files with such names, bar those that vanish meanwhile."""
+    """The regular files whose names match, except those that vanish during the scan."""
     with suppress(OSError), os.scandir(folder) as entries:
         for entry in entries:
             with suppress(OSError):

@@ -27,7 +27,7 @@ _SUBFOLDER = "batchwell-store"
 _TEMPORARY_NAME = re.compile("[0-9a-f]{32}")
 # A temporary file of this age has no writer any more, even if clocks differ between machines.
 _ABANDONED_SECONDS = 3600
-# These concern one entry, and say nothing of the others. ESTALE: another NFS client has just deleted it.
+# These errors affect only one entry, and count as a miss. ESTALE: another NFS client has just deleted it.
 _MISSES = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.EACCES, errno.ESTALE)
 _FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
@@ -45,7 +45,7 @@ class FolderBackend:
         self._evictor = Evictor(self._root, size_bytes, self._open) if size_bytes else None
         self._lock = threading.Lock()
         self._existed = False
-        self._next_upkeep = 0.0
+        self._next_cleanup = 0.0
 
     def __str__(self) -> str:
         return self._path
@@ -59,7 +59,8 @@ class FolderBackend:
         except OSError as error:
             if error.errno in _MISSES:
                 return None
-            if error.errno == errno.EIO:  # A bad block. As a damaged entry, it is replaced.
+            # A bad block. Empty bytes fail the checksum, so the entry is replaced.
+            if error.errno == errno.EIO:
                 return b""
             raise
 
@@ -67,7 +68,7 @@ class FolderBackend:
         # An entry near the bound would evict every other.
         if self._evictor and len(data) > self._evictor.size_bytes // 4:
             return
-        if time.monotonic() >= self._next_upkeep:
+        if time.monotonic() >= self._next_cleanup:
             self._prepare()
         try:
             self._write(self._path_of(key), data)
@@ -75,7 +76,7 @@ class FolderBackend:
             self._prepare()
             self._write(self._path_of(key), data)
         finally:
-            # Also after a failure, since a lower bound is the remedy for a full disk.
+            # Count a failed write too, since a smaller --store-size must be able to clear a full disk.
             if self._evictor:
                 self._evictor.count(len(data))
 
@@ -129,12 +130,12 @@ class FolderBackend:
                 log.warning("The store at %s was deleted. It has been made again, and fills anew.", self)
             if self._private:
                 os.chmod(self._root, 0o700)
-                # A folder that has other uses, such as /tmp, is not ours to close.
+                # Don't restrict a folder that has other uses, such as /tmp.
                 with suppress(PermissionError):
                     if os.listdir(self._path) == [_SUBFOLDER]:
                         os.chmod(self._path, 0o700)
             self._existed = True
-            self._next_upkeep = time.monotonic() + _ABANDONED_SECONDS
+            self._next_cleanup = time.monotonic() + _ABANDONED_SECONDS
         for path, status in files_in(self._temporary, _TEMPORARY_NAME):
             if time.time() - status.st_mtime > _ABANDONED_SECONDS:
                 with suppress(OSError):
@@ -149,12 +150,12 @@ class FolderBackend:
 
     def _make_folder(self, path: str) -> None:
         os.mkdir(path, self._folder_mode)
-        if self._private:  # The umask may have taken the owner's own rights.
+        if self._private:  # The umask may have removed the owner's own permissions.
             os.chmod(path, self._folder_mode)
 
     def _open(self, path: str, flags: int) -> int:
         descriptor = os.open(path, flags, self._file_mode)
         if self._private:
-            with suppress(OSError):  # The file is no more open than this mode anyway.
+            with suppress(OSError):  # If this fails, the file's mode is only stricter.
                 os.fchmod(descriptor, self._file_mode)
         return descriptor

@@ -1,4 +1,4 @@
-"""How a place that keeps values is doing."""
+"""The health of Redis or of the store."""
 
 from typing import NamedTuple
 

@@ -40,14 +40,14 @@ class ObjectBackend:
         self._call(lambda filesystem: filesystem.pipe_file(self._url_of(key), data))
 
     def touch(self, key: str) -> bool:
-        """An object has no time of last use."""
+        """Only checks that it exists, since an object has no time of last use."""
         return self._exists(self._url_of(key))
 
     def may_have_group(self, group: str) -> bool:
         return self._exists(self._url_of_group(group))
 
     def explain(self, error: Exception) -> str:
-        # A library's own words may quote a signed request.
+        # A library's error message may quote a signed request, so only its type is shown.
         return (
             f"{type(error).__name__}. Check that the bucket exists and can be reached, "
             "and that the server's credentials may list, read and write it."
@@ -75,12 +75,12 @@ class ObjectBackend:
                 return action(self._connect())
             except (FileNotFoundError, PermissionError):
                 raise
-            except Exception:  # Each library has a family of its own.
+            except Exception:  # Each library has its own exception classes.
                 time.sleep(pause)
         return action(self._connect())
 
     def _connect(self) -> Any:
-        """On first use, since the import is slow and the search for credentials may hang."""
+        """Connect on first use, since the import is slow and the search for credentials may hang."""
         with self._lock:
             if self._filesystem is None:
                 options = {"use_listings_cache": False, "skip_instance_cache": True}

@@ -13,9 +13,9 @@ from typing import TypeVar
 from batchwell.errors import SpecError
 from batchwell_server.sources.urls import scheme_of
 from batchwell_server.store.backend import Backend, group_of
+from batchwell_server.store.breaker import CircuitBreaker
 from batchwell_server.store.folder import FolderBackend
 from batchwell_server.store.framing import unwrap
-from batchwell_server.store.guard import Guard
 from batchwell_server.store.health import Health
 from batchwell_server.store.objects import LIBRARIES, ObjectBackend
 from batchwell_server.store.writes import WriteQueue
@@ -24,10 +24,10 @@ log = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
 
-# For the queue and an eviction that is under way, together.
+# How long closing waits, in total, for the write queue and for a running eviction.
 CLOSE_SECONDS = 3
 
-# From this many keys of one group on, it pays to ask first whether the store has any of that group.
+# With at least this many keys of one group, it is faster to ask first whether the store has that group.
 _LARGE_GROUP = 8
 
 
@@ -37,15 +37,15 @@ class Store:
     def __init__(self, backend: Backend, capacity: int) -> None:
         self.capacity = capacity
         self._backend = backend
-        self._guard = Guard(backend)
-        self._queue = WriteQueue(backend, self._guard)
+        self._breaker = CircuitBreaker(backend)
+        self._queue = WriteQueue(backend, self._breaker)
         self._damaged_values = 0
 
     def __str__(self) -> str:
         return str(self._backend)
 
     def health(self) -> Health:
-        return Health(self._guard.readable, self._guard.writable, self._damaged_values)
+        return Health(self._breaker.readable, self._breaker.writable, self._damaged_values)
 
     async def get_each(self, keys: Sequence[str]) -> list[memoryview | None]:
         found = {key: self._queue.get(key) for key in keys}
@@ -65,32 +65,32 @@ class Store:
         self._queue.offer(key, value)
 
     async def flush(self) -> bool:
-        """Wait for the queue. Gives whether the store keeps values right now."""
+        """Wait for the queue, and return whether the store can be written right now."""
         await self._queue.drain()
-        return await self._guard.check()
+        return await self._breaker.check()
 
     async def close(self) -> None:
         deadline = time.monotonic() + CLOSE_SECONDS
         with suppress(TimeoutError):
             await asyncio.wait_for(self._queue.drain(), CLOSE_SECONDS)
-        await self._guard.close(deadline - time.monotonic())
+        await self._breaker.close(deadline - time.monotonic())
         self._queue.cancel()
 
     async def _read_each(self, read: Callable[[str], Result], names: list[str]) -> dict[str, Result]:
-        """Leaves out the names that a fault kept from being read."""
+        """Names that could not be read because of a failure are left out of the result."""
         size = self._backend.batch_size
         batches = (names[start : start + size] for start in range(0, len(names), size))
         results: dict[str, Result] = {}
 
         async def read_batch(batch: list[str]) -> None:
-            results.update(await self._guard.read(lambda: {name: read(name) for name in batch}) or {})
+            results.update(await self._breaker.read(lambda: {name: read(name) for name in batch}) or {})
 
         async def read_batches() -> None:
             for batch in batches:
                 await read_batch(batch)
 
         # A few tasks share the batches, so that a small request need not wait behind all of a large one.
-        if self._guard.readable:
+        if self._breaker.readable:
             await asyncio.gather(*(read_batches() for _ in names[::size][: self._backend.threads]))
         return results
 

@@ -32,7 +32,8 @@ class DaemonThreads:
             async with asyncio.timeout(seconds):
                 return await asyncio.wrap_future(future)
         except TimeoutError:
-            if future.done() and not future.cancelled():  # It was the event loop that was late.
+            # The call finished, and only the event loop was late.
+            if future.done() and not future.cancelled():
                 return future.result()
             raise TimeoutError(f"no answer in {seconds} s") from None
 

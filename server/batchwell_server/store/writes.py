@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from functools import partial
 
 from batchwell_server.store.backend import Backend
+from batchwell_server.store.breaker import CircuitBreaker
 from batchwell_server.store.framing import wrap
-from batchwell_server.store.guard import Guard
 
 QUEUE_BYTES = 64 << 20
 
@@ -23,9 +23,9 @@ class _Write:
 
 
 class WriteQueue:
-    def __init__(self, backend: Backend, guard: Guard) -> None:
+    def __init__(self, backend: Backend, breaker: CircuitBreaker) -> None:
         self._backend = backend
-        self._guard = guard
+        self._breaker = breaker
         # An entry leaves `_waiting` when a writer takes it, and `_unwritten` when that has finished.
         self._waiting: deque[_Write] = deque()
         self._unwritten: dict[str, _Write] = {}
@@ -38,7 +38,7 @@ class WriteQueue:
         return memoryview(write.value) if write else None
 
     async def put(self, key: str, value: bytes) -> None:
-        while self._guard.writable:
+        while self._breaker.writable:
             write = _Write(key, value, replace=True)
             if self._unwritten.get(key) == write:
                 return
@@ -48,9 +48,9 @@ class WriteQueue:
             await self._progress.wait()
 
     def offer(self, key: str, value: bytes | memoryview) -> None:
-        """These get only half of the queue, so that they don't keep `put` waiting."""
+        """Queue a backfill if there is room. Backfills get half the queue, so they don't block `put`."""
         if (
-            self._guard.writable
+            self._breaker.writable
             and key not in self._unwritten
             and self._has_room(len(value), QUEUE_BYTES // 2)
         ):
@@ -83,7 +83,7 @@ class WriteQueue:
         while self._waiting:
             count = min(len(self._waiting), self._backend.batch_size)
             batch = [self._waiting.popleft() for _ in range(count)]
-            await self._guard.write(partial(self._write, batch), max(len(write.value) for write in batch))
+            await self._breaker.write(partial(self._write, batch), max(len(write.value) for write in batch))
             for write in batch:
                 self._unwritten.pop(write.key, None)
                 self._bytes -= len(write.value) + _OVERHEAD_BYTES

@@ -1,7 +1,7 @@
-"""Call a backend so that its faults cost only a little time.
+"""A circuit breaker around a backend, so that its failures cost only a little time.
 
-After a failed write, a store is only read. After a failed read, it is left alone. Either way, a task in the
-background tries it now and then, so that no caller waits for a dead store twice.
+After a failed write, the store is only read. After a failed read, it is not used at all. In both cases a
+background task probes it until it works again, so that no caller waits for a dead store twice.
 """
 
 import asyncio
@@ -23,7 +23,7 @@ RETRY_SECONDS = 5
 _PROBE_KEY = "probe"
 
 
-class Guard:
+class CircuitBreaker:
     def __init__(self, backend: Backend) -> None:
         self.readable = self.writable = True
         self._backend = backend
@@ -76,7 +76,7 @@ class Guard:
     async def _recover(self) -> None:
         while not self.writable:
             await asyncio.sleep(RETRY_SECONDS)
-            # With no time limit, or a store that hangs for hours would gather thousands of threads.
+            # These calls have no time limit. With one, a store that hangs for hours would pile up threads.
             with suppress(Exception):
                 if not self.readable:
                     await self._threads.run(lambda: self._backend.read(_PROBE_KEY), None)
@@ -91,6 +91,6 @@ class Guard:
         self._recovery = None
 
     def _probe_writing(self) -> None:
-        # A full disk may well have room for something smaller than what it refused.
+        # Probe with the size that failed, since a full disk may still have room for something smaller.
         self._backend.write(_PROBE_KEY, bytes(self._refused_bytes))
         self._backend.write(_PROBE_KEY, b"")
