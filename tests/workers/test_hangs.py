@@ -59,7 +59,7 @@ async def test_watching_a_call_never_adds_up_to_progress(monkeypatch, cpu_share,
     monkeypatch.setattr(psutil, "Process", lambda _: process)
     for _ in range(405):
         worker.measure(1)
-        longest = max(longest, worker.still_seconds)
+        longest = max(longest, worker.stalled_seconds)
     assert longest < pools.STALLED_SECONDS if is_progress else longest == 405
 
 

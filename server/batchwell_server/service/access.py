@@ -20,7 +20,7 @@ def split_address(flag: str, address: str) -> tuple[str, int]:
 
 
 def bind(server: grpc.aio.Server, settings: Settings) -> str:
-    """Open the port, unless that would let strangers in. Gives the address, with the port that it got."""
+    """Open the port, unless a public one would have no authentication. Returns the address with its port."""
     if settings.listen.startswith("unix:"):
         server.add_insecure_port(settings.listen)
         return settings.listen
@@ -67,7 +67,7 @@ def _tls_credentials(settings: Settings) -> grpc.ServerCredentials | None:
     if not (certificate and key):
         raise SpecError("TLS needs the server's certificate and its key. Pass --tls-cert and --tls-key.")
     try:
-        # gRPC would only say that it failed to bind.
+        # Load the files here for a clear error. gRPC would only say that it failed to bind.
         trial = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         trial.load_cert_chain(certificate, key, password=b"")
         if client_ca:

@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
-# A status travels in 8 KB of metadata, where a byte can take three.
+# A status must fit into 8 KB of metadata, and percent-encoding can triple each byte.
 _LONGEST_DETAILS = 2400
 _STOPPING = "The server is stopping."
 
@@ -45,7 +45,7 @@ class Calls:
             await _refuse(context, grpc.StatusCode.UNAUTHENTICATED, details)
         try:
             await context.send_initial_metadata(((CHECKS_FIELDS, "1"),))
-            async with self._place(stream):
+            async with self._slot(stream):
                 yield
         except BatchwellError as error:
             await _refuse(context, to_status(error), str(error), to_trailers(error))
@@ -57,7 +57,7 @@ class Calls:
             await _refuse(context, grpc.StatusCode.INTERNAL, details)
 
     @asynccontextmanager
-    async def _place(self, stream: bool) -> AsyncIterator[None]:
+    async def _slot(self, stream: bool) -> AsyncIterator[None]:
         if self.draining:
             raise UnavailableError(_STOPPING)
         if stream and self._streams >= self._max_streams:
@@ -87,7 +87,7 @@ async def _refuse(
 ) -> None:
     encoded = details.encode(errors="replace")
     if len(encoded) > _LONGEST_DETAILS:
-        # The cause comes first and the remedy last.
+        # Cut the middle, since a message has its cause first and its remedy last.
         half = _LONGEST_DETAILS // 2
         encoded = encoded[:half] + b" [...] " + encoded[-half:]
     details = encoded.decode(errors="ignore")

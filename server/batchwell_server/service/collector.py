@@ -1,4 +1,4 @@
-"""The metrics that are read off a replica's parts when Prometheus asks. `jobs/metrics.py` has the rest."""
+"""The metrics that are read from a replica's components at each scrape. `jobs/metrics.py` has the rest."""
 
 import asyncio
 from collections import defaultdict
@@ -16,14 +16,14 @@ _ANSWER_SECONDS = 5
 
 
 class ReplicaCollector(Collector):
-    """Make it in the event loop. The parts belong to that, so the HTTP thread has it read them."""
+    """Create it in the event loop. The components aren't thread-safe, so each scrape reads them there."""
 
     def __init__(self, condition: Condition) -> None:
         self._condition = condition
         self._loop = asyncio.get_running_loop()
 
     def describe(self) -> list[Metric]:
-        """Without this, registering would call `collect` in the loop that it waits for."""
+        """Without this method, registering would call `collect` from the event loop, and deadlock."""
         return []
 
     def collect(self) -> list[Metric]:
@@ -44,7 +44,7 @@ class ReplicaCollector(Collector):
         yield _gauge(
             "worker_stall_seconds",
             "The longest that a worker with a call has now been without progress.",
-            max(loader.still_seconds, workers.still_seconds),
+            max(loader.stalled_seconds, workers.stalled_seconds),
         )
         yield _gauge(
             "read_wait_seconds",

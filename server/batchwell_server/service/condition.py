@@ -1,4 +1,4 @@
-"""How a replica is doing, in words: for a trainer that waits, for `batchwell status` and for probes."""
+"""Describe a replica's state: for a waiting trainer, for `batchwell status` and for probes."""
 
 from batchwell.v1.service_pb2 import JobStatus, RankStatus, StatusResponse
 from batchwell_server.cache.cache import Cache
@@ -7,7 +7,7 @@ from batchwell_server.service.calls import Calls
 from batchwell_server.service.streams import OpenStream, Streams
 from batchwell_server.workers.pool import WorkerPool
 
-# A stream that has waited for less is only between two messages.
+# A shorter wait is just the normal gap between two messages.
 _NOTABLE_WAIT_SECONDS = 1
 _TIERS = {"redis": "Redis", "store": "the store"}
 
@@ -20,9 +20,10 @@ class Condition:
 
     @property
     def is_ready(self) -> bool:
-        """Slow data and a dead Redis don't count: they hit all replicas, and would leave none ready.
+        """Whether the replica is not draining, and its workers make progress.
 
-        Nor does the loader of tokenizers, which stands still whenever the hub is slow.
+        Slow data and a dead Redis don't count: they affect all replicas, so none would be ready. The
+        tokenizer loader doesn't count either, since it stalls whenever the hub is slow.
         """
         return not (self._calls.draining or self.workers.is_stuck)
 

@@ -14,7 +14,7 @@ from batchwell_server.service.access import split_address
 
 @contextmanager
 def monitoring(address: str, probes: Mapping[str, Callable[[], bool]]) -> Iterator[str]:
-    """Serve from a thread, and give the address with the port that it got."""
+    """Serve from a thread, and yield the address with the port that was bound."""
     host, port = split_address("--metrics", address)
 
     class Handler(MetricsHandler):

@@ -43,16 +43,16 @@ from batchwell_server.workers.pool import WorkerPool
 
 log = logging.getLogger(__name__)
 
-# What one call may take before its worker is killed. It is far more than any chunk needs, but a resume
-# deep in a file that can't be split reads all that comes before.
+# How long one call may take before its worker is killed. It is far more than a chunk needs, because a resume
+# deep in a file that can't be divided has to read everything before that point.
 _CALL_SECONDS = 900
 _WORKER_BYTES = 4 << 30
 _GRACE_SECONDS = 2
-# They start only as needed. Listings that wait for a slow host must not take them all.
+# Threads start only as needed. There are many, so that listings which wait for a slow host can't use up all.
 _THREADS = 256
 
 _GRPC_OPTIONS = (
-    # Otherwise a second server would bind a taken port in silence.
+    # Otherwise a second server could silently bind a port that is in use.
     ("grpc.so_reuseport", 0),
     # Clients ping to notice a frozen replica, and the replica pings to notice a vanished client.
     ("grpc.http2.min_ping_interval_without_data_ms", 500),

@@ -64,7 +64,7 @@ class Servicer:
     condition: Condition
 
     def handler(self) -> grpc.GenericRpcHandler:
-        """Not the generated registration, because cached packets are sent as the bytes that they are."""
+        """Register the methods by hand, so that cached packets are sent as they are, unparsed."""
         unary, stream = grpc.unary_unary_rpc_method_handler, grpc.unary_stream_rpc_method_handler
         methods: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
             "Resolve": unary(self._resolve, ResolveRequest.FromString, ResolveResponse.SerializeToString),
@@ -132,7 +132,7 @@ class Servicer:
         return [await self.indexer.open(job, *one) for one in zip(job.sources, position.cursors, strict=True)]
 
     async def _index(self, job: Job, stream: OpenStream) -> None:
-        """The first pass of the order "global", with its progress."""
+        """Run the first pass of the order "global", and send its progress to the client."""
 
         async def tell(**content: Any) -> None:
             await stream.send(StreamBatchesResponse(**content))

@@ -13,7 +13,7 @@ from batchwell_server.jobs.job import Job
 from batchwell_server.service.calls import Context
 from batchwell_server.steps.position import load_position
 
-# Also well under the minute after which proxies close an idle stream.
+# How often a waiting stream reports why. It also keeps proxies from closing the stream as idle.
 _REPORT_SECONDS = 2
 
 
@@ -25,7 +25,7 @@ class OpenStream:
         self._position = b""
         self._context = context
         self._writing = asyncio.Lock()
-        # None while it is the client that has to take a message.
+        # None while the server waits for the client to take a message.
         self._waiting_since: float | None = time.monotonic()
 
     @property
@@ -35,7 +35,7 @@ class OpenStream:
 
     @property
     def step(self) -> int:
-        """The next one to be sent."""
+        """The next step to be sent."""
         return load_position(self._position, len(self.job.sources)).step if self.job else 0
 
     def start(self, job: Job, position: bytes) -> None:

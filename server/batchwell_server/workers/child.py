@@ -1,4 +1,4 @@
-"""Start a worker's process. This module imports little, so that one can start before all else."""
+"""Start a worker's process. This module imports little, so that a worker can start before the rest loads."""
 
 import os
 import socket

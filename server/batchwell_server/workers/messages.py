@@ -3,15 +3,15 @@
 import struct
 from typing import NamedTuple
 
-# To a worker: a call's ticket, a number for its job, and the size of the pickled function and arguments.
+# To a worker: the call's id, a number for its job, and the size of the pickled function and arguments.
 # A size of 0 tells the worker that nobody waits for that call any more.
 TO_WORKER = struct.Struct("<qqQ")
-# From a worker: a call's ticket, and the size of its pickled result and error.
+# From a worker: the call's id, and the size of its pickled result and error.
 FROM_WORKER = struct.Struct("<qQ")
 
-# The ticket of the first answer, which says that the preload is done.
+# The call id of the first answer, which says that the preload is done.
 PRELOAD = 0
-# In place of a ticket: the pickle is a `Report`.
+# In place of a call id: the pickle is a `Report`.
 REPORT = -1
 
 
@@ -21,7 +21,7 @@ class Read(NamedTuple):
 
 
 class Report(NamedTuple):
-    # By ticket, the calls that spend their time waiting for files, and the read that each has open.
+    # By call id, the calls that spend their time waiting for files, and the read that each has open.
     slow_readers: dict[int, Read | None]
-    # Whether some call is computing. If none is, the worker is right to use no processor time.
+    # Whether some call is computing. If none is, using no CPU time doesn't mean that the worker is frozen.
     computes: bool

@@ -11,7 +11,7 @@ from batchwell.errors import BatchwellError, UnavailableError, _SourceUnavailabl
 from batchwell_server.workers.child import Child, Program, start_child
 from batchwell_server.workers.messages import PRELOAD, Read
 from batchwell_server.workers.queue import Call, FairQueue
-from batchwell_server.workers.worker import Ending, SentCall, Worker
+from batchwell_server.workers.worker import ExitCause, SentCall, Worker
 
 log = logging.getLogger(__name__)
 
@@ -20,7 +20,7 @@ Result = TypeVar("Result")
 _ATTEMPTS = 4
 _WATCH_SECONDS = 0.1
 _START_SECONDS = 300
-# A worker holds its next call while it runs one, unless that one or the last has run for this long.
+# A worker is sent its next call while it still runs one, unless its current or previous call took this long.
 _SLOW_SECONDS = 0.3
 # When a worker has made no progress for this long, its replica lets its leases run out.
 STALLED_SECONDS = 5
@@ -54,7 +54,7 @@ class WorkerPool:
         """`started` is a child that already runs the program, to be the first worker."""
         self.size = size
         self.name = program.name
-        # By `Ending.reason`.
+        # How many workers were replaced, by `ExitCause.reason`.
         self.replacements: Counter[str] = Counter()
         self._frozen_seconds = frozen_seconds
         self._program = program
@@ -91,33 +91,33 @@ class WorkerPool:
         return [worker.process.pid for worker in self._workers.values()]
 
     @property
-    def still_seconds(self) -> float:
-        """The longest that a worker with a call has now been without progress."""
-        return max((worker.still_seconds for worker in self._workers.values()), default=0)
+    def stalled_seconds(self) -> float:
+        """The longest time for which any busy worker has now made no progress."""
+        return max((worker.stalled_seconds for worker in self._workers.values()), default=0)
 
     @property
     def is_stalled(self) -> bool:
-        """Whether some call is getting nowhere, be it for its worker or for its file."""
-        return max([self.still_seconds, *(read.seconds for read in self.open_reads())]) >= STALLED_SECONDS
+        """Whether some call is stalled, in its worker or in a read."""
+        return max([self.stalled_seconds, *(read.seconds for read in self.open_reads())]) >= STALLED_SECONDS
 
     @property
     def is_stuck(self) -> bool:
         """Whether there are calls, and no worker makes progress."""
         if busy := [worker for worker in self._workers.values() if worker.sent]:
-            return all(worker.still_seconds >= STALLED_SECONDS for worker in busy)
+            return all(worker.stalled_seconds >= STALLED_SECONDS for worker in busy)
         return bool(self._queue.counts())
 
     @property
     def frozen_pids(self) -> list[int]:
-        return [one.process.pid for one in self._workers.values() if one.still_seconds >= STALLED_SECONDS]
+        return [one.process.pid for one in self._workers.values() if one.stalled_seconds >= STALLED_SECONDS]
 
     def calls(self) -> tuple[Counter[str], Counter[str]]:
-        """By job: the calls that workers have, and those in the queue."""
+        """The number of calls per job: those sent to workers, and those in the queue."""
         sent = (sent.call for worker in self._workers.values() for sent in worker.sent.values())
         return Counter(call.job for call in sent if call.job), self._queue.counts()
 
     def open_reads(self, job: str | None = None) -> list[Read]:
-        """The slow ones, of one job or of all."""
+        """The slow reads that are under way, for one job or for all."""
         readers = (sent for worker in self._workers.values() for sent in worker.slow_readers)
         return [sent.read for sent in readers if sent.read and job in (None, sent.call.job)]
 
@@ -139,7 +139,7 @@ class WorkerPool:
         job: str,
         then: Callable[[Result], None] = lambda _: None,
     ) -> None:
-        """Have every worker prepare for calls to come. An error is left for those calls to meet."""
+        """Run a function in every worker, to prepare for later calls. Errors are left to those calls."""
 
         def pass_on(answer: asyncio.Future[bytes]) -> None:
             if not answer.cancelled() and not answer.exception():
@@ -163,9 +163,9 @@ class WorkerPool:
     def _dispatch(self) -> None:
         for load in (0, 1):
             for slot, worker in self._workers.items():
-                if len(line := worker.line) != load or not worker.answers or worker.ending:
+                if len(queue := worker.queue) != load or not worker.answers or worker.kill_cause:
                     continue
-                is_slow = line and max(line[0].seconds, worker.last_call_seconds) >= _SLOW_SECONDS
+                is_slow = queue and max(queue[0].seconds, worker.last_call_seconds) >= _SLOW_SECONDS
                 if not is_slow and (call := self._queue.take(slot, worker.reading_jobs)):
                     worker.send(call)
 
@@ -179,7 +179,7 @@ class WorkerPool:
             log.error("A %s worker could not preload", self.name, exc_info=error)
 
     async def _supervise(self, slot: int) -> None:
-        """Keep a worker in this slot, and take in its answers."""
+        """Keep a worker running in this slot, and receive its answers."""
         while True:
             worker = self._workers[slot]
             while await worker.receive():
@@ -193,84 +193,88 @@ class WorkerPool:
                     await asyncio.sleep(1)
 
     async def _on_worker_exit(self, slot: int, worker: Worker) -> None:
-        ending = await worker.end()
+        cause = await worker.end()
         del self._workers[slot]
-        self.replacements[ending.reason] += 1
-        log.warning("The %s worker %d %s, and is replaced", self.name, worker.process.pid, ending.words)
+        self.replacements[cause.reason] += 1
+        log.warning("The %s worker %d %s, and is replaced", self.name, worker.process.pid, cause.description)
         if worker.answers:
             calls = [sent.call for sent in worker.sent.values()]
-            blamed = [sent.call for sent in self._to_blame(worker, ending)]
+            at_fault = [sent.call for sent in self._calls_at_fault(worker, cause)]
         else:
             # If no worker ever starts, calls must fail and not wait for ever.
-            calls = blamed = list(filter(None, [self._queue.take(slot)]))
-        # Memory may have been filled by earlier calls, which earns this one a second try.
-        attempts = {"timeout": 1, "memory": 2 if worker.answers > 1 else 1}.get(ending.reason, _ATTEMPTS)
-        for call in blamed:
-            call.endings[ending.reason] += 1
-            if call.endings[ending.reason] >= attempts and not call.answer.done():
-                call.answer.set_exception(self._error(worker, ending))
+            calls = at_fault = list(filter(None, [self._queue.take(slot)]))
+        # Earlier calls may have filled the memory, so in that case this call gets a second try.
+        attempts = {"timeout": 1, "memory": 2 if worker.answers > 1 else 1}.get(cause.reason, _ATTEMPTS)
+        for call in at_fault:
+            call.exits[cause.reason] += 1
+            if call.exits[cause.reason] >= attempts and not call.answer.done():
+                call.answer.set_exception(self._error(worker, cause))
         for call in reversed(calls):
             self._queue.put_back(call)
         self._dispatch()
         if not worker.answers:
             await asyncio.sleep(_SLOW_SECONDS)
 
-    def _to_blame(self, worker: Worker, ending: Ending) -> list[SentCall]:
-        if ending.reason == "abandoned":
+    def _calls_at_fault(self, worker: Worker, cause: ExitCause) -> list[SentCall]:
+        if cause.reason == "abandoned":
             return []
-        if ending.reason == "timeout":
+        if cause.reason == "timeout":
             return [sent for sent in worker.running if sent.seconds > self._timeout]
-        return worker.line[:1] or worker.slow_readers
+        return worker.queue[:1] or worker.slow_readers
 
-    def _error(self, worker: Worker, ending: Ending) -> BatchwellError:
-        """Another replica may not hang where this one does, so its client is to try there."""
-        words = f"The {self.name} worker {ending.words} on this request."
-        if ending.reason == "frozen":
-            return UnavailableError(words)
-        if ending.reason == "timeout" and (files := [one.read.file for one in worker.running if one.read]):
-            return _SourceUnavailableError(f"{files[0]} could not be read. {words} Check its disk or host.")
-        return WorkerError(words)
+    def _error(self, worker: Worker, cause: ExitCause) -> BatchwellError:
+        """A hang is reported as unavailable, so that the client tries another replica."""
+        message = f"The {self.name} worker {cause.description} on this request."
+        if cause.reason == "frozen":
+            return UnavailableError(message)
+        if cause.reason == "timeout" and (files := [one.read.file for one in worker.running if one.read]):
+            return _SourceUnavailableError(f"{files[0]} could not be read. {message} Check its disk or host.")
+        return WorkerError(message)
 
     async def _watch(self) -> None:
-        """Time is counted in rounds of this loop, so a server that was busy or frozen blames no worker."""
+        """Check on the busy workers, and kill those that are over a limit.
+
+        Time is counted in rounds of this loop, so that a pause of the server itself doesn't count against a
+        worker.
+        """
         while True:
             await asyncio.sleep(_WATCH_SECONDS)
             busy = [worker for worker in self._workers.values() if worker.sent]
             for worker in busy:
                 worker.measure(_WATCH_SECONDS)
-                if ending := self._reason_to_kill(worker):
-                    worker.kill(ending)
+                if cause := self._reason_to_kill(worker):
+                    worker.kill(cause)
                     continue
                 for sent in worker.sent.values():
                     if sent.abandoned_seconds >= _STOP_ABANDONED_SECONDS:
                         worker.tell_to_stop(sent)
-                self._offer_elsewhere(worker)
+                self._requeue_blocked_calls(worker)
             self._dispatch()
 
-    def _reason_to_kill(self, worker: Worker) -> Ending | None:
+    def _reason_to_kill(self, worker: Worker) -> ExitCause | None:
         running = worker.running
         if worker.memory_bytes > self._memory_bytes:
-            return Ending("memory", f"outgrew its {self._memory_bytes >> 20} MiB of memory")
+            return ExitCause("memory", f"outgrew its {self._memory_bytes >> 20} MiB of memory")
         limit = self._timeout if worker.answers else _START_SECONDS
         if any(sent.seconds > limit + _WATCH_SECONDS for sent in running):
-            return Ending("timeout", f"hung for more than {limit:g} s")
+            return ExitCause("timeout", f"hung for more than {limit:g} s")
         # A call may have a good reason to sleep, so each further try waits three times as long.
-        limit = self._frozen_seconds * 3 ** max(sent.call.endings["frozen"] for sent in running)
-        if worker.still_seconds > limit:
-            return Ending("frozen", f"made no progress for {limit:g} s")
+        limit = self._frozen_seconds * 3 ** max(sent.call.exits["frozen"] for sent in running)
+        if worker.stalled_seconds > limit:
+            return ExitCause("frozen", f"made no progress for {limit:g} s")
         if any(
             min(sent.seconds, sent.abandoned_seconds) > _KILL_ABANDONED_SECONDS
             for sent in running
             if not sent.read
         ):
-            return Ending("abandoned", "went on with a call that nobody waits for")
+            return ExitCause("abandoned", "went on with a call that nobody waits for")
         return None
 
-    def _offer_elsewhere(self, worker: Worker) -> None:
-        """Free the calls that wait behind a slow one. They can't be unsent, so the first answer counts."""
+    def _requeue_blocked_calls(self, worker: Worker) -> None:
+        """Requeue the calls that wait behind a slow one. They can't be recalled, so the first answer wins."""
         running = worker.running
         if self.size > 1 and any(sent.seconds >= _SLOW_SECONDS for sent in running):
             for call in (sent.call for sent in worker.sent.values() if sent not in running):
-                if call.slot is None and not call.offered_again:
-                    call.offered_again = True
+                if call.slot is None and not call.requeued:
+                    call.requeued = True
                     self._queue.put_back(call)

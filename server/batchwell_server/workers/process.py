@@ -1,7 +1,8 @@
 """What runs inside a worker: take calls from the socket and answer them, until the socket closes.
 
-Calls run in order, one at a time. But one that waits for a slow file lets the calls of other jobs pass. Each
-then has a thread, and only the holder of one lock computes, so the code that they run needs no locks.
+Calls run in order, one at a time. But while a call waits for a slow file, calls of other jobs may overtake
+it. Each call then has its own thread. Only the thread that holds the `computing` lock runs, so the called
+code needs no locks.
 """
 
 import ctypes
@@ -35,7 +36,7 @@ _PR_SET_PDEATHSIG = 1
 @dataclass(eq=False)
 class _Request:
     runner: "_Runner"
-    ticket: int
+    call_id: int
     job: int
     message: bytes
     started: bool = False
@@ -50,7 +51,7 @@ class _Request:
         self.runner.computing.release()
         if remote and not self.is_slow_reader:
             self.is_slow_reader = True
-            self.runner.review()
+            self.runner.report_and_schedule()
 
     def end_read(self) -> None:
         assert self.open_read
@@ -67,7 +68,8 @@ class _Runner:
     def __init__(self, channel: socket.socket) -> None:
         self.computing = threading.Lock()
         self._channel = channel
-        # Not yet answered, in the order in which they came. The lock guards them and sending.
+        # The requests not yet answered, in the order of arrival. `_lock` guards them and the sending of
+        # answers.
         self._requests: dict[int, _Request] = {}
         self._lock = threading.Lock()
         self._threads = ThreadPoolExecutor(_THREADS, "call")
@@ -77,17 +79,17 @@ class _Runner:
         socket_events.register(self._channel, select.POLLIN)
         while True:
             if socket_events.poll(1000 * _SLOW_READ_SECONDS if self._requests else None):
-                ticket, job, size = TO_WORKER.unpack(self._receive(TO_WORKER.size))
+                call_id, job, size = TO_WORKER.unpack(self._receive(TO_WORKER.size))
                 message = self._receive(size)
                 with self._lock:
                     if size:
-                        self._requests[ticket] = _Request(self, ticket, job, message)
-                    elif ticket in self._requests:
-                        self._requests[ticket].abandoned = True
-            self.review()
+                        self._requests[call_id] = _Request(self, call_id, job, message)
+                    elif call_id in self._requests:
+                        self._requests[call_id].abandoned = True
+            self.report_and_schedule()
 
-    def review(self) -> None:
-        """Tell the server of slow readers, and start a call that may pass them."""
+    def report_and_schedule(self) -> None:
+        """Report slow readers to the server, and start a call that may overtake them."""
         with self._lock:
             slow = {}
             for request in self._requests.values():
@@ -95,14 +97,14 @@ class _Runner:
                 if request.read_seconds + (read.seconds if read else 0) >= _SLOW_READ_SECONDS:
                     request.is_slow_reader = True
                 if request.is_slow_reader:
-                    slow[request.ticket] = read
+                    slow[request.call_id] = read
             if slow:
                 self.send(REPORT, pickle.dumps(Report(slow, self.computing.locked())))
             if following := self._take_next():
                 self._threads.submit(self._work, following)
 
-    def send(self, ticket: int, message: bytes) -> None:
-        self._channel.sendall(FROM_WORKER.pack(ticket, len(message)) + message)
+    def send(self, call_id: int, message: bytes) -> None:
+        self._channel.sendall(FROM_WORKER.pack(call_id, len(message)) + message)
 
     def _receive(self, size: int) -> bytes:
         data = b""
@@ -113,7 +115,7 @@ class _Runner:
         return data
 
     def _take_next(self) -> _Request | None:
-        """A job's own calls stay in order, since each may need the open file that the one before leaves."""
+        """The next call to start. A job's calls stay in order, since each may reuse the last one's file."""
         started = [request for request in self._requests.values() if request.started]
         if all(request.is_slow_reader for request in started):
             busy_jobs = {request.job for request in started}
@@ -130,8 +132,8 @@ class _Runner:
                 with self.computing:
                     answer = _answer(_run, request.message)
                 with self._lock:
-                    self.send(request.ticket, answer)
-                    del self._requests[request.ticket], answer
+                    self.send(request.call_id, answer)
+                    del self._requests[request.call_id], answer
                     request = self._take_next()
         except ConnectionError:
             os._exit(0)
@@ -144,7 +146,7 @@ def serve(channel: socket.socket, preload: str) -> None:
     tune_process()
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     if sys.platform == "linux":
-        # Even in a call that never lets go of the interpreter.
+        # Have the kernel kill this process when the server dies, even during a call that holds the GIL.
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     runner = _Runner(channel)
     with suppress(ConnectionError):
@@ -171,11 +173,11 @@ def _answer(function: Callable[..., object], *args: object) -> bytes:
     except reads.Abandoned:
         return pickle.dumps((None, None))
     except Exception as error:
-        return pickle.dumps((None, _portable(error)))
+        return pickle.dumps((None, _picklable(error)))
 
 
-def _portable(error: Exception) -> Exception:
-    """The error as it survives pickling, with its traceback unless it is one that users are meant to read."""
+def _picklable(error: Exception) -> Exception:
+    """A copy of the error that survives pickling. Unless it is meant for users, it gets the traceback."""
     try:
         copy: Exception = pickle.loads(pickle.dumps(error))
     except Exception:

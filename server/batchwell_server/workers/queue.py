@@ -14,9 +14,9 @@ class Call:
     # The only worker that may run it. None: any.
     slot: int | None
     answer: asyncio.Future[bytes] = field(default_factory=asyncio.Future)
-    # How often a worker has ended while it ran, by the reason.
-    endings: Counter[str] = field(default_factory=Counter)
-    offered_again: bool = False
+    # How often a worker exited while running this call, by reason.
+    exits: Counter[str] = field(default_factory=Counter)
+    requeued: bool = False
     number: int = field(default_factory=itertools.count().__next__)
 
 
@@ -26,33 +26,35 @@ class FairQueue:
 
     def counts(self) -> Counter[str]:
         """The calls of each job that somebody waits for."""
-        lines = (line for lines in self._jobs.values() for line in lines.values())
-        return Counter(call.job for line in lines for call in line if not call.answer.done())
+        queues = (queue for queues in self._jobs.values() for queue in queues.values())
+        return Counter(call.job for queue in queues for call in queue if not call.answer.done())
 
     def add(self, call: Call) -> None:
-        self._line(call).append(call)
+        self._queue_of(call).append(call)
 
     def put_back(self, call: Call) -> None:
-        self._line(call).appendleft(call)
+        self._queue_of(call).appendleft(call)
 
     def take(self, slot: int, except_jobs: Container[str] = ()) -> Call | None:
-        """The oldest call that this worker may run, of the job whose turn it is. Cancelled ones vanish."""
+        """The oldest call for this worker, of the job whose turn it is. Cancelled calls are dropped."""
         while True:
-            fitting = (name for name, lines in self._jobs.items() if slot in lines or None in lines)
+            fitting = (name for name, queues in self._jobs.items() if slot in queues or None in queues)
             name = next((name for name in fitting if name not in except_jobs), None)
             if name is None:
                 return None
-            lines = self._jobs[name]
-            line = min((lines[key] for key in (slot, None) if key in lines), key=lambda line: line[0].number)
-            call = line.popleft()
-            if not line:
-                del lines[call.slot]
-            if not lines:
+            queues = self._jobs[name]
+            queue = min(
+                (queues[key] for key in (slot, None) if key in queues), key=lambda queue: queue[0].number
+            )
+            call = queue.popleft()
+            if not queue:
+                del queues[call.slot]
+            if not queues:
                 del self._jobs[name]
             if not call.answer.done():
-                if lines:
+                if queues:
                     self._jobs.move_to_end(name)
                 return call
 
-    def _line(self, call: Call) -> deque[Call]:
+    def _queue_of(self, call: Call) -> deque[Call]:
         return self._jobs.setdefault(call.job, {}).setdefault(call.slot, deque())

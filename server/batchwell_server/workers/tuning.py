@@ -1,12 +1,12 @@
-"""Settings of the interpreter and the allocator for a process that turns out large arrays all day."""
+"""Tune the interpreter and the allocator for a process that keeps allocating large arrays."""
 
 import ctypes
 import gc
 import os
 import platform
 
-# glibc's `mallopt` parameters. Left alone, it hands every large array back to the kernel when it is freed,
-# and faulting the pages in again took longer than filling them.
+# glibc's `mallopt` parameters. By default it returns every large array to the kernel when that is freed, and
+# faulting the pages in again takes longer than filling them.
 _ALLOCATOR = {
     -1: 128 << 20,  # M_TRIM_THRESHOLD
     -3: 32 << 20,  # M_MMAP_THRESHOLD
@@ -21,5 +21,5 @@ def tune_process() -> None:
     if platform.libc_ver()[0] == "glibc":
         for parameter, value in _ALLOCATOR.items():
             ctypes.CDLL(None).mallopt(parameter, value)
-    # A chunk's records are many containers and no cycles.
+    # Collect garbage less often, since a chunk's records are many containers with no cycles.
     gc.set_threshold(20_000)
