@@ -15,7 +15,7 @@ app = typer.Typer(
     help="Raw text in, ready training batches out, once for a whole cluster.",
     add_completion=False,
     no_args_is_help=True,
-    # Those would show local variables, secrets among them.
+    # Typer's tracebacks would show local variables, which may hold secrets.
     pretty_exceptions_enable=False,
 )
 app.command()(serve)
@@ -34,5 +34,5 @@ def main(loader: Child | None = None) -> None:
     except BatchwellError as error:
         from batchwell_server.cli.terminal import printable
 
-        # It may quote the data, or a file's name.
+        # The message may quote the data or a file's name, so escape it.
         sys.exit(printable(f"batchwell: {error}", keep="\n"))

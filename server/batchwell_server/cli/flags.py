@@ -14,7 +14,7 @@ from batchwell.v1.spec_pb2 import Spec, Stage, Task, Transform
 
 DEFAULT_BATCH_SIZE = 8
 
-# A descriptor keeps no comments.
+# The help texts are here because a protobuf descriptor keeps no comments.
 _HELP = {
     "data": "A path, folder, glob (in quotes) or URL, as the server sees it. Repeatable.",
     "columns": "A role's column, such as prompt=question. Repeatable.",
@@ -40,7 +40,7 @@ _HELP = {
     "isolate": "Keep the examples of a row apart (default).",
     "dense_mask": "The float type of an additive 4D mask.",
     "position_offset": "The first position.",
-    "batch_size": f"Rows a rank a step. Default: {DEFAULT_BATCH_SIZE}.",
+    "batch_size": f"Rows per rank in each step. Default: {DEFAULT_BATCH_SIZE}.",
     "padding_side": "right or left.",
     "pad_to_multiple_of": "Round each batch's width up.",
     "shift_labels": "Add labels that are shifted already, for context parallelism.",
@@ -133,7 +133,7 @@ def _with_entry(entries: Any, keys: Sequence[str], value: Any) -> Any:
 
 
 def _read_value(text: str) -> Any:
-    """JSON where it is that, and else the text itself, so that a token or a template needs no more quotes.
+    """Parse the text as JSON, or else keep it as it is, so that a token or a template needs no extra quotes.
 
     >>> [_read_value(text) for text in ("0.5", "False", "[1, 2]", "[gMASK]", "summarize: ", '"7"', "NaN")]
     [0.5, False, [1, 2], '[gMASK]', 'summarize: ', '7', 'NaN']

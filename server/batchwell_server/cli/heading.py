@@ -1,4 +1,4 @@
-"""A spec in a few words, to head what is shown of it."""
+"""A short summary of a spec, as the heading of a preview or a report."""
 
 from rich.text import Text
 
@@ -6,7 +6,7 @@ from batchwell.v1.spec_pb2 import Spec
 from batchwell_server.cli.terminal import printable
 from batchwell_server.sources import urls
 
-_MOST_NAMES = 3
+_MAX_NAMES = 3
 
 
 def heading(spec: Spec) -> Text:
@@ -15,14 +15,14 @@ def heading(spec: Spec) -> Text:
 
 
 def name_data(spec: Spec) -> str:
-    """A URL loses its query and its user, which may be secrets: a page gets passed around.
+    """Name the data. URLs lose their query and login, which may be secret, since people share the output.
 
     >>> name_data(Spec(data=["https://me:secret@host/a.jsonl?key=secret", "b?.jsonl"]))
     'https://host/a.jsonl, b?.jsonl'
     """
     names = [urls.public(name) for name in spec.data] or sorted(spec.mixture)
-    more = f" and {len(names) - _MOST_NAMES:,} more" if len(names) > _MOST_NAMES else ""
-    return printable(", ".join(names[:_MOST_NAMES]) + more)
+    more = f" and {len(names) - _MAX_NAMES:,} more" if len(names) > _MAX_NAMES else ""
+    return printable(", ".join(names[:_MAX_NAMES]) + more)
 
 
 def name_settings(spec: Spec) -> dict[str, str]:

@@ -15,7 +15,7 @@ def health(
     server: Annotated[str, typer.Option(envvar="BATCHWELL_ADDRESS", metavar="ADDRESS")] = DEFAULT_LISTEN,
 ) -> None:
     """Exit with 0 if a server is ready. For one with TLS, ask /readyz on its metrics port."""
-    # Here, so that the other commands don't wait for them.
+    # Imported here, so that the other commands start quickly.
     import grpc
     from grpc_health.v1 import health_pb2, health_pb2_grpc
 

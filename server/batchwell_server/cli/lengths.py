@@ -13,7 +13,7 @@ class Bin(NamedTuple):
 
 
 def percentiles(lengths: Mapping[int, int]) -> dict[str, int]:
-    """Each is the length of a real example: the shortest that this share of them does not exceed.
+    """Percentiles by nearest rank, so each is the length of a real example.
 
     >>> percentiles({3: 9, 70: 1})
     {'min': 3, 'p50': 3, 'p90': 3, 'p99': 70, 'max': 70}

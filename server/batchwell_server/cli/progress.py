@@ -16,9 +16,9 @@ def run_survey(
     connection: Connection,
     request: SurveyRequest,
     verb: str,
-    foresee: Callable[[SurveyResponse], str] = lambda _: "",
+    early_warning: Callable[[SurveyResponse], str] = lambda _: "",
 ) -> SurveyResponse:
-    """The exact totals. `foresee` may give a warning from those on the way, and its first is shown."""
+    """Return the exact totals. The first warning that `early_warning` gives for partial totals is shown."""
     out = console(stderr=True)
     columns = (SpinnerColumn(), verb, BarColumn(), TaskProgressColumn(), TimeRemainingColumn())
     warning, next_line = "", 0.0
@@ -34,6 +34,6 @@ def run_survey(
             if progress.disable and time.monotonic() >= next_line:
                 out.print(f"{verb}: {totals.progress:.0%}, {done}", soft_wrap=True)
                 next_line = time.monotonic() + _SECONDS_BETWEEN_LINES
-            if not warning and (warning := foresee(totals)):
+            if not warning and (warning := early_warning(totals)):
                 out.print(warning, style="yellow", soft_wrap=True)
     return totals

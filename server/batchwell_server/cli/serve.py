@@ -48,7 +48,7 @@ def serve(
         list[str] | None,
         _flag("data-root", "What clients may read. Repeatable. Default: this folder.", metavar="DIR_OR_URL"),
     ] = None,
-    workers: Annotated[int | None, _flag("workers", "Default: one a core, up to 16.", min=1)] = None,
+    workers: Annotated[int | None, _flag("workers", "Default: one per core, up to 16.", min=1)] = None,
     metrics: Annotated[
         str | None, _flag("metrics", "Serve /metrics, /healthz and /readyz.", metavar="HOST:PORT")
     ] = None,
@@ -116,12 +116,12 @@ def private(
         transforms=Catalog(unrestricted=True),
         # Every rank on a machine starts a server of its own.
         workers=max(usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE") or 1), 1),
-        # The owner of this process is its operator.
+        # The user who started this process is its operator, so their environment decides.
         trust_remote_code=os.environ.get("BATCHWELL_TRUST_REMOTE_CODE", "").lower() in ("1", "true", "yes"),
     )
     owner = os.getppid()
     asyncio.run(_serve(settings, context.obj, private=True))
-    if os.getppid() != owner:  # It was killed, and can't clean up.
+    if os.getppid() != owner:  # The parent was killed, and can't remove its socket's folder.
         with contextlib.suppress(OSError):
             socket.parent.rmdir()
 
@@ -145,7 +145,7 @@ def _store_in_user_cache() -> str | None:
 
 
 async def _serve(settings: Settings, loader: Child | None, private: bool) -> None:
-    # Here, so that the other commands don't wait for it.
+    # Imported here, so that the other commands start quickly.
     from batchwell_server.service.replica import replica
 
     async with replica(settings, loader) as stop:

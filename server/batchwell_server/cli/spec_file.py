@@ -28,8 +28,8 @@ _TYPES: dict[str, tuple[re.Pattern[str], Callable[[str], Any]]] = {
         ("float", rf"({_WHOLE}(\.[0-9]*)?|[-+]?\.[0-9]+)([eE][-+]?[0-9]+)?", float),
     )
 }
-# Aliases let a small file stand for any number of values.
-_MOST_VALUES = 200_000
+# Limits the expansion of YAML aliases, with which a small file can stand for any number of values.
+_MAX_VALUES = 200_000
 
 
 class _Loader(yaml.BaseLoader):
@@ -71,7 +71,7 @@ def _parse(content: bytes) -> dict[str, Any]:
         raise SpecError(f"A spec file has at most {MAX_SPEC_BYTES:,} bytes. If this is data, pass --data.")
     root = yaml.compose(content, _Loader)
     if not isinstance(root, yaml.MappingNode):
-        raise SpecError('It holds no keywords. Write one a line, such as "max_length: 2048".')
+        raise SpecError('It holds no keywords. Write one per line, such as "max_length: 2048".')
     return _Reader().mapping(root)
 
 
@@ -94,8 +94,8 @@ class _Reader:
 
     def _value(self, node: yaml.Node) -> Any:
         self._values += 1
-        if self._values > _MOST_VALUES:
-            raise _fault(node, f"the file stands for more than {_MOST_VALUES:,} values")
+        if self._values > _MAX_VALUES:
+            raise _fault(node, f"the file stands for more than {_MAX_VALUES:,} values")
         if isinstance(node, yaml.MappingNode) and node.tag == f"{_TAG}map":
             return self.mapping(node)
         if isinstance(node, yaml.SequenceNode) and node.tag == f"{_TAG}seq":

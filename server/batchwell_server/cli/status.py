@@ -1,4 +1,4 @@
-"""`batchwell status`: what the replicas are serving, and what holds them up."""
+"""`batchwell status`: what the replicas are serving, and what they are waiting for."""
 
 import sys
 from collections import defaultdict
@@ -27,7 +27,7 @@ def status(
     tls_key: Annotated[Path | None, typer.Option(help="Its private key.")] = None,
 ) -> None:
     """Show the jobs, each rank's step and the slowest rank. Exit with 1 unless all replicas are ready."""
-    # Here, so that the other commands don't wait for them.
+    # Imported here, so that the other commands start quickly.
     from batchwell._connect.connection import Connection
     from batchwell_server.cli.terminal import printable
 

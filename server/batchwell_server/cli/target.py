@@ -72,7 +72,7 @@ def _make_target(
     timeout: Annotated[float, _flag("How long to try while no server answers.", metavar="SECONDS")] = 20,
     **flags: Any,
 ) -> Target:
-    # Here, so that the other commands don't wait for it.
+    # Imported here, so that the other commands start quickly.
     from batchwell._connect.releases import with_order
     from batchwell._describe.spec import to_spec
 
@@ -89,7 +89,10 @@ def _make_target(
 
 
 def _read_file(files: list[Path], data: list[str] | None) -> dict[str, Any]:
-    """A shell turns `--data *.jsonl` into one flag, and arguments that look like spec files."""
+    """Read the spec file, and explain the error if it is really a data file.
+
+    A shell expands `--data *.jsonl` into one flag and further arguments, which look like spec files.
+    """
     from batchwell_server.cli.spec_file import read_spec_file
 
     remedy = 'For several data files, put the glob in quotes (--data "chats/*.jsonl") or repeat --data.'

@@ -8,7 +8,7 @@ from rich.console import Console
 
 from batchwell._deliver.findings import count as count
 
-# Scripts and emoji need these two, and they do no harm.
+# Zero-width joiners. Some scripts and emoji need them, and they are harmless.
 _JOINERS = "\u200c\u200d"
 
 
@@ -19,7 +19,7 @@ def console(*, stderr: bool = False) -> Console:
 
 
 def printable(text: str, *, keep: str = "", escape: str = "") -> str:
-    r"""Spell out what would not show as itself: controls, changes of direction and the like.
+    r"""Escape characters that would not show as themselves, such as controls and changes of direction.
 
     >>> print(printable("a\x1b[2J\u202e\n é"))
     a\x1b[2J\u202e\n é

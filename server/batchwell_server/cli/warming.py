@@ -14,8 +14,8 @@ _HEADROOM = 1.25
 
 
 def warm_cache(connection: Connection, spec: Spec) -> None:
-    totals = run_survey(connection, SurveyRequest(spec=spec, world_size=1), "Warming", _misfit)
-    if warning := _misfit(totals):
+    totals = run_survey(connection, SurveyRequest(spec=spec, world_size=1), "Warming", _capacity_warning)
+    if warning := _capacity_warning(totals):
         console(stderr=True).print(warning, style="yellow", soft_wrap=True)
     if totals.cache_failed:
         raise BatchwellError(
@@ -30,14 +30,14 @@ def warm_cache(connection: Connection, spec: Spec) -> None:
     )
 
 
-def _misfit(totals: SurveyResponse) -> str:
+def _capacity_warning(totals: SurveyResponse) -> str:
     """A warning, if the whole source is on course to outgrow the cache."""
     whole = round(totals.cache_bytes / totals.progress) if totals.progress else 0
     if not totals.cache_capacity or whole * _HEADROOM <= totals.cache_capacity:
         return ""
-    verdict = "won't" if whole > totals.cache_capacity else "may not"
+    certainty = "won't" if whole > totals.cache_capacity else "may not"
     return (
-        f"Warning: the tokens {verdict} fit. They take {'' if totals.progress >= 1 else 'about '}"
+        f"Warning: the tokens {certainty} fit. They take {'' if totals.progress >= 1 else 'about '}"
         f"{decimal(whole)} and the cache holds {decimal(totals.cache_capacity)}, so a job will tokenize "
         f"part of them again. Give it {decimal(round(whole * _HEADROOM))} or more: raise Redis's maxmemory, "
         "or --memory on a server with no Redis."

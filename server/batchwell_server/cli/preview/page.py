@@ -12,9 +12,9 @@ from batchwell_server.cli.preview.rows import Line
 from batchwell_server.cli.preview.sample import Preview
 from batchwell_server.cli.terminal import count, printable
 
-_MOST_BINS = 48
-# A picture of a wider mask shows only every nth query.
-_MOST_QUERIES = 512
+_MAX_BINS = 48
+# The picture of a wider mask shows only every n-th query.
+_MAX_QUERIES = 512
 
 
 def render_page(sample: Preview) -> str:
@@ -33,7 +33,7 @@ def render_page(sample: Preview) -> str:
         unused=sample.unused,
         advice=sample.advice,
         examples=sample.lengths.total(),
-        bins=histogram(sample.lengths, _MOST_BINS),
+        bins=histogram(sample.lengths, _MAX_BINS),
         median=percentiles(sample.lengths)["p50"],
         mask_paths=_mask_paths,
         position_paths=_position_paths,
@@ -53,14 +53,14 @@ def _positions_of(piece: Piece, line: Line) -> str:
 
 
 def _mask_paths(line: Line) -> dict[str, str]:
-    """For each kind of query, an SVG path that covers the keys that it sees. Queries run down."""
+    """For each kind of query, an SVG path that covers the keys that it sees. Each query is one row."""
     kinds = ["padding"] * line.width
     for piece in (piece for segment in line.segments for piece in segment.pieces):
         kinds[piece.column : piece.column + len(piece.ids)] = [piece.kind] * len(piece.ids)
-    stride = -(-line.width // _MOST_QUERIES)
+    stride = -(-line.width // _MAX_QUERIES)
     paths = dict.fromkeys(kinds[::stride], "")
     for query in range(0, line.width, stride):
-        first, stop = line.sight[:, query].tolist()
+        first, stop = line.visible_keys[:, query].tolist()
         paths[kinds[query]] += f"M{first} {query}H{stop}v{stride}H{first}z"
     return paths
 

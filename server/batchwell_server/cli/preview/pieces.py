@@ -18,9 +18,9 @@ class Piece:
     kind: str
     special: bool
     has_label: bool
-    # The text of its label, where the input does not show that.
+    # The text of its label, if that is not evident from the input.
     target: str = ""
-    # For all the tokens from an image's first placeholder to its last: a small copy of it, as a data URL.
+    # If the piece is all the placeholders of an image: a small copy of the image, as a data URL.
     thumbnail: str = ""
 
     @property
@@ -60,7 +60,7 @@ def read_pieces(ids: list[int], labels: Sequence[int], column: int, decoding: De
 
 
 def _continues(last: Piece, piece: Piece) -> bool:
-    """A character that is split between two kinds stays split, and shows as its bytes."""
+    """Whether `piece` continues a character of `last`. One split between two kinds is shown as bytes."""
     inside_character = piece.spelling[0] >> 6 == 0b10
     return inside_character and last.kind == piece.kind != "masked" and not last.target
 

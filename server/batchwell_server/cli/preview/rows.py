@@ -24,7 +24,7 @@ class Segment:
     """An example's columns of a line, or those of its padding."""
 
     columns: range
-    # Neither of these for padding.
+    # Padding has no origin and no pieces.
     origin: str = ""
     pieces: Sequence[Piece] = ()
     # What deserves a look in its record, in words.
@@ -39,13 +39,13 @@ class Segment:
 class Line:
     """One row of one tensor."""
 
-    # What tells it from the other line of its row, if there is one.
+    # Tells the lines of one row apart, such as "chosen" and "rejected".
     name: str
     segments: Sequence[Segment]
     # `[1,L]`, or `[2,L]` for a model with two rows of positions.
     positions: Ints
     # `[2,L]`: the first key that each query sees, and the one at which it stops.
-    sight: Ints
+    visible_keys: Ints
 
     @property
     def width(self) -> int:
@@ -83,7 +83,7 @@ def read_rows(
         examples = list(group)
         starts = [span.start for span in spans if span.row == row]
         lines = [
-            # Origins give the length of a row's first line alone.
+            # Origins give only the length of a row's first line.
             _with_images(
                 _read_input(own, index, name, examples, starts, decoding, has_lengths=not number),
                 index,
@@ -93,7 +93,7 @@ def read_rows(
         ]
         if decoding.separate_labels and "labels" in tensors:
             lines.append(_read_labels(tensors["labels"][row], examples[0].origin, decoding))
-        # They stand once in a row, with its first line.
+        # Notes are shown once per row, with its first line.
         noted = [replace(one, notes=notes.get(one.origin, ())) for one in lines[0].segments]
         lines[0] = replace(lines[0], segments=noted)
         rows.append(
@@ -157,11 +157,11 @@ def _read_input(
     has_lengths: bool,
 ) -> Line:
     ids, labels = tensors["input_ids"][index], _labels(tensors, index, decoding)
-    sight = _sight(tensors, index, decoding)
+    visible_keys = _visible_keys(tensors, index, decoding)
     lengths = [example.length for example in examples]
     if not has_lengths:
         # The last token sees all of its example.
-        lengths = [int((sight[1] - sight[0]).max())]
+        lengths = [int((visible_keys[1] - visible_keys[0]).max())]
     if decoding.left_padding:
         starts = [len(ids) - lengths[0]]
     segments = [
@@ -173,7 +173,7 @@ def _read_input(
         positions = positions[0]  # Qwen's further planes are for the rows and columns of images.
     positions = np.arange(len(ids)) if positions is None else positions[index]
     padded = list(_with_padding(segments, len(ids)))
-    return Line(name=name, segments=padded, positions=np.atleast_2d(positions), sight=sight)
+    return Line(name=name, segments=padded, positions=np.atleast_2d(positions), visible_keys=visible_keys)
 
 
 def _read_labels(labels: Ints, origin: Origin, decoding: DecodeResponse) -> Line:
@@ -184,7 +184,7 @@ def _read_labels(labels: Ints, origin: Origin, decoding: DecodeResponse) -> Line
         name="labels",
         segments=list(_with_padding([segment], len(labels))),
         positions=columns[None],
-        sight=np.stack([0 * columns, columns + 1]),
+        visible_keys=np.stack([0 * columns, columns + 1]),
     )
 
 
@@ -225,8 +225,8 @@ def _labels(tensors: Tensors, index: int, decoding: DecodeResponse) -> Ints:
     return labels
 
 
-def _sight(tensors: Tensors, index: int, decoding: DecodeResponse) -> Ints:
-    """What a 4D mask says, and else what a model makes of a 2D mask or of packed segments."""
+def _visible_keys(tensors: Tensors, index: int, decoding: DecodeResponse) -> Ints:
+    """The keys that each query sees: from a 4D mask, or else derived from a 2D mask or the segments."""
     mask = tensors.get("attention_mask")
     if isinstance(mask, Intervals):
         return np.stack([mask.firsts[index].ravel(), mask.stops[index].ravel()])

@@ -21,7 +21,7 @@ from batchwell_server.cli.preview.rows import Row, has_label_ids, name_origin, r
 from batchwell_server.cli.stats.advice import explain, meaning_of
 from batchwell_server.cli.terminal import count, printable
 
-# The histogram reads on until it has either, unless that would decode images.
+# For the histogram, batches are fetched until one of these is reached, unless that would decode images.
 _ENOUGH_EXAMPLES, _ENOUGH_TOKENS = 2000, 4_000_000
 
 
@@ -116,7 +116,7 @@ def take_sample(connection: Connection, spec: Spec, choice: PreviewOptions, *, w
             position=request.position,
         )
     )
-    # A server of the first release sends none.
+    # A server of the first release sends no notes.
     notes = {
         name_origin(origin): [f"{name}: {meaning_of('noted', name)}" for name in given.names]
         for origin, given in zip(origins, decoding.notes, strict=False)

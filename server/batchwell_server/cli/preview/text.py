@@ -1,4 +1,4 @@
-"""Batches in a terminal. Brackets say all that colour says."""
+"""Batches in a terminal. Brackets mark everything that colour does, so the output works without colour."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -13,7 +13,7 @@ from batchwell_server.cli.preview.rows import Line, Segment
 from batchwell_server.cli.preview.sample import Preview, ShownBatch
 from batchwell_server.cli.terminal import console, count, printable
 
-# Opening mark, closing mark and style. The data's own marks are spelled out, so that it can't forge one.
+# The opening mark, closing mark and style. These marks are escaped in the data, so that it can't forge one.
 _KINDS = {"trained": ("⟦", "⟧", "green"), "masked": ("⟪", "⟫", "magenta"), "untrained": ("", "", "")}
 _MARKS = "⟦⟧⟪⟫↦↵⇥"
 
@@ -78,7 +78,7 @@ def _title(segment: Segment) -> Text:
 
 
 def _print_block(out: Console, title: Text, body: Text) -> None:
-    """Every line of data stands behind a bar, so that none can pass for a title."""
+    """Put a bar before every line of data, so that none can be mistaken for a title."""
     body.remove_suffix("\n")
     lines = [Text.assemble(("│ ", "dim"), line) for line in body.wrap(out, max(out.width - 2, 8))]
     out.print(Text("\n").join([Text.assemble(("╭ ", "dim"), title), *lines]), soft_wrap=True)

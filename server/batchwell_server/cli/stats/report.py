@@ -12,8 +12,8 @@ from batchwell_server.cli.stats.advice import advise
 from batchwell_server.cli.stats.sources import advise_on_sources, describe_sources, planned_steps
 from batchwell_server.core.spec import read_spec
 
-_MOST_BINS = 12
-# Of each source of a recipe, which is about 100 MB of text.
+_MAX_BINS = 12
+# The tokens sampled from each source of a recipe, which is about 100 MB of text.
 _SAMPLE_TOKENS = 20_000_000
 
 
@@ -26,7 +26,7 @@ def take_report(
     if is_recipe and not (exact or checked.is_legacy):
         request.sample_tokens = _SAMPLE_TOKENS
     totals = run_survey(connection, request, "Counting")
-    # A server of the first release sends none.
+    # A server of the first release sends no totals per source.
     sources = describe_sources(checked, totals.sources) if totals.sources else {}
     layouts = {
         name: {
@@ -53,7 +53,7 @@ def take_report(
         "image_tokens": (image_tokens := totals.counters.get("image_tokens", 0)),
         "image_share": _share(image_tokens, totals.counters.get("tokens", 0)),
         "lengths": percentiles(totals.lengths),
-        "histogram": [each._asdict() for each in histogram(totals.lengths, _MOST_BINS)],
+        "histogram": [each._asdict() for each in histogram(totals.lengths, _MAX_BINS)],
         "steps": totals.steps,
         "batch_size": spec.batch_size,
         "world_size": world_size,

@@ -8,7 +8,7 @@ from batchwell.v1.service_pb2 import SourceTotals
 from batchwell_server.core.spec import Spec
 from batchwell_server.steps.schedule import expected_tokens, period_at
 
-# Beyond about so many, repeating pretraining data gives little (Muennighoff et al., 2023).
+# Beyond about this many passes, repeating pretraining data gains little (Muennighoff et al., 2023).
 _MANY_PASSES = 4
 
 
