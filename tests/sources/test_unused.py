@@ -201,6 +201,12 @@ def test_a_stated_encoding_wins_over_letters_that_look_like_a_mark(tmp_path, sta
     assert read_texts(path, encoding="cp1252") == [f"{start} café", "thé"]
 
 
+def test_a_damaged_byte_does_not_put_a_utf_8_file_into_the_stated_encoding(tmp_path):
+    path = save(tmp_path / "a.txt", "café\n".encode("utf-8-sig") + b"\xff\n" + "thé\n".encode())
+    records, counts = read_skipping(path, encoding="cp1252")
+    assert (records, counts["skipped.unreadable"]) == ([{"text": "café"}, {"text": "thé"}], 1)
+
+
 def test_a_row_that_repeats_the_header_is_counted(tmp_path):
     path = save(
         tmp_path / "a.csv", "prompt,response\nprompt,response\nQ,A\nprompt,response\nR,B\nprompt,response\n"

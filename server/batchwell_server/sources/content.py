@@ -185,7 +185,9 @@ def encoding_of(head: bytes, given: str) -> tuple[str, bool]:
     (('cp1252', True), ('utf-16', False))
     """
     marked = ""
-    if b"\0" in head[:4] or not head[:4].isascii():  # Most files can do without this import's 0.1 s.
+    # The import takes 0.07 s, which most files can do without. `json.detect_encoding` needs none, but takes
+    # a damaged UTF-8 file that starts with zeros for UTF-32.
+    if b"\0" in head[:4] or not head[:4].isascii():
         from requests.utils import guess_json_utf
 
         marked = "" if (found := guess_json_utf(head)) in (None, "utf-8") else found.removesuffix("-sig")
@@ -199,11 +201,13 @@ def encoding_of(head: bytes, given: str) -> tuple[str, bool]:
 def _is_really(encoding: str, head: bytes) -> bool:
     """Whether the file really is in the Unicode encoding that its first bytes suggest.
 
-    UTF-16 and UTF-32 have a NUL byte in every line break, and text in a legacy encoding has none.
+    UTF-16 and UTF-32 have a NUL byte in every line break, and text in a legacy encoding has none. One valid
+    character beyond ASCII confirms UTF-8 even if other bytes are damaged.
     """
     if encoding != "utf-8":
         return b"\0" in head
-    return "\ufffd" not in codecs.getincrementaldecoder(encoding)("replace").decode(head)
+    text = codecs.getincrementaldecoder("utf-8-sig")("replace").decode(head)
+    return "\ufffd" not in text or not text.replace("\ufffd", "").isascii()
 
 
 def transcode(pieces: Iterable[bytes], encoding: str) -> Iterator[bytes]:
