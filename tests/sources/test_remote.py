@@ -2,12 +2,13 @@
 
 import base64
 import os
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import s3fs
 
 from batchwell.errors import AccessError, DataError, UnavailableError
-from batchwell_server.sources.places import retries, stores
+from batchwell_server.sources.places import retries, stores, web
 from batchwell_server.sources.reader import read_chunk
 from batchwell_server.sources.roots import DataRoots
 from tests.support.hosts import WebHost
@@ -79,6 +80,18 @@ def test_a_server_that_ignores_ranges_sends_its_file_once(tmp_path):
     with WebHost(tmp_path, "no ranges") as host:
         assert read("a.jsonl", roots=DataRoots([host.url]), chunk_bytes=200) == documents(500)
         assert len(host.requests) < 8
+
+
+def test_threads_share_one_download_and_the_oldest_copy_makes_room(tmp_path, monkeypatch):
+    monkeypatch.setattr(web, "_MAX_COPIES", 2)
+    paths = [save(tmp_path / f"{number}.jsonl", documents(500, number)) for number in range(3)]
+    with WebHost(tmp_path, "no version") as host, ThreadPoolExecutor(8) as threads:
+        files = [extent.file for extent in plan(".", roots=DataRoots([host.url]))[0]]
+        for number, downloads in [(0, 1), (1, 1), (0, 0), (2, 1), (0, 0), (1, 1)]:
+            before = len(host.requests)
+            pieces = threads.map(web.fetch, [files[number]] * 8, range(0, 800, 100), range(100, 900, 100))
+            assert b"".join(pieces) == paths[number].read_bytes()[:800]
+            assert len(host.requests) - before == downloads
 
 
 @pytest.mark.parametrize("mode", ["ranges", "no version"])

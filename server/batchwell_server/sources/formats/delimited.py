@@ -169,8 +169,8 @@ def _count_merged(lines: list[str], values: list[str] | Fault, separator: str) -
 def _find_table(head: list[str], usual: str, scan: Scan) -> _Table:
     """Find the separator and the header, by trying each separator and counting known column names.
 
-    `csv.Sniffer` finds no separator, or the wrong one, in many tables of prose, and knows no title rows.
-    Another choice of separator or header would also change the records of files that saved states refer to.
+    `csv.Sniffer` and CleverCSV often miss the separator in tables of prose or below a title, and take many
+    times as long. Another choice would also change the records that saved states refer to.
     """
     declared = _DECLARED.fullmatch(head[0]) if head else None
     numbers = [column for column in scan.known if isinstance(column, int)]

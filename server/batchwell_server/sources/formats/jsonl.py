@@ -47,7 +47,7 @@ def _parse(text: bytes) -> Record | Fault:
 def _parse_leniently(text: bytes, parse_float: Callable[[str], Any] = float) -> Record | Fault:
     """Also accept what Python itself writes or reads: NaN for a missing value, and a raw tab in a string.
 
-    msgspec refuses both. It is still tried first, because `json.loads` takes about three times as long.
+    msgspec refuses both. It is still tried first, because `json.loads` takes over twice as long.
     """
     try:
         line = text.decode("utf-8-sig").rstrip()

@@ -1,4 +1,7 @@
-"""Folders and globs, the same in every place."""
+"""Folders and globs, the same in every place.
+
+fsspec's `glob` can't be used: it lists whole trees before it matches, and includes hidden files.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
