@@ -109,9 +109,10 @@ bench: .venv/.bench
 	@touch $@
 
 # LitData's own requirements would bring torchvision, and with it another torch.
+# Any other boto3 would send pip through years of releases, in search of one that suits s3fs.
 .venv/.bench: .venv/.dev
-	$(PIP) --editable '.[dev]' matplotlib boto3 lightning-utilities obstore tifffile \
-		zephon==0.2.0 gigatoken==0.10.0
+	$(PIP) matplotlib lightning-utilities obstore tifffile zephon==0.2.0 gigatoken==0.10.0 \
+		boto3==$$($(BIN)/python -c 'import botocore; print(botocore.__version__)')
 	$(PIP) --no-deps litdata==0.2.76
 	@touch $@
 
