@@ -5,6 +5,7 @@ As in `peers`, each function sets up one pass and gives it back. All give ids, l
 
 import io
 import itertools
+import logging
 import warnings
 from collections.abc import Iterable, Iterator
 from functools import partial
@@ -83,6 +84,7 @@ def _zephon(path: Path, scratch: Path, workers: int, tokenizer: Any) -> Pass:
     from zephon.io import Dataset
     from zephon.work import StaticMixtureWorkSource
 
+    logging.disable(logging.WARNING)  # It warns of each stretch of tokens that fills no row.
     shards = Dataset.from_path("text", str(split_lines(path, scratch, 8)[0].parent))
     work = StaticMixtureWorkSource([shards], {"text": 1.0}, chunk_size=1024, shuffle_within_shard=True)
     pipeline = (

@@ -60,8 +60,15 @@ _ARROW_CHATS = Peer("prepared Arrow, collator", "peers.arrow_chats", is_slow=Tru
 _ARROW_MLM = Peer("prepared Arrow, collator", "peers.arrow_mlm", is_slow=True)
 
 WORKS = (
-    Work("cold", "text, cold", "text", TEXT, "nothing", (_BARE, _ZEPHON_BEST), copies=6),
-    Work("cold_once", "text, cold, one copy", "text", TEXT, "nothing", (_BARE, _ZEPHON, _STREAMED_TEXT)),
+    Work("cold", "text, cold", "text", TEXT, "nothing", (_BARE,), copies=6),
+    Work(
+        "cold_once",
+        "text, cold, one copy",
+        "text",
+        TEXT,
+        "nothing",
+        (_BARE, _ZEPHON_BEST, _ZEPHON, _STREAMED_TEXT),
+    ),
     Work("cold_zstd", "text, cold, zstd shards", "text", TEXT, "nothing", (_BARE,), 6, "zstd"),
     Work("cold_parquet", "text, cold, Parquet shards", "text", TEXT, "nothing", (_BARE,), 6, "Parquet"),
     Work("new_epoch", "text, new epoch", "text", TEXT, "tokens", (_MEMMAP, _MEGATRON, _LITDATA), copies=6),

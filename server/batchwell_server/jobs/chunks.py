@@ -22,6 +22,10 @@ _KEPT_ENDS = 1 << 15
 _NOTHING_MORE = TokenizedChunk(NO_EXAMPLES, {}, last=True)
 # Of one long extent.
 _CHUNKS_PER_CALL = 4
+# A lease and a worker's call cost about as much as tokenizing half a chunk, so several chunks share them.
+_CHUNKS_PER_PARCEL = 8
+# A small window is still divided into this many calls, for the workers to share.
+_LEAST_PARCELS = 16
 
 
 @dataclass
@@ -170,19 +174,20 @@ def _join(loadings: list[Loading]) -> Content:
 
 
 def _parcels(loadings: list[Loading], chunk_bytes: int) -> list[list[Loading]]:
-    """Small extents share a lease and a worker's call, until they hold a chunk's bytes.
+    """Small extents share a lease and a worker's call, until they hold the bytes of a few chunks.
 
     What is cached has no say, so that replicas form the same parcels. Remote files stay apart, as a worker
     would wait for one after the other.
     """
     parcels: list[list[Loading]] = []
-    room = 0
+    total = sum(loading.pick.extent.size for loading in loadings if not loading.is_long)
+    size, room = min(max(total // _LEAST_PARCELS, chunk_bytes), _CHUNKS_PER_PARCEL * chunk_bytes), 0
     for loading in loadings:
         extent = loading.pick.extent
         alone = loading.is_long or scheme_of(extent.file.url)
         if alone or room <= 0:
             parcels.append([])
-            room = 0 if alone else chunk_bytes
+            room = 0 if alone else size
         parcels[-1].append(loading)
         room -= max(extent.size, least_bytes(chunk_bytes))
     return parcels
