@@ -5,11 +5,12 @@ import statistics
 import tempfile
 from pathlib import Path
 
-from benchmarks import costs, replicas, shuffle
+from benchmarks import costs, hard_cases, replicas, shuffle
 from benchmarks.corpora import Corpora
 from benchmarks.filters import filters
 from benchmarks.hub import hub
 from benchmarks.post_training import post_training
+from benchmarks.private_server import private_server
 from benchmarks.scale import global_order, scale, scale_shards
 from benchmarks.seeking import seeking
 from benchmarks.throughput import WORKS, compare
@@ -17,9 +18,12 @@ from benchmarks.throughput import WORKS, compare
 _PUBLIC = Path(__file__).parents[2] / "shared" / "data" / "bench"
 _COSTS = (costs.start_up, costs.sizes, costs.ranks, costs.waiting, costs.failover, costs.streams, filters)
 _SHARING = (replicas.replicas, replicas.small_redis, shuffle.balance, seeking, hub)
+_FIRST_RUNS = (private_server, *hard_cases.CASES)
 # These take long, or much scratch space.
 _ON_REQUEST = (scale, scale_shards, global_order, replicas.mixture, shuffle.shuffle)
-_FIGURES = {measure.__name__: measure for measure in (post_training, *_COSTS, *_SHARING, *_ON_REQUEST)}
+_FIGURES = {
+    measure.__name__: measure for measure in (post_training, *_FIRST_RUNS, *_COSTS, *_SHARING, *_ON_REQUEST)
+}
 
 
 def main() -> None:
