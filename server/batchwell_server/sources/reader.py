@@ -167,7 +167,7 @@ def _shape_of(
     extras = find_extras(sample, shape, fields, columns)
     fields, extras = _without_computed(fields, extras, columns, preparer)
     if read := set(map(fold, preparer.image_columns)):
-        read |= tops_read_by([preparer.templates.get(str(one)) for one in preparer.image_columns])
+        read |= top_columns_read_by([preparer.templates.get(str(one)) for one in preparer.image_columns])
         fields = tuple(
             replace(one, attachments=tuple(name for name in one.attachments if name not in read))
             for one in fields
