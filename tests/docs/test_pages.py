@@ -13,7 +13,7 @@ from batchwell.v1.spec_pb2 import Spec
 from tests.support.cli import output
 from tests.support.data import ROOT
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+PAGES = [*ROOT.glob("*.md"), *sorted(ROOT.glob("docs/**/*.md"))]
 
 
 def blocks(page, language):
@@ -57,6 +57,23 @@ def test_the_client_pages_programs_run(server, model):
         exec(program.replace("batches.internal:50051", server.address), names)
     assert names["loss"].isfinite()
     assert (names["state"]["epoch"], names["state"]["step"]) == (2, 1)
+
+
+def test_the_architecture_pages_record_becomes_its_tensors(server, monkeypatch):
+    monkeypatch.setenv("BATCHWELL_ADDRESS", server.address)
+    [record], [program] = (blocks("docs/architecture.md", language) for language in ("json", "python"))
+    (server.data_root / "qa.jsonl").write_text(record)
+    names = {}
+    exec(program, names)
+    assert names["batch"].info.tokens == 7
+
+
+@pytest.mark.parametrize("page", ["architecture.md", "design.md"])
+def test_the_source_files_that_a_page_names_exist(page):
+    named = re.findall(r"`([\w/]+\.py)`", (ROOT / "docs" / page).read_text(encoding="utf-8"))
+    folders = {True: ROOT / "client/batchwell", False: ROOT / "server/batchwell_server"}
+    assert named
+    assert [name for name in named if not (folders[name.startswith("_")] / name).is_file()] == []
 
 
 def test_the_spec_page_has_every_keyword():

@@ -145,7 +145,7 @@ class Cache:
                 return found
             await asyncio.gather(*put_all(values := await compute()))
             return values
-        # Gathered commands mostly reach Redis in order, in one convoy. If not, work may be done twice.
+        # Gathered commands mostly reach Redis in order. If not, work may be done twice.
         leased, found = await asyncio.gather(self.shared.lease(keys[0]), self._find(keys))
         if not leased:
             return found

@@ -37,7 +37,7 @@ FileVersion = tuple[str, int, int, int]
 
 
 @dataclass(frozen=True)
-class _Entry:
+class _KeptDescription:
     # The modules of the watched packages that had been imported when it was made.
     code: list[FileVersion]
     description: Description
@@ -68,7 +68,7 @@ def _describe_once(locator: Locator) -> Description:
     location, cache = locate(locator), _open_cache()
     key = _key(locator, location)
     with suppress(OSError, msgspec.DecodeError):
-        entry = msgspec.msgpack.decode(unwrap(key, cache.read(key)) or b"", type=_Entry)
+        entry = msgspec.msgpack.decode(unwrap(key, cache.read(key)) or b"", type=_KeptDescription)
         if entry.code == _versions(path for path, *_ in entry.code):
             return entry.description
 
@@ -80,7 +80,9 @@ def _describe_once(locator: Locator) -> Description:
             code = _versions(_imported_files())
             # After an upgrade under a running server, the files are not the code that ran.
             if all(changed < _STARTED_NS for *_, changed in code):
-                cache.write(key_now, wrap(key_now, msgspec.msgpack.encode(_Entry(code, description))))
+                cache.write(
+                    key_now, wrap(key_now, msgspec.msgpack.encode(_KeptDescription(code, description)))
+                )
                 cache.write(digest(_installation()), b"")  # For `preload`.
     return description
 

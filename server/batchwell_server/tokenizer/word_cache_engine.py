@@ -32,7 +32,7 @@ _JOINING_LETTERS = "\u0e33\u0eb3\uff9e\uff9f"
 _PREPENDED = re.compile("[\u0600-\u0605\u06dd\u070f\u0890\u0891\u08e2\u0d4e\U00011000-\U00011fff]")
 
 
-class _Definition(msgspec.Struct):
+class _WordRules(msgspec.Struct):
     """The parts of a `tokenizer.json` that tell which words depend on their neighbours."""
 
     normalizer: Any
@@ -53,7 +53,7 @@ class WordCacheEngine(TokenizersEngine):
 
     def __init__(self, bundle: TokenizerBundle) -> None:
         super().__init__(bundle)
-        definition = msgspec.json.decode(bundle.content, type=_Definition)
+        definition = msgspec.json.decode(bundle.content, type=_WordRules)
         self._reads_graphemes = any(step["type"] == "Precompiled" for step in _steps(definition.normalizer))
         # These tokens swallow the white space beside them, some of which belongs to another word.
         stripping = (token for token in definition.added_tokens if token["lstrip"] or token["rstrip"])

@@ -50,7 +50,7 @@ def find_files(url: str, roots: DataRoots) -> Iterator[File]:
 
 def fetch(file: File, start: int, stop: int) -> bytes:
     def read() -> bytes:
-        data = _READERS[urls.scheme_of(file.url)](file, start, stop)
+        data = _READERS.get(urls.scheme_of(file.url), _read_then_check)(file, start, stop)
         if len(data) != stop - start:
             raise ConnectionError
         return data
@@ -94,16 +94,17 @@ def _read_gcs(file: File, start: int, stop: int) -> bytes:
     return data
 
 
-def _read_hub_bucket(file: File, start: int, stop: int) -> bytes:
-    """A bucket on the hub can't be asked for a version, so the version is checked after each read."""
+def _read_then_check(file: File, start: int, stop: int) -> bytes:
+    """For a store that can't be asked for a certain version, such as a bucket on the hub."""
     try:
-        return bytes(_store("hf").cat_file(file.url, start=start, end=stop, cache_type="none"))
+        store = _store(urls.scheme_of(file.url))
+        return bytes(store.cat_file(file.url, start=start, end=stop, cache_type="none"))
     finally:
         if _version(_uncached_store(file.url).info(file.url)) != file.version:
             raise changed(file.name)
 
 
-_READERS = {"s3": _read_s3, "gs": _read_gcs, "hf": _read_hub_bucket}
+_READERS = {"s3": _read_s3, "gs": _read_gcs}
 
 
 def call(url: str, name: str, action: Callable[[], Result]) -> Result | None:
