@@ -107,7 +107,7 @@ class Chunks:
                     if not await self._compute(job, source, wanted, wait):
                         break
 
-        parcels = _parcels(loadings, source.listing.chunk_bytes) if take_cached(loadings) else []
+        parcels = _parcels(loadings, source) if take_cached(loadings) else []
         # First all that nobody else is working on, then the rest.
         for wait in (False, True):
             await gather(advance(parcel, wait) for parcel in parcels if any(one.missing for one in parcel))
@@ -173,15 +173,18 @@ def _join(loadings: list[Loading]) -> Content:
     return join_chunks([name for name, _ in named], [chunk for _, chunk in named], reached, stored_bytes)
 
 
-def _parcels(loadings: list[Loading], chunk_bytes: int) -> list[list[Loading]]:
+def _parcels(loadings: list[Loading], source: JobSource) -> list[list[Loading]]:
     """Small extents share a lease and a worker's call, until they hold the bytes of a few chunks.
 
     What is cached has no say, so that replicas form the same parcels. Remote files stay apart, as a worker
     would wait for one after the other.
     """
     parcels: list[list[Loading]] = []
+    chunk_bytes = source.listing.chunk_bytes
+    # With images to open or the user's code to run, one chunk may take minutes, and a call has a time limit.
+    most_chunks = 1 if source.reading.images or source.reading.transform else _CHUNKS_PER_PARCEL
     total = sum(loading.pick.extent.size for loading in loadings if not loading.is_long)
-    size, room = min(max(total // _LEAST_PARCELS, chunk_bytes), _CHUNKS_PER_PARCEL * chunk_bytes), 0
+    size, room = min(max(total // _LEAST_PARCELS, chunk_bytes), most_chunks * chunk_bytes), 0
     for loading in loadings:
         extent = loading.pick.extent
         alone = loading.is_long or scheme_of(extent.file.url)
