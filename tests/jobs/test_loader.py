@@ -1,23 +1,29 @@
 """A tokenizer's description is used again for as long as nothing that it was made from changes."""
 
+import hashlib
 import json
+import os
 import pickle
 import shutil
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from dataclasses import replace
 from types import SimpleNamespace
 from unittest.mock import Mock
+from urllib.parse import unquote
 
 import pytest
 from huggingface_hub import constants
 
+from batchwell.errors import UnavailableError
 from batchwell_server.jobs import loader
 from batchwell_server.tokenizer.bundle import Locator
 from batchwell_server.tokenizer.loading import describe, load_candidates
 from batchwell_server.tokenizer.reference import locate
 from tests.support.data import BERT
+from tests.support.loopback import Handler, Host
 from tests.support.tokenizers import token_a_byte
 
 
@@ -71,15 +77,82 @@ def test_every_change_to_a_folder_or_to_the_added_tokens_is_seen(locator, descri
     assert load(replace(locator, added_tokens=("<new>",))).reference.vocabulary.size == 258
 
 
-def test_another_commit_or_a_dead_hub_or_a_missing_template_is_a_miss(locator, described, monkeypatch):
+def test_another_commit_or_a_dead_hub_is_a_miss(locator, described, monkeypatch):
     pinned, on_hub = locate(locator), replace(locator, folder=None)
     moved = replace(pinned, folder=shutil.copytree(pinned.folder, pinned.folder.with_name("moved")))
     offline = replace(pinned, options={"local_files_only": True})
-    incomplete = replace(moved, listed_files=("additional_chat_templates/tool_use.jinja",))
-    for location, loads in [(pinned, 1), (offline, 2), (incomplete, 4), (moved, 5)]:
+    for location, loads in [(pinned, 1), (offline, 2), (moved, 3)]:
         monkeypatch.setattr(loader, "locate", Mock(return_value=location))
         load(on_hub), load(on_hub)
         assert described.call_count == loads
+
+
+class ModelHandler(Handler):
+    """A hub with one commit of one model. It fails on the paths that hold `broken`."""
+
+    def do_GET(self):
+        files, commit = self.server.files, "c" * 40
+        path = unquote(self.path.partition("?")[0])
+        if any(part in path for part in self.server.broken):
+            return self.answer(503)
+        if "/tree/" in path:
+            folder = path.partition(commit)[2].lstrip("/")
+            names = (name for name in files if name.startswith(folder))
+            listing = [{"type": "file", "path": name, "size": 1, "oid": commit} for name in names]
+            return self.answer(200, json.dumps(listing).encode())
+        if path.startswith("/api/"):
+            info = {"id": "org/name", "sha": commit, "siblings": [{"rfilename": name} for name in files]}
+            return self.answer(200, json.dumps(info).encode())
+        if (data := files.get(path.split("/", 5)[5])) is None:
+            return self.answer(404, headers={"X-Repo-Commit": commit, "X-Error-Code": "EntryNotFound"})
+        self.answer(200, data, {"X-Repo-Commit": commit, "ETag": hashlib.sha1(data).hexdigest()})
+
+    do_HEAD = do_GET
+
+
+@pytest.fixture
+def hub(locator, tmp_path, monkeypatch):
+    with Host(ModelHandler) as host:
+        host.files = {file.name: file.read_bytes() for file in locator.folder.iterdir()}
+        host.files |= {"chat_template.jinja": b"new", "additional_chat_templates/tool_use.jinja": b"tools"}
+        file_url = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, host.url)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", file_url)
+        monkeypatch.setattr(constants, "ENDPOINT", host.url)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+        monkeypatch.setattr("transformers.utils.hub._hf_api", None)
+        monkeypatch.setattr("huggingface_hub.utils._http.time", Mock(wraps=time, sleep=Mock()))
+        yield host
+
+
+@pytest.mark.parametrize(
+    "broken", ["chat_template.jinja", "tokenizer_config.json", "tool_use.jinja", "/tree/"]
+)
+def test_a_hub_that_fails_on_one_file_never_gives_half_a_tokenizer(broken, hub, locator):
+    on_hub = replace(locator, name="org/name", folder=None)
+
+    def check():
+        vocabulary = load(on_hub).reference.vocabulary
+        assert vocabulary.chat_templates == {"default": "new", "tool_use": "tools"}
+        assert vocabulary.special_tokens == {"bos_token": "<s>"}
+
+    hub.broken = [broken]
+    with suppress(UnavailableError):
+        check()
+    hub.broken = []
+    check()
+
+
+def test_a_file_that_arrives_during_a_load_without_the_hub_is_read_next_time(locator, described, monkeypatch):
+    def describe_while_another_server_downloads(*arguments):
+        description = describe(*arguments)
+        (locator.folder / "chat_template.jinja").write_text("late")
+        return description
+
+    offline = replace(locate(locator), options={"local_files_only": True})
+    monkeypatch.setattr(loader, "locate", Mock(return_value=offline))
+    described.side_effect = describe_while_another_server_downloads
+    templates = [load(replace(locator, folder=None)).reference.vocabulary.chat_templates for _ in range(2)]
+    assert templates == [{}, {"default": "late"}]
 
 
 def test_a_new_package_or_edited_code_is_a_miss(locator, described, monkeypatch, tmp_path):
@@ -119,3 +192,23 @@ def test_a_damaged_or_unusable_cache_is_a_miss(locator, described, tmp_path):
     shutil.rmtree(tmp_path / "assets")
     (tmp_path / "assets").write_text("no folder")
     assert load(locator) == expected and described.call_count == 3
+
+
+def test_only_the_users_own_folder_is_private_and_only_a_private_one_is_read(locator, described, tmp_path):
+    load(locator)
+    folder = tmp_path / "assets" / f"batchwell-{os.getuid()}"
+    assert folder.stat().st_mode & 0o777 == 0o700
+    assert folder.parent.stat().st_mode == locator.folder.stat().st_mode
+    folder.chmod(0o777)
+    load(locator)
+    assert described.call_count == 2
+
+
+def test_another_users_folder_is_not_used(locator, described, monkeypatch):
+    monkeypatch.setattr(os, "getuid", Mock(return_value=os.getuid() + 1))
+    assert load(locator) == load(locator) and described.call_count == 2
+
+
+def test_an_import_path_that_cant_be_opened_is_passed_over(locator, monkeypatch):
+    monkeypatch.setattr(sys, "path", [*sys.path, "/" + "x" * 300])
+    assert load(locator) == load_candidates(locator)

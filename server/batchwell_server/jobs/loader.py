@@ -5,9 +5,11 @@ this machine, beside the hub's downloads. One is used only while all that it was
 tokenizer's files, the installed packages, and the code that ran. Any fault with these files is a miss.
 """
 
+import glob
 import importlib.util
 import os
 import pickle
+import stat
 import sys
 import time
 from collections.abc import Iterable
@@ -21,7 +23,7 @@ from batchwell_server.core.digests import digest
 from batchwell_server.store.folder import FolderBackend
 from batchwell_server.store.framing import unwrap, wrap
 from batchwell_server.tokenizer.bundle import Locator
-from batchwell_server.tokenizer.hub import Location
+from batchwell_server.tokenizer.hub import EXTRA_TEMPLATES, Location
 from batchwell_server.tokenizer.loading import Description, describe
 from batchwell_server.tokenizer.reference import import_transformers, locate
 from batchwell_server.tokenizer.vocabulary import Vocabulary
@@ -29,7 +31,6 @@ from batchwell_server.tokenizer.vocabulary import Vocabulary
 _CACHE_BYTES = 256 << 20
 # Their code may be edited in place, which changes no version number.
 _WATCHED_PACKAGES = ("batchwell_server", "tokenizers", "transformers")
-_EXTRA_TEMPLATES = "additional_chat_templates/"
 _STARTED_NS = time.time_ns()
 
 # A file's path, size, and times of modification and of change.
@@ -47,8 +48,10 @@ def preload() -> None:
     """Import what the first call is likely to need, while the rest of the server starts."""
     from huggingface_hub import HfApi  # noqa: F401
 
-    if not _open_cache().touch(digest(_installation())):
-        import_transformers()
+    with suppress(OSError):
+        if _open_cache().touch(digest(_installation())):
+            return
+    import_transformers()
 
 
 def load_pickled(locator: Locator) -> tuple[Vocabulary, bytes]:
@@ -60,26 +63,27 @@ def load_pickled(locator: Locator) -> tuple[Vocabulary, bytes]:
 
 def file_versions(folder: Path) -> list[FileVersion]:
     """Of the files that a tokenizer in this folder may be loaded from."""
-    files = [path for pattern in ("*", f"{_EXTRA_TEMPLATES}*") for path in folder.glob(pattern)]
+    files = [path for pattern in ("*", f"{EXTRA_TEMPLATES}*") for path in folder.glob(pattern)]
     return _versions(str(path) for path in sorted(files) if path.is_file())
 
 
 def _describe_once(locator: Locator) -> Description:
-    location, cache = locate(locator), _open_cache()
+    location = locate(locator)
     key = _key(locator, location)
     with suppress(OSError, msgspec.DecodeError):
-        entry = msgspec.msgpack.decode(unwrap(key, cache.read(key)) or b"", type=_KeptDescription)
+        entry = msgspec.msgpack.decode(unwrap(key, _open_cache().read(key)) or b"", type=_KeptDescription)
         if entry.code == _versions(path for path, *_ in entry.code):
             return entry.description
 
     description = describe(locator, location)
-    # Loading downloads a hub's files, so they get a new key. A folder's must not have changed meanwhile.
+    # Loading may download further files, so they get a new key. Any other change came too late to be read.
     key_now = _key(locator, location)
-    if (key_now == key or not locator.folder) and _has_all_templates(location):
+    if key_now == key or not (locator.folder or location.is_offline):
         with suppress(OSError):
             code = _versions(_imported_files())
             # After an upgrade under a running server, the files are not the code that ran.
             if all(changed < _STARTED_NS for *_, changed in code):
+                cache = _open_cache()
                 cache.write(
                     key_now, wrap(key_now, msgspec.msgpack.encode(_KeptDescription(code, description)))
                 )
@@ -90,29 +94,28 @@ def _describe_once(locator: Locator) -> Description:
 def _open_cache() -> FolderBackend:
     from huggingface_hub.constants import HF_ASSETS_CACHE
 
-    # Several users may share one HF_HOME.
-    folder = os.path.abspath(os.path.join(HF_ASSETS_CACHE, f"batchwell-{os.getuid()}"))
-    return FolderBackend(folder, _CACHE_BYTES, private=True)
+    # Several users may share one HF_HOME. So this folder is private, and those above it are not.
+    folder = Path(HF_ASSETS_CACHE, f"batchwell-{os.getuid()}").absolute()
+    folder.mkdir(0o700, parents=True, exist_ok=True)
+    status = folder.lstat()
+    if status.st_uid != os.getuid() or status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
+        raise PermissionError(f"Another user may have written to {folder}.")
+    return FolderBackend(str(folder), _CACHE_BYTES, private=True)
 
 
 def _key(locator: Locator, location: Location) -> str:
     # Without the hub, `transformers` makes do with the files that happen to be downloaded.
-    is_offline = location.options.get("local_files_only", False)
     files = (str(location.folder), file_versions(location.folder))
-    return digest(locator.name, locator.added_tokens, is_offline, files, _installation())
+    return digest(locator.name, locator.added_tokens, location.is_offline, files, _installation())
 
 
 def _installation() -> list[object]:
     """Every package counts, since optional ones change how `transformers` loads some tokenizers."""
-    packages = [str(path) for folder in sys.path for path in Path(folder).glob("*.dist-info")]
+    # Unlike `Path.glob`, this passes over a folder that the user may not enter, as `import` does.
+    patterns = (os.path.join(glob.escape(folder), "*.*-info") for folder in sys.path)
+    packages = [path for pattern in patterns for path in glob.glob(pattern)]
     origins = [spec and spec.origin for spec in map(importlib.util.find_spec, _WATCHED_PACKAGES)]
     return [sys.version, origins, sorted(set(packages))]
-
-
-def _has_all_templates(location: Location) -> bool:
-    """`transformers` goes on without the further chat templates if the hub fails to list them."""
-    templates = (name for name in location.listed_files if name.startswith(_EXTRA_TEMPLATES))
-    return all((location.folder / name).is_file() for name in templates if name.endswith(".jinja"))
 
 
 def _imported_files() -> list[str]:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,9 @@ from batchwell.errors import BatchwellError, SpecError, UnavailableError
 _HUB_SECONDS = 10
 # The answers of a hub that works, but has no such model for this server.
 _REFUSALS = (400, 401, 403, 404)
+
+SETTINGS_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
+EXTRA_TEMPLATES = "additional_chat_templates/"
 
 
 @dataclass(frozen=True)
@@ -24,6 +28,15 @@ class Location:
     folder: Path
     # The files that the hub lists for that commit, if it answered.
     listed_files: tuple[str, ...] = ()
+
+    @property
+    def is_offline(self) -> bool:
+        return bool(self.options.get("local_files_only"))
+
+    @property
+    def extra_templates(self) -> list[str]:
+        """The listed files that hold further chat templates."""
+        return [name for name in self.listed_files if name == f"{EXTRA_TEMPLATES}{Path(name).stem}.jinja"]
 
 
 def pin_commit(name: str) -> Location:
@@ -49,6 +62,19 @@ def pin_commit(name: str) -> Location:
     commit = HfApi().resolve_revision(repository, revision=revision or None, **options)
     cache = Path(options["cache_dir"], repo_folder_name(repo_id=repository, repo_type="model"))
     return Location(repository, options | {"revision": commit}, cache / "snapshots" / commit.resolved, listed)
+
+
+def download_optional_files(location: Location) -> None:
+    """`transformers` takes a file that it fails to download for absent, and makes do without it."""
+    from huggingface_hub import errors, hf_hub_download
+
+    names = [*SETTINGS_FILES, "config.json", "chat_template.jinja", *location.extra_templates]
+    if "tokenizer.json" not in location.listed_files:
+        names += ["vocab.json", "vocab.txt", "merges.txt"]
+    for name in names:
+        if name in location.listed_files and not (location.folder / name).is_file():
+            with suppress(errors.RemoteEntryNotFoundError):  # The branch has moved since it was listed.
+                hf_hub_download(location.path, name, **location.options)
 
 
 def hub_error(name: str, error: Exception) -> BatchwellError | None:

@@ -14,13 +14,17 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from batchwell.errors import BatchwellError, SpecError
+from batchwell.errors import BatchwellError, SpecError, UnavailableError
 from batchwell_server.core.digests import digest
 from batchwell_server.tokenizer.bundle import Locator
 from batchwell_server.tokenizer.confinement import confine
-from batchwell_server.tokenizer.hub import Location, hub_error, pin_commit
-
-_SETTINGS = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
+from batchwell_server.tokenizer.hub import (
+    SETTINGS_FILES,
+    Location,
+    download_optional_files,
+    hub_error,
+    pin_commit,
+)
 
 
 @dataclass(frozen=True)
@@ -56,7 +60,9 @@ def locate(locator: Locator) -> Location:
     if locator.folder:
         return Location(str(locator.folder.absolute()), {}, locator.folder.absolute())
     try:
-        return pin_commit(locator.name)
+        location = pin_commit(locator.name)
+        download_optional_files(location)
+        return location
     except BatchwellError:
         raise
     except Exception as error:
@@ -84,6 +90,7 @@ def open_reference(locator: Locator, location: Location | None = None) -> Refere
             # Whatever it has read is on this machine by now.
             find = partial(find, local_files_only=True)
             config, files_digest = find("config.json"), _digest_files(tokenizer, find)
+        _check_templates(tokenizer, location)
         tokenizer.add_tokens(list(locator.added_tokens))
         model_type = json.loads(Path(config).read_bytes()).get("model_type", "") if config else ""
         return Reference(tokenizer, model_type, files_digest)
@@ -93,10 +100,21 @@ def open_reference(locator: Locator, location: Location | None = None) -> Refere
         raise _explain(locator, error) from error
 
 
+def _check_templates(tokenizer: Any, location: Location) -> None:
+    """`transformers` may go on without the further chat templates if the hub fails to list them."""
+    loaded = tokenizer.chat_template if isinstance(tokenizer.chat_template, dict) else ["default"]
+    for name in location.extra_templates:
+        if Path(name).stem not in loaded:
+            raise UnavailableError(
+                f'The hub didn\'t give {name} of the tokenizer "{location.path}". Try again, or save the '
+                "tokenizer in a folder under a data root and pass that."
+            )
+
+
 def _digest_files(tokenizer: Any, find: Callable[[str], str | None]) -> str:
     import transformers
 
-    names = sorted({*_SETTINGS, *filter(None, tokenizer.vocab_files_names.values())})
+    names = sorted({*SETTINGS_FILES, *filter(None, tokenizer.vocab_files_names.values())})
     code = sorted(Path(inspect.getfile(type(tokenizer))).parent.glob("*.py"))
     files = [*map(Path, filter(None, map(find, names))), *code]
     contents = [hashlib.sha256(file.read_bytes()).hexdigest() for file in files]
