@@ -1,6 +1,7 @@
 """Encoding each word once gives the ids of the whole text. See also BERT and T5 in `test_engines.py`."""
 
 import sys
+import tracemalloc
 
 import pytest
 import regex
@@ -80,6 +81,17 @@ def test_a_full_cache_is_emptied_and_changes_no_id(monkeypatch):
         assert_same_ids(load(BERT), reference(BERT), random_texts(seed, 300))
     load(BERT).encode(["two words"])
     assert len(load(BERT)._engine._cache) == 2
+
+
+@pytest.mark.parametrize("stem", ["word", "ภาษาไทย" * 20 + "🙂"], ids=["short", "long"])
+def test_the_cache_counts_the_memory_that_it_takes(stem):
+    engine = word_cache_engine.WordCacheEngine(load(BERT)._bundle)
+    texts = [" ".join(f"{stem}{number}" for number in range(2000))]
+    tracemalloc.start()
+    engine.encode(texts)
+    taken, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert 0.75 < taken / engine._cache_bytes < 1.25
 
 
 @pytest.mark.slow

@@ -21,7 +21,7 @@ from batchwell_server.tokenizer.tokenizers_engine import TokenizersEngine
 
 # The cache is emptied when it is larger than this. An entry takes about so much besides its word and ids.
 _CACHE_BYTES = 64 << 20
-_ENTRY_BYTES = 128
+_ENTRY_BYTES = 80
 
 _VISIBLE_ASCII = re.compile("[!-~]+")
 # SentencePiece's normalizer (`Precompiled`) works on grapheme clusters. These characters form one with a
@@ -77,7 +77,7 @@ class WordCacheEngine(TokenizersEngine):
         packed = ids.tobytes()
         ranges = map(slice, (4 * tokens.starts).tolist(), (4 * stops).tolist())
         self._cache.update(zip(words, map(packed.__getitem__, ranges), strict=True))
-        self._cache_bytes += _ENTRY_BYTES * len(words) + 2 * sum(map(len, words)) + len(packed)
+        self._cache_bytes += _ENTRY_BYTES * len(words) + sum(map(str.__sizeof__, words)) + len(packed)
 
         for index in stops.searchsorted(np.flatnonzero(np.isin(ids, self._stripping_ids)), "right"):
             self._cache[words[index]] = None
