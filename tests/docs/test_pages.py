@@ -31,7 +31,7 @@ def model():
 def test_the_readmes_program_runs_on_a_private_server(model, monkeypatch):
     monkeypatch.chdir(ROOT)
     monkeypatch.delenv("BATCHWELL_ADDRESS", raising=False)
-    monkeypatch.setattr(AutoModelForCausalLM, "from_pretrained", lambda name: model)
+    monkeypatch.setattr(AutoModelForCausalLM, "from_pretrained", lambda name, dtype: model)
     [program], names = blocks("README.md", "python"), {}
     exec(program, names)
     assert names["loss"].isfinite()
