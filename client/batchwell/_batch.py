@@ -53,7 +53,7 @@ class Info:
     def loss_weights(self) -> torch.Tensor | None:
         """float32 on the CPU, in line with `labels`, and 0 where nothing enters the loss.
 
-        It is None, on all ranks alike, if the spec has no `loss_weight` and no message of the step a weight.
+        It is None, on all ranks, if the spec has no `loss_weight` and no message in the step has a weight.
         """
         self._weights_were_read = True
         return self._loss_weights()
@@ -66,7 +66,7 @@ class Info:
 
     @property
     def filler(self) -> torch.Tensor:
-        """A bool a row, on the CPU: True where the row only evens out the ranks in the last step."""
+        """One bool per row, on the CPU: True where the row only evens out the ranks in the last step."""
         step = self._contents.step(self._index)
         return torch.arange(step.rows, device="cpu") >= step.rows - step.filler_rows
 

@@ -26,7 +26,7 @@ class State:
     fingerprint: Mapping[str, str] = field(default_factory=dict)  # Empty before the first batch ever.
     # Whether it is of the legacy order, while it has no fingerprint to say so.
     starts_legacy: bool = False
-    # It is saved inside "position", since torch.distributed.checkpoint refuses a state with a key more.
+    # It is saved inside "position", since torch.distributed.checkpoint refuses a state with an extra key.
     ledger: Ledger = field(default_factory=Ledger)
     # As the server last said. It is not saved.
     skipped_files: Sequence[str] = field(default=(), compare=False)

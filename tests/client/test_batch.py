@@ -9,14 +9,14 @@ from batchwell._deliver.delivery import Arrival, Delivery
 from batchwell._expand.origins import Contents
 from batchwell._state import State
 from batchwell.v1.run_pb2 import File, Origins, Run, Step
-from tests.support.scripted import integers, numbered_run
+from tests.support.scripted import integers, numbered_packet
 
 RUN = Run(
     steps=[
         Step(epoch=2, number=6, tokens=30, loss_tokens=20, position=b"a", rows=2),
         Step(epoch=2, number=7, tokens=9, loss_tokens=4, position=b"b", rows=3, filler_rows=2),
     ],
-    tensors=numbered_run([6, 7]).run.tensors,
+    tensors=numbered_packet([6, 7]).run.tensors,
     references=["one", "two", "three", "", ""],
     origins=Origins(
         files=[File(source="web", name="a.jsonl"), File(source="books", name="b.txt")],
@@ -28,9 +28,9 @@ RUN = Run(
 )
 
 
-def batches_of(run):
+def batches_of(packet):
     return list(
-        next(Delivery(Arrival(0, None, False)).prepare(run, State(fingerprint={"seed": "0"}))).batches
+        next(Delivery(Arrival(0, None, False)).prepare(packet, State(fingerprint={"seed": "0"}))).batches
     )
 
 
@@ -78,6 +78,6 @@ def test_a_batch_keeps_the_constructor_of_dict():
 
 
 def test_a_pickled_batch_carries_nothing_of_the_others():
-    among_many = batches_of(numbered_run(range(32), width=1000).run)[5]
-    [alone] = batches_of(numbered_run([5], width=1000).run)
+    among_many = batches_of(numbered_packet(range(32), width=1000).run)[5]
+    [alone] = batches_of(numbered_packet([5], width=1000).run)
     assert len(pickle.dumps(among_many)) < len(pickle.dumps(alone)) + 10 < 9000

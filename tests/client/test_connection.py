@@ -7,7 +7,7 @@ import pytest
 import trustme
 
 from batchwell import AccessError, BatchDataset, DataError, SpecError, UnavailableError
-from tests.support.scripted import RESOLUTION, Scripted, counting, numbered_run, numbers
+from tests.support.scripted import RESOLUTION, Scripted, counting, numbered_packet, numbers
 
 
 def breaking(ending):
@@ -16,7 +16,7 @@ def breaking(ending):
     def script(request, context):
         start = int(request.position or 0)
         yield RESOLUTION
-        yield numbered_run([start, start + 1][: 5 - start], last=start == 4, counters={"dropped.empty": 1})
+        yield numbered_packet([start, start + 1][: 5 - start], last=start == 4, counters={"dropped.empty": 1})
         if ending:
             context.abort(ending, "on cue")
 
@@ -65,7 +65,7 @@ def test_a_slow_server_is_no_timeout_and_counts_as_waiting():
     def script(request, context):
         yield RESOLUTION
         time.sleep(0.3)
-        yield numbered_run([0], last=True)
+        yield numbered_packet([0], last=True)
 
     with Scripted(script) as server:
         assert numbers(dataset := BatchDataset(server.address, timeout=0.01)) == [0]
@@ -104,7 +104,7 @@ def test_a_replica_that_failed_is_not_the_first_to_be_asked_again():
 
 
 def test_a_message_may_have_any_size():
-    with Scripted(lambda *_: iter([RESOLUTION, numbered_run([3], width=3 << 20, last=True)])) as server:
+    with Scripted(lambda *_: iter([RESOLUTION, numbered_packet([3], width=3 << 20, last=True)])) as server:
         [batch] = BatchDataset(server.address)
     assert batch["input_ids"].sum() == 9 << 20
 

@@ -10,7 +10,7 @@ from batchwell import BatchDataset
 from batchwell._deliver.delivery import Delivery
 from batchwell._receive import iteration
 from batchwell._receive.prefetch import prefetch
-from tests.support.scripted import RESOLUTION, Scripted, counting, numbered_run, numbers
+from tests.support.scripted import RESOLUTION, Scripted, counting, numbered_packet, numbers
 
 
 def eventually(condition):
@@ -22,7 +22,7 @@ def eventually(condition):
 
 def stalling(request, context):
     yield RESOLUTION
-    yield numbered_run([0, 1])
+    yield numbered_packet([0, 1])
     while context.is_active():
         time.sleep(0.01)
 
@@ -81,7 +81,7 @@ def test_prefetch_stops_at_its_batches_or_its_bytes(monkeypatch, width, ahead):
 
     def script(request, context):
         yield RESOLUTION
-        yield from (numbered_run([number], width=width, last=number == 49) for number in range(50))
+        yield from (numbered_packet([number], width=width, last=number == 49) for number in range(50))
 
     with Scripted(script) as server:
         batches = iter(BatchDataset(server.address))
@@ -93,13 +93,13 @@ def test_prefetch_stops_at_its_batches_or_its_bytes(monkeypatch, width, ahead):
 
 
 def windows(*counters):
-    """Ten batches of one record and one token for each window, and a last run with counters alone."""
+    """Ten batches of one record and one token for each window, and a last packet with counters alone."""
 
     def script(request, context):
         yield RESOLUTION
         for index, counted in enumerate(counters[:-1]):
-            yield numbered_run(range(10 * index, 10 * index + 10), counters=counted)
-        yield numbered_run([], counters=counters[-1], last=True)
+            yield numbered_packet(range(10 * index, 10 * index + 10), counters=counted)
+        yield numbered_packet([], counters=counters[-1], last=True)
 
     return script
 

@@ -15,7 +15,7 @@ from batchwell._deliver import waiting
 from batchwell.errors import _SourceUnavailableError
 from batchwell.v1.service_pb2 import StreamBatchesResponse
 from tests.support.ports import free_port
-from tests.support.scripted import RESOLUTION, Scripted, counting, numbered_run, numbers
+from tests.support.scripted import RESOLUTION, Scripted, counting, numbered_packet, numbers
 from tests.support.waiting import wait_until
 
 
@@ -49,13 +49,13 @@ def test_a_trainer_with_batches_at_hand_is_not_warned(monkeypatch, caplog):
     taken, reported = threading.Event(), threading.Event()
 
     def script(request, context):
-        yield from (RESOLUTION, numbered_run([0]))
+        yield from (RESOLUTION, numbered_packet([0]))
         taken.wait()
         for _ in range(10):
             yield StreamBatchesResponse(waiting_for="the workers")
             time.sleep(0.02)
         reported.set()
-        yield numbered_run([1], last=True)
+        yield numbered_packet([1], last=True)
 
     with Scripted(script) as server:
         next(batches := iter(BatchDataset(server.address)))
@@ -92,7 +92,10 @@ def test_a_trainer_that_finds_no_server_says_so_before_it_gives_up(monkeypatch, 
 def test_a_stream_that_a_proxy_resets_goes_on_and_a_fault_of_the_server_does_not():
     def ending_with(details):
         def script(request, context):
-            yield from (RESOLUTION, numbered_run([int(request.position or 0)], last=bool(request.position)))
+            yield from (
+                RESOLUTION,
+                numbered_packet([int(request.position or 0)], last=bool(request.position)),
+            )
             context.abort(grpc.StatusCode.INTERNAL, details)
 
         return script

@@ -93,7 +93,7 @@ def test_512_streams_all_advance_and_one_more_is_refused(replica):
         assert next(iter(BatchDataset(replica.address, **spec))).info.step == 0
 
 
-def test_a_client_that_stops_reading_is_sent_only_a_few_runs_and_can_go_on(replica):
+def test_a_client_that_stops_reading_is_sent_only_a_few_packets_and_can_go_on(replica):
     before = replica.metric("batchwell_served_bytes_total")
     with narrow_channel(replica.address) as channel:
         stream = open_stream(channel, ENDLESS)

@@ -1,4 +1,4 @@
-"""Which windows happen to be built decides where runs end, and nothing else."""
+"""Which windows happen to be built decides where packets end, and nothing else."""
 
 import random
 from collections import Counter
@@ -143,7 +143,7 @@ def test_an_epoch_has_every_row_once_and_counts_each_window_with_the_step_that_o
     assert expected[-1] == rows[-1] and not found[-1][0].counts
 
 
-def test_only_the_first_step_of_a_run_waits_for_a_window():
+def test_only_the_first_step_of_a_packet_waits_for_a_window():
     found = plans(0.5)
     assert any(len(plan.windows) > 2 for plan, _ in found) and any(waited for _, waited in found[1:])
     for plan, waited in found:

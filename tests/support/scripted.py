@@ -19,7 +19,7 @@ def integers(values, width=8):
     return run_pb2.Integers(width=width, data=data)
 
 
-def numbered_run(numbers, *, epoch=0, width=1, counters=None, last=False):
+def numbered_packet(numbers, *, epoch=0, width=1, counters=None, last=False):
     """Each batch is one row that is filled with its step's number. A position is the next step's number."""
     steps = [
         run_pb2.Step(epoch=epoch, number=n, position=b"%d" % (n + 1), rows=1, records=1, tokens=width)
@@ -33,24 +33,24 @@ def numbered_run(numbers, *, epoch=0, width=1, counters=None, last=False):
         integers=run_pb2.Integers(width=2, data=np.repeat(numbers, width).astype("<u2").tobytes()),
     )
     origins = run_pb2.Origins(row_examples=integers([0] * len(steps), 1))
-    run = run_pb2.Run(steps=steps, tensors=[ids], origins=origins, last=last)
-    (run.steps[0] if steps else run).counters.update(counters or {})
-    return service_pb2.StreamBatchesResponse(run=run)
+    packet = run_pb2.Run(steps=steps, tensors=[ids], origins=origins, last=last)
+    (packet.steps[0] if steps else packet).counters.update(counters or {})
+    return service_pb2.StreamBatchesResponse(run=packet)
 
 
 def numbers(batches, count=None):
-    """What the batches of `numbered_run` hold."""
+    """What the batches of `numbered_packet` hold."""
     return [batch["input_ids"][0, 0].item() for batch in itertools.islice(batches, count)]
 
 
 def counting(steps):
-    """The script of a sound stream, with one batch a run."""
+    """The script of a sound stream, with one batch per packet."""
 
     def script(request, context):
         yield RESOLUTION
         for number in range(int(request.position or 0), steps):
-            yield numbered_run([number], epoch=request.epoch)
-        yield numbered_run([], last=True)
+            yield numbered_packet([number], epoch=request.epoch)
+        yield numbered_packet([], last=True)
 
     return script
 

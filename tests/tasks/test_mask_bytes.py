@@ -20,13 +20,13 @@ def tokenizer(server):
 
 
 def receive(server, **keywords):
-    """Each run that has a batch, after its size as gRPC delivers it."""
+    """Each packet that has a batch, after its size as gRPC delivers it."""
     request = service_pb2.StreamBatchesRequest(spec=to_spec(keywords), world_size=1)
     with grpc.insecure_channel(server.address) as channel:
         call = channel.unary_stream("/batchwell.v1.BatchService/StreamBatches")
         messages = list(call(request.SerializeToString()))
-    runs = [(len(data), service_pb2.StreamBatchesResponse.FromString(data).run) for data in messages]
-    return [(size, run) for size, run in runs if run.steps]
+    packets = [(len(data), service_pb2.StreamBatchesResponse.FromString(data).run) for data in messages]
+    return [(size, packet) for size, packet in packets if packet.steps]
 
 
 @pytest.mark.parametrize(
@@ -48,7 +48,7 @@ def test_a_batch_with_a_square_mask_takes_a_few_bytes_a_slot(server, folder, tok
     records = [{"text": half * 2, "prompt": half, "response": half} for half in halves]
     redis = server.redis.client
     before = set(redis.keys())
-    ((on_wire, run),) = receive(
+    ((on_wire, packet),) = receive(
         server,
         data=write_jsonl(folder / "data.jsonl", records),
         tokenizer=tokenizer,
@@ -57,8 +57,8 @@ def test_a_batch_with_a_square_mask_takes_a_few_bytes_a_slot(server, folder, tok
         batch_size=ROWS,
         **keywords,
     )
-    (mask,) = (tensor for tensor in run.tensors if tensor.name == "attention_mask")
-    assert (mask.dimensions, [step.rows for step in run.steps]) == (4, [ROWS])
+    (mask,) = (tensor for tensor in packet.tensors if tensor.name == "attention_mask")
+    assert (mask.dimensions, [step.rows for step in packet.steps]) == (4, [ROWS])
 
     def stored(layer):
         return sum(map(redis.strlen, set(redis.keys(f"batchwell:{layer}:*")) - before))

@@ -1,4 +1,4 @@
-"""Calls to the service that go on, on another replica, when one fails."""
+"""Calls to the service. If a replica fails, the call continues on another."""
 
 import logging
 import threading
@@ -147,7 +147,7 @@ class Connection:
     def survey(
         self, request: service_pb2.SurveyRequest, rank: int = 0
     ) -> Generator[service_pb2.SurveyResponse, None, None]:
-        """Growing totals, through to the exact ones. They start again after a failover."""
+        """Running totals, of which the last is exact. They start again after a failover."""
         furthest = 0.0
 
         def attempt(replica: Replica) -> Iterator[service_pb2.SurveyResponse]:
@@ -167,7 +167,7 @@ class Connection:
         return self._failover.run(Operation(attempt=attempt, rank=rank, advances=advances))
 
     def statuses(self) -> dict[str, service_pb2.StatusResponse | BatchwellError]:
-        """Of every replica, each asked once."""
+        """The status of every replica. Each is asked once."""
 
         def ask(replica: Replica) -> service_pb2.StatusResponse | BatchwellError:
             try:

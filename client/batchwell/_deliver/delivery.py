@@ -1,8 +1,8 @@
 """Packets to batches of tensors on their device.
 
-`prepare` runs in the prefetch thread, and makes the tensors unless the trainer is hurried. `hand_out` does
-the rest in the trainer's thread, a batch at a time. That includes the L x L masks, which are too large to
-build ahead or to copy.
+`prepare` runs in the prefetch thread, and makes the tensors unless the trainer takes batches as fast as they
+come. `hand_out` does the rest in the trainer's thread, a batch at a time. That includes the L x L masks,
+which are too large to build ahead or to copy.
 """
 
 import logging
@@ -34,7 +34,7 @@ class Arrival:
     device: torch.device | None  # None: the CPU.
     pin_memory: bool
     # Whether the trainer takes batches as fast as they come.
-    # Making each when it is asked for is then twice as quick, since it never leaves the processor's cache.
+    # Making each when it is asked for is then quicker, since it never leaves the processor's cache.
     hurried: bool = False
 
 
@@ -45,7 +45,7 @@ class Portion:
     # Where the stream began, resolved.
     start: State
     batches: Iterable[Batch] = ()
-    # One a batch: the records that its step delivers, and the step's counters with their firsts.
+    # Per batch: the records that its step delivers, and the step's counters with the first record of each.
     steps: Sequence[tuple[int, tuple[Mapping[str, int], Mapping[str, str]] | None]] = ()
     # The keys whose masks are still to be built.
     masks: Sequence[str] = ()

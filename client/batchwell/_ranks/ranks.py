@@ -69,7 +69,7 @@ class Ranks:
         return self.given() or self._adopted or self._of_process_group() or _of_environment()
 
     def so_far(self) -> Coordinates:
-        """Only to choose a replica. It may come before the mesh does."""
+        """The rank as far as it is known, only for choosing a replica. The mesh may not exist yet."""
         return self._given or self._adopted or self._of_process_group() or ALONE
 
     def for_counting(self) -> Coordinates:

@@ -32,7 +32,7 @@ _log = logging.getLogger("batchwell")
 
 @dataclass(frozen=True)
 class Stream:
-    """One rank's stream, but for where it starts."""
+    """All that is needed to open one rank's stream, except the position to start from."""
 
     connection: Connection
     request: StreamBatchesRequest
@@ -105,7 +105,7 @@ _open: weakref.WeakSet[Iteration] = weakref.WeakSet()
 
 @atexit.register
 def _close_all() -> None:
-    """While threads still run and modules are whole."""
+    """Close the streams at exit, before Python stops its threads and tears down its modules."""
     for iteration in list(_open):
         with suppress(ValueError):  # Another thread is inside it.
             iteration.close()

@@ -52,11 +52,11 @@ class Cache:
         return f"{self._fast}, over the store at {self._store}" if self._store else str(self._fast)
 
     async def get(self, key: str) -> memoryview | None:
-        """Of a value that is not lasting."""
+        """Look up a value that is not lasting."""
         return await self._fast.get(key)
 
     async def get_each(self, keys: Sequence[str]) -> list[memoryview | None]:
-        """Of lasting values. One that only the cache or only the store has is copied to the other."""
+        """Look up lasting values. One that only the cache or only the store has is copied to the other."""
         cached = await self._fast.get_each(keys)
         if not self._store:
             return cached

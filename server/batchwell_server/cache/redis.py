@@ -196,7 +196,7 @@ class RedisCache:
 
 
 def _set_fields(client: Client, name: str, first: int, values: Sequence[bytes]) -> None:
-    """HSET of numbered values. The client's own would copy each four times, which took twice as long."""
+    """HSET of numbered values. The client's own is slower, as it copies each value four times."""
 
     def bulk(data: bytes, more: int = 0) -> bytes:
         return b"$%d\r\n%b" % (len(data) + more, data)

@@ -20,7 +20,7 @@ from batchwell_server.workers.pool import WorkerPool
 
 _KEPT_ENDS = 1 << 15
 _NOTHING_MORE = TokenizedChunk(NO_EXAMPLES, {}, last=True)
-# Of one long extent.
+# The most chunks of one long extent that go into one call to a worker.
 _CHUNKS_PER_CALL = 4
 # A lease and a worker's call cost about as much as tokenizing half a chunk, so several chunks share them.
 _CHUNKS_PER_PARCEL = 8
@@ -73,7 +73,7 @@ class Chunks:
         return await asyncio.to_thread(_join, loadings)
 
     async def help_with(self, job: Job, source: JobSource, picks: Sequence[Pick]) -> None:
-        """Share the tokenizing with a replica that is loading these. It comes to the last pick last."""
+        """Share the tokenizing with a replica that is loading these, unless it has done the last pick."""
         if picks and self._cache.shared:
             last = Loading(picks[-1], source.extent_key(picks[-1].extent), affinity=0)
             if not await self._cache.shared.has(last.chunk_key(last.missing[0])):
@@ -115,7 +115,7 @@ class Chunks:
     async def _compute(
         self, job: Job, source: JobSource, wanted: list[tuple[Loading, int]], wait: bool
     ) -> bool:
-        """Add the first of these chunks, or more. False if another is at it, and we are not to `wait`."""
+        """Add the first of these chunks, or more. False if another is computing them and `wait` is off."""
         result, first = "hit", wanted[0][0]
 
         async def encode() -> list[bytes]:
@@ -176,8 +176,8 @@ def _join(loadings: list[Loading]) -> Content:
 def _parcels(loadings: list[Loading], source: JobSource) -> list[list[Loading]]:
     """Small extents share a lease and a worker's call, until they hold the bytes of a few chunks.
 
-    What is cached has no say, so that replicas form the same parcels. Remote files stay apart, as a worker
-    would wait for one after the other.
+    The cache's contents are ignored, so that replicas form the same parcels. Remote files stay apart, as a
+    worker would wait for one after the other.
     """
     parcels: list[list[Loading]] = []
     chunk_bytes = source.listing.chunk_bytes

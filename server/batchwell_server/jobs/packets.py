@@ -48,7 +48,7 @@ class _Stream:
 
     @property
     def looks_in_cache(self) -> bool:
-        """Where no job has been before, every look is in vain, and waits for the last packet to be stored."""
+        """A new job misses every time, and each lookup waits until the previous packet has been stored."""
         return self.misses < 2 or self.misses % _LOOK_EVERY == 0
 
 

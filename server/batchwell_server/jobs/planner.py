@@ -39,7 +39,7 @@ class Planning:
 
 
 class Planner:
-    """For one job on so many ranks. It loads the indexes that `plan_packet` needs, and looks ahead."""
+    """For one job and world size. It loads the indexes that `plan_packet` needs, and looks ahead."""
 
     def __init__(self, planning: Planning, world_size: int) -> None:
         self._planning = planning
@@ -99,7 +99,7 @@ class Planner:
     def _add_at_hand(
         self, sources: Sequence[OrderedSource], walks: list[Walk], needs: list[int]
     ) -> list[int]:
-        """Give the walks the windows for so many rows, without waiting. Gives those that still lack one."""
+        """Give each walk the built windows for its `needs` in rows. Return the sources that lack one."""
         lacking = []
         for source, walk, rows in zip(sources, walks, needs, strict=True):
             while at := walk.missing(rows):
@@ -138,7 +138,7 @@ class Planner:
         await self.prefetcher.wait(seconds=time.monotonic() - started)
 
     def _spread_test(self) -> IsSpread:
-        """Ranks that have come since count, but not that some have left, as all do at an epoch's end."""
+        """Ranks that connect later count. Those that leave are ignored, as all leave at an epoch's end."""
         streams, world_size = self.streams, self._world_size
         was_spread = self._is_spread()
         return lambda: was_spread and len(streams) < world_size

@@ -118,7 +118,7 @@ class Resolver:
 
 
 def _checked_for_empty_files(listing: Listing, spec: Spec) -> Listing:
-    """The first release read on past them, and its runs must still resume. Their streams get a warning."""
+    """Refuse empty files. The legacy order only warns, so that the first release's runs still resume."""
     if (empty := empty_files(listing)) and spec.on_error == "raise" and not spec.is_legacy:
         raise DataError(
             f"No bytes are in {some_of(empty)}, as after a failed download. Download or remove such "

@@ -31,7 +31,7 @@ from batchwell_server.windows.content import Content
 from batchwell_server.windows.index import WindowIndex, dump_index, load_index
 from batchwell_server.windows.window import build_window
 
-# Windows on their way take memory too.
+# How many windows are built at once. They take memory before they are finished, too.
 _BUILDING = 6
 _BUILDING_PER_JOB = 3
 _THREADS = 2
@@ -167,7 +167,7 @@ class Windows:
         return held
 
     async def _help(self, source: OrderedSource, key: WindowKey) -> None:
-        """Where the window after this one can't be named yet, there is nothing better to do than to help."""
+        """Help tokenize a window that another replica is building, if the next one is not yet known."""
         if key not in self._helped:
             self._helped.put(key, None, weight=1)
             if source.order.predict(key.at) is None:
