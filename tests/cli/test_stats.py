@@ -77,6 +77,12 @@ def test_each_layouts_figures_are_those_of_its_real_batches(server, folder):
     assert stats(server, layout="bucket", **flags)["advice"] == []
 
 
+def test_a_report_with_no_remark_on_the_records_keeps_its_words_whole(server, folder):
+    data = write_jsonl(folder / "a.jsonl", [{"text": "whale"}] * 3)
+    out = output("stats", server=server.address, data=data, tokenizer=GPT2, task="causal", max_length=8)
+    assert re.search(r"delivered +3 +100\.0%", out)
+
+
 def test_it_explains_an_epoch_with_no_example(server, folder):
     data = write_jsonl(folder / "\x1b[red].jsonl", [{"text": "one two three four"}])
     flags = {"data": data, "tokenizer": GPT2, "task": "causal", "max_length": 2, "overlong": "drop"}

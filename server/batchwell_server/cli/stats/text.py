@@ -41,10 +41,14 @@ def print_report(report: Report, spec: Spec) -> None:
 
 
 def _table(alignments: str, lines: Iterable[Sequence[str | Text]]) -> Table:
+    rows = list(lines)
+    # For a last column that is empty, rich would take a character from the first, and break its words.
+    if not any(str(cell) for row in rows for cell in row[len(alignments) - 1 :]):
+        alignments = alignments[:-1]
     columns = (Column(justify="right" if side == ">" else "left", overflow="fold") for side in alignments)
     table = Table.grid(*columns, padding=(0, 2))
-    for line in lines:
-        table.add_row(*line)
+    for row in rows:
+        table.add_row(*row[: len(alignments)])
     return table
 
 
