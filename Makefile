@@ -21,13 +21,21 @@ layered_environment = $(BIN)/python -m venv $(1) \
 	&& echo "import site; site.addsitedir('$$($(BIN)/python $(SITE))')" > "$$($(1)/bin/python $(SITE))/base.pth"
 LAYERED_PIP := bin/python -m pip install --quiet --no-compile
 
-.PHONY: test slow-test parallel-test oldest-test programs lint proto-check proto demo soak cluster-test hang-test memory upgrade-test banking77 bench
+.PHONY: test quick-test slow-test parallel-test oldest-test programs lint proto-check proto demo soak cluster-test hang-test memory upgrade-test banking77 bench
 
 # Three at a time even on two cores, since many tests wait for servers.
 test:
 	$(MAKE) --jobs=3 .venv/.dev .venv-proto/.generator programs
 	$(MAKE) lint
 	$(BIN)/pytest -n 3 --dist loadfile $(ARGS)
+
+QUICK_TESTS := client server $(addprefix tests/,cases core layouts orders records steps tensors windows \
+	chat/test_spans.py client/test_dataset.py client/test_state.py client/test_tensors.py sources/test_as_saved.py \
+	sources/test_shapes.py stored/test_stored.py)
+
+quick-test: .venv/.dev
+	scripts/programs.sh redis-server
+	$(BIN)/pytest -n 2 --dist loadfile $(QUICK_TESTS) $(ARGS)
 
 slow-test: .venv/.dev programs
 	$(BIN)/pytest -n 3 --dist loadfile -m slow $(ARGS)

@@ -9,6 +9,7 @@ from benchmarks import costs, hard_cases, replicas, shuffle
 from benchmarks.corpora import Corpora
 from benchmarks.filters import filters
 from benchmarks.hub import hub
+from benchmarks.images import images, images_memory
 from benchmarks.post_training import post_training
 from benchmarks.private_server import private_server
 from benchmarks.scale import global_order, scale, scale_shards
@@ -20,9 +21,10 @@ _COSTS = (costs.start_up, costs.sizes, costs.ranks, costs.waiting, costs.failove
 _SHARING = (replicas.replicas, replicas.small_redis, shuffle.balance, seeking, hub)
 _FIRST_RUNS = (private_server, *hard_cases.CASES)
 # These take long, or much scratch space.
-_ON_REQUEST = (scale, scale_shards, global_order, replicas.mixture, shuffle.shuffle)
+_ON_REQUEST = (scale, scale_shards, global_order, replicas.mixture, shuffle.shuffle, images_memory)
 _FIGURES = {
-    measure.__name__: measure for measure in (post_training, *_FIRST_RUNS, *_COSTS, *_SHARING, *_ON_REQUEST)
+    measure.__name__: measure
+    for measure in (post_training, images, *_FIRST_RUNS, *_COSTS, *_SHARING, *_ON_REQUEST)
 }
 
 
@@ -30,7 +32,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     names = [*(work.name for work in WORKS), *_FIGURES]
     parser.add_argument(
-        "only", nargs="*", help=f"Some of: {', '.join(names)}. Default: all but the last five."
+        "only", nargs="*", help=f"Some of: {', '.join(names)}. Default: all but the last six."
     )
     parser.add_argument("--text", type=Path, default=_PUBLIC / "text.jsonl", help='JSONL with "text".')
     parser.add_argument("--chats", type=Path, default=_PUBLIC / "chats.jsonl", help='JSONL with "messages".')

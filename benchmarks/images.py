@@ -1,6 +1,5 @@
-"""Batches with images, beside TRL's vision collator on the same cores. It prints a Markdown table."""
+"""Batches with images, beside TRL's vision collator on the same cores."""
 
-import argparse
 import io
 import json
 import multiprocessing
@@ -8,7 +7,7 @@ import resource
 import statistics
 import tempfile
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from concurrent.futures import ProcessPoolExecutor
 from functools import cache
 from pathlib import Path
@@ -23,6 +22,8 @@ from PIL import Image
 from batchwell import BatchDataset
 from batchwell_server.service.settings import usable_cores
 from benchmarks.cluster import cpu_seconds, new_redis, new_server, peak_memory
+from benchmarks.corpora import Corpora
+from benchmarks.costs import Figures
 from tests.support.cli import output
 from tests.support.images import SMOLVLM, TinyVlm
 from tests.support.servers import Server
@@ -31,8 +32,8 @@ _SIZES = ((640, 480), (480, 640), (640, 427), (500, 375), (640, 360), (500, 333)
 _SPEC = {"task": "sft", "max_length": 4096, "batch_size": 4}
 # Qwen2.5-VL's own bounds. Its tokenizer is a stand-in, with a token for each byte.
 _QWEN_PIXELS = {"min_pixels": 3136, "max_pixels": 12845056}
-# Its images cost far less than SmolVLM's, so it gets this many times as many.
-_QWEN_FACTOR = 6
+# In each pass. An image costs Qwen far less than it does SmolVLM.
+_SMOLVLM_IMAGES, _QWEN_IMAGES = 64, 384
 # As `datasets` writes images.
 _ROW_GROUP = 100
 
@@ -44,32 +45,20 @@ class _Seconds(NamedTuple):
     cpu: float
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.images", description=__doc__)
-    parser.add_argument("only", nargs="*", help="Some of: smolvlm, qwen, memory. Default: all.")
-    parser.add_argument("--images", type=int, default=32, help="In each pass of SmolVLM.")
-    parser.add_argument("--rounds", type=int, default=2)
-    parser.add_argument("--memory-images", type=int, nargs=2, default=(1000, 10_000))
-    arguments = parser.parse_args()
-    print("| what | figure |\n|---|---|")
-    with tempfile.TemporaryDirectory(prefix="bench-") as name:
-        scratch = Path(name)
-        qwen = TinyVlm("qwen2_5_vl", scratch / "qwen").folder
-        rows = {
-            "smolvlm": _speed("SmolVLM-256M", SMOLVLM, {}, arguments.images, arguments.rounds, scratch),
-            "qwen": _speed(
-                "Qwen2.5-VL", qwen, _QWEN_PIXELS, _QWEN_FACTOR * arguments.images, arguments.rounds, scratch
-            ),
-            "memory": _memory(qwen, arguments.memory_images, scratch),
-        }
-        for chosen in arguments.only or rows:
-            for what, figure in rows[chosen]:
-                print(f"| {what} | {figure} |", flush=True)
+def images(corpora: Corpora, rounds: int) -> Figures:
+    yield from _speed("SmolVLM-256M", SMOLVLM, {}, _SMOLVLM_IMAGES, rounds, corpora.scratch)
+    qwen = TinyVlm("qwen2_5_vl", corpora.scratch / "qwen").folder
+    yield from _speed("Qwen2.5-VL", qwen, _QWEN_PIXELS, _QWEN_IMAGES, rounds, corpora.scratch)
+
+
+def images_memory(corpora: Corpora, rounds: int) -> Figures:
+    qwen = TinyVlm("qwen2_5_vl", corpora.scratch / "qwen-memory").folder
+    return _memory(qwen, (1000, 10_000), corpora.scratch)
 
 
 def _speed(
     title: str, model: str | Path, options: dict[str, int], count: int, rounds: int, scratch: Path
-) -> Iterator[tuple[str, str]]:
+) -> Figures:
     """Both sides have their processor loaded. In each round, the server has seen none of the images.
 
     TRL gets the processor's Pillow backend unless torchvision is installed. The store is in the page cache.
@@ -116,7 +105,7 @@ def _decoded(server: Server) -> float:
     return server.metric("batchwell_cache_requests_total", layer="images", result="miss")
 
 
-def _memory(model: Path, counts: Iterable[int], scratch: Path) -> Iterator[tuple[str, str]]:
+def _memory(model: Path, counts: Iterable[int], scratch: Path) -> Figures:
     """Each on a new server. The processor makes the images small, so that many are quick."""
     spec = _SPEC | {"tokenizer": model, "layout": "pack"}
     for count in counts:
@@ -206,7 +195,3 @@ def _peer_seconds(model: str | Path, options: dict[str, int], path: Path, worker
     return _seconds(
         DataLoader(rows, _SPEC["batch_size"], shuffle=True, collate_fn=collator, num_workers=workers)
     )
-
-
-if __name__ == "__main__":
-    main()
