@@ -6,6 +6,6 @@
 - `tracing` renders in the `sandbox`. `loss` makes spans of the trace, under the `checks`, less the untrained
   `pieces` of a message. `omissions` finds what else of a record the text lacks.
 - `inference` puts a single reply after its generation prompt.
-- For speed, `plans` runs the template once on `placeholders`, with `watching` to see that this holds for any
-  text, and `bulk` fills many conversations into one plan.
+- For speed, `plans` runs the template once for each of the `outlines`, on `placeholders`. `watching` sees
+  that the result holds for any text, and `bulk` fills many conversations into one plan.
 """

@@ -39,7 +39,7 @@ def render_in_bulk(
     for (outline, first), group in groups.items():
         numbers, (messages, *others), fillings = zip(*group, strict=True)
         plan = template.planner.plan(outline, messages) if others else None
-        if plan and (loss := _plan_loss(template, plan, train_on, first)):
+        if plan and not plan.json_texts and (loss := _plan_loss(template, plan, train_on, first)):
             filled = zip(numbers, *loss.stencil.fill_all(fillings), strict=True)
             yield from compress(filled, _holds_for(plan, loss, fillings))
 
@@ -70,7 +70,7 @@ def _holds_for(plan: RenderPlan, loss: _PlannedLoss, fillings: Sequence[list[str
             held and text[0] not in firsts and text[-1] not in lasts
             for held, text in zip(holds, column, strict=True)
         ]
-    for searched, sought in plan.guards:
+    for searched, sought, found in plan.guards:
         texts, _ = searched.fill_all(fillings)
-        holds = [held and sought not in text for held, text in zip(holds, texts, strict=True)]
+        holds = [held and text.count(sought) == found for held, text in zip(holds, texts, strict=True)]
     return holds

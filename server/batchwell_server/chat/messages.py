@@ -20,7 +20,10 @@ class Rejected(Exception):
 
 
 def reasoning_of(message: Message) -> Any:
-    return next((message[name] for name in REASONING_FIELDS if name in message), None)
+    for name in REASONING_FIELDS:
+        if name in message:
+            return message[name]
+    return None
 
 
 def functions_of(message: Message) -> list[dict[str, Any]]:

@@ -6,8 +6,10 @@ string, so that it passes through a template's macros and blocks as text does.
 
 import re
 import secrets
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from itertools import accumulate, chain, pairwise
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -23,6 +25,29 @@ class Revealing(Exception):
     """The template does something whose result depends on the text."""
 
 
+class HiddenObject(Mapping[str, Any]):
+    """Stands for any dict that is not empty. A template may test its type and print it with `tojson`."""
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+        # Some of Jinja's tests swallow every exception, so raising one is not enough.
+        self.was_opened = False
+
+    def _open(self, *_: object) -> NoReturn:
+        self.was_opened = True
+        raise Revealing
+
+    __getitem__ = __iter__ = __len__ = __eq__ = _open
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __repr__(self) -> str:
+        """A damaged placeholder, so a template that prints it gets no plan."""
+        return f"<{NONCE}>"
+
+
+@lru_cache(maxsize=1024)
 def placeholder(number: int) -> str:
     """All are equally long, so that a search for the word in one can't find it in another."""
     return f"\ue000&{NONCE}{number:03}\ue001"
@@ -52,7 +77,14 @@ class Stencil:
         piece_at = {cut: index for index, cut in enumerate(cuts)}
         self._pieces = [text[start:stop] for start, stop in pairwise(cuts)]
         self._placeholders = [(piece_at[match.start()], int(match[1])) for match in found]
+        self.numbers = [number for _, number in self._placeholders]
         self._spans = [(piece_at[start], piece_at[stop]) for start, stop in spans]
+
+    def text(self, texts: Sequence[str]) -> str:
+        pieces = self._pieces.copy()
+        for piece, number in self._placeholders:
+            pieces[piece] = texts[number]
+        return "".join(pieces)
 
     def fill(self, texts: Sequence[str]) -> tuple[str, list[Span]]:
         pieces = self._pieces.copy()

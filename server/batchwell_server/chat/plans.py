@@ -4,15 +4,16 @@ An outline is all of a conversation but its texts: the roles, the other fields, 
 ends of each text. Its plan is what the template prints for placeholders, and gives the trace of Jinja itself.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable
 from contextlib import suppress
 from functools import cached_property
 from itertools import chain, count, islice
 from typing import Any
 
 from batchwell.errors import SpecError
-from batchwell_server.chat.messages import Message, Rejected
-from batchwell_server.chat.placeholders import Revealing, Stencil, constants_of, placeholder
+from batchwell_server.chat.messages import Message, Rejected, Tools
+from batchwell_server.chat.outlines import TakenApart
+from batchwell_server.chat.placeholders import Revealing, Stencil, placeholder
 from batchwell_server.chat.tracing import Trace, Tracer
 from batchwell_server.chat.watching import WatchingSandbox
 from batchwell_server.sources.parts import REASONING_FIELDS
@@ -20,7 +21,9 @@ from batchwell_server.sources.parts import REASONING_FIELDS
 _TEXT_FIELDS = frozenset(("content", *REASONING_FIELDS))
 _MAX_OUTLINES = 512
 _MAX_MESSAGES = 64
-_MAX_CONSTANT = 64
+_MAX_VALUES = 192
+# In characters: of a whole outline, and of one field in `bulk`.
+_MAX_OUTLINE, _MAX_CONSTANT = 16 << 10, 64
 # A template that prints a text more often is left to the sandbox's budget.
 _MAX_COPIES = 4
 
@@ -28,18 +31,29 @@ Outline = tuple[Any, ...]
 
 
 class RenderPlan:
-    """`messages` have placeholders for texts, and `trace` is theirs. `guards` are a `WatchingSandbox`'s."""
+    """`messages` have placeholders for texts. `trace` is theirs, as the `sandbox` has just rendered it."""
 
-    def __init__(self, messages: list[Message], trace: Trace, guards: Iterable[tuple[str, str]]) -> None:
+    def __init__(self, messages: list[Message], trace: Trace, sandbox: WatchingSandbox) -> None:
         self.messages = messages
         self.trace = trace
-        self.guards = [(Stencil(text), sought) for text, sought in guards]
+        # Each searched text, what was sought in it, and how often that may be found.
+        self.guards = [(Stencil(text), sought, text.count(sought)) for text, sought in sandbox.guards]
+        self.json_texts = sandbox.json_texts
         self._stencil = Stencil(trace.text, [*chain(*trace.turns), (0, trace.end)])
 
-    def fill(self, texts: list[str]) -> Trace | None:
-        """The trace for these texts, or None if a guard is against them."""
-        for searched, sought in self.guards:
-            if sought in searched.fill(texts)[0]:
+    @property
+    def copies(self) -> int:
+        """How often it prints a value."""
+        return len(self._stencil.numbers) + sum(one.copies for one in self.json_texts)
+
+    def fill(self, values: list[Any]) -> Trace | None:
+        """The trace for these values, or None if a guard is against them or one has no JSON."""
+        try:
+            texts = values + [one.fill(values) for one in self.json_texts]
+        except (TypeError, ValueError):
+            return None
+        for searched, sought, found in self.guards:
+            if searched.text(texts).count(sought) != found:
                 return None
         text, (*ranges, (_, end)) = self._stencil.fill(texts)
         remaining = iter(ranges)
@@ -53,50 +67,67 @@ class RenderPlanner:
         self._jinja = jinja
         self._variables = variables
         self._seen: set[int] = set()
-        self._plans: dict[Outline, RenderPlan | None] = {}
+        self._plans: dict[Hashable, RenderPlan | None] = {}
 
-    def trace(self, messages: list[Message]) -> Trace | None:
+    def trace(self, messages: list[Message], tools: Tools = None) -> Trace | None:
         """The trace, or None where it takes Jinja."""
-        outline, texts = take_apart(messages)
-        # Planning costs more than rendering, so it waits until an outline comes again.
-        if hash(outline) not in self._seen:
-            if len(self._seen) == _MAX_OUTLINES:
-                self._seen.clear()
-            self._seen.add(hash(outline))
+        if len(messages) > _MAX_MESSAGES:
             return None
-        plan = self.plan(outline, messages)
-        return plan.fill(texts) if plan else None
+        variables = self._variables(messages)
+        apart = TakenApart(variables["messages"], tools)
+        if (outline := apart.outline) not in self._plans:
+            if len(apart.values) > _MAX_VALUES or len(outline) > _MAX_OUTLINE or not self._has_seen(outline):
+                return None
+            variables |= {"messages": apart.messages, "tools": apart.tools or variables["tools"]}
+            plan = self._make_plan(variables, apart.messages, len(apart.values))
+            self._keep(outline, None if any(one.was_opened for one in apart.objects) else plan)
+        plan = self._plans[outline]
+        return plan.fill(apart.values) if plan else None
 
     def plan(self, outline: Outline, messages: list[Message]) -> RenderPlan | None:
-        """The plan of the outline of these messages, if it can have one."""
+        """For `bulk`: the plan of the outline that `take_apart` gave for these messages, if it has one."""
         if outline not in self._plans:
             if len(messages) > _MAX_MESSAGES or not all(map(_is_small, messages)):
                 return None
-            if len(self._plans) == _MAX_OUTLINES:
-                self._plans.clear()
-            self._plans[outline] = None
-            with suppress(Revealing, Rejected, SpecError):
-                self._plans[outline] = self._make_plan(messages)
+            hidden, (_, texts) = _with_placeholders(messages), take_apart(messages)
+            self._keep(outline, self._make_plan(self._variables(hidden), hidden, len(texts)))
         return self._plans[outline]
+
+    def _has_seen(self, outline: str) -> bool:
+        """Planning costs more than rendering, so it waits until an outline comes again."""
+        if hash(outline) in self._seen:
+            return True
+        if len(self._seen) == _MAX_OUTLINES:
+            self._seen.clear()
+        self._seen.add(hash(outline))
+        return False
+
+    def _keep(self, outline: Hashable, plan: RenderPlan | None) -> None:
+        if len(self._plans) == _MAX_OUTLINES:
+            self._plans.clear()
+        self._plans[outline] = plan
 
     @cached_property
     def _watched(self) -> tuple[WatchingSandbox, Tracer]:
         sandbox = WatchingSandbox()
         return sandbox, Tracer(self._jinja, sandbox)
 
-    def _make_plan(self, messages: list[Message]) -> RenderPlan:
-        sandbox, tracer = self._watched
-        sandbox.guards.clear()
-        hidden = _with_placeholders(messages)
-        trace = tracer.run(self._variables(hidden))
-        _, texts = take_apart(messages)
-        if len(constants_of(trace.text)) - 1 > _MAX_COPIES * len(texts):
-            raise Revealing
-        return RenderPlan(hidden, trace, sandbox.guards)
+    def _make_plan(
+        self, variables: dict[str, Any], messages: list[Message], values: int
+    ) -> RenderPlan | None:
+        with suppress(Revealing, Rejected, SpecError):
+            sandbox, tracer = self._watched
+            sandbox.start(values)
+            plan = RenderPlan(messages, tracer.run(variables), sandbox)
+            return plan if plan.copies <= _MAX_COPIES * values else None
+        return None
 
 
 def take_apart(messages: list[Message]) -> tuple[Outline, list[str]]:
-    """The outline, and the texts without the white space at their ends."""
+    """The outline, and the texts without the white space at their ends.
+
+    It is quicker than `TakenApart`, and enough for `bulk`, which takes no tools or calls.
+    """
     outline: list[Any] = []
     texts = []
     for message in messages:

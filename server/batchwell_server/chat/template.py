@@ -48,7 +48,7 @@ class ChatTemplate:
     ) -> Trace:
         """The text that `apply_chat_template` gives, with or without the generation prompt."""
         planner = self._prompt_planner if prompt else self.planner
-        planned = None if tools or arguments else planner.trace(messages)
+        planned = None if arguments else planner.trace(messages, tools)
         return planned or self._run(self._dialect, messages, tools, prompt, arguments)
 
     def reads(self, variable: str) -> bool:

@@ -3,22 +3,32 @@
 Every operation that Jinja has is watched:
 
 - Joining, printing, truth, type tests and stripping white space treat a placeholder as they would its text.
-- A search for a constant (`in`, `==`, `split`, `replace`, `startswith`, `endswith`) finds nothing, and leaves
-  a guard: the result holds only for texts in which it would have found nothing either.
+- A search for a constant (`in`, `==`, `split`, `replace`, `startswith`, `endswith`) finds nothing in a
+  placeholder, and leaves a guard: the result holds only for texts in which it would have found no more.
+- `tojson` gives a new placeholder, whose text is computed for each conversation.
 - Anything else raises `Revealing`.
 """
 
 import operator
 from collections.abc import Callable
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 
 from jinja2 import Template, Undefined, nodes
 from jinja2.runtime import Context, Macro
 from jinja2.visitor import NodeTransformer
 
-from batchwell_server.chat.placeholders import NONCE, Revealing
-from batchwell_server.core.sandbox import DictMaker, GenerationTag, PublicNamespace, Sandbox, charge, through
+from batchwell_server.chat.json_texts import JsonText
+from batchwell_server.chat.placeholders import NONCE, HiddenObject, Revealing, constants_of, placeholder
+from batchwell_server.core.sandbox import (
+    DictMaker,
+    GenerationTag,
+    PublicNamespace,
+    Sandbox,
+    charge,
+    json_encoder,
+    through,
+)
 
 _TYPE_TESTS = {"defined", "undefined", "none", "boolean", "true", "false", "integer", "float", "number"}
 _TYPE_TESTS |= {"string", "mapping", "iterable", "sequence", "callable"}
@@ -36,25 +46,33 @@ _COMPARISONS = {
 class WatchingSandbox(Sandbox):
     def __init__(self) -> None:
         super().__init__()
-        # Texts with placeholders, each with a constant that it must not contain.
-        self.guards: set[tuple[str, str]] = set()
+        self.start(0)
         self.filters |= {"length or zero": len, "collection": _same, "constant": _same}
         self.filters = {name: self._watch_filter(name, function) for name, function in self.filters.items()}
         self.filters["compare"] = self._compare
+        self.filters["tojson"] = partial(self._tojson, self.filters["tojson"])
         self.tests = {
             name: test if name in _TYPE_TESTS else _blind(test) for name, test in self.tests.items()
         }
+
+    def start(self, values: int) -> None:
+        """Before a rendering, whose placeholders have numbers below `values`."""
+        self._values = values
+        # Texts with placeholders, each with a constant that filling them in must not add.
+        self.guards: set[tuple[str, str]] = set()
+        # Their placeholders have the numbers from `values` on.
+        self.json_texts: list[JsonText] = []
 
     def load(self, tree: nodes.Template) -> Template:
         return super().load(_Watches().visit(tree))
 
     def getattr(self, obj: Any, attribute: str) -> Any:
-        if _is_hidden_text(obj) and attribute.startswith("format"):
+        if isinstance(obj, HiddenObject) or (_is_hidden_text(obj) and attribute.startswith("format")):
             raise Revealing
         return super().getattr(obj, attribute)
 
     def getitem(self, obj: Any, argument: Any) -> Any:
-        _refuse_hidden(argument)
+        _refuse_hidden(argument, obj if isinstance(obj, HiddenObject) else None)
         if _is_hidden_text(obj) and (not isinstance(argument, str) or argument.startswith("format")):
             raise Revealing
         return super().getitem(obj, argument)
@@ -100,6 +118,13 @@ class WatchingSandbox(Sandbox):
 
         return watched
 
+    def _tojson(self, usual: Callable[..., Any], value: Any, *args: Any, **kwargs: Any) -> Any:
+        if NONCE not in repr(value):
+            return usual(value, *args, **kwargs)
+        _refuse_hidden(*args, *kwargs.values())
+        self.json_texts.append(JsonText(value, json_encoder(*args, **kwargs), self._values))
+        return placeholder(self._values + len(self.json_texts) - 1)
+
     def _compare(self, left: Any, comparison: str, right: Any) -> Any:
         if comparison in ("in", "notin"):
             if _is_hidden_text(right):
@@ -115,8 +140,13 @@ class WatchingSandbox(Sandbox):
         return _COMPARISONS[comparison](left, charge(right))
 
     def _guard(self, text: Any, sought: Any) -> None:
-        if type(text) is not str or type(sought) is not str or sought in text or NONCE in sought:
+        if type(text) is not str or type(sought) is not str or not sought or NONCE in sought:
             raise Revealing
+        if sought in text:
+            # A guard compares counts. That is enough where the constant can't overlap itself.
+            overlaps = any(sought.startswith(sought[at:]) for at in range(1, len(sought)))
+            if overlaps or text.count(sought) != sum(one.count(sought) for one in constants_of(text)):
+                raise Revealing
         self.guards.add((text, sought))
 
 

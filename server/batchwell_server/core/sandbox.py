@@ -16,7 +16,7 @@ from jinja2 import Template, TemplateError, nodes
 from jinja2.exceptions import SecurityError
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.runtime import Context
+from jinja2.runtime import Context, LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
@@ -31,6 +31,7 @@ _MAX_INTEGER_BITS = 1 << 12
 _ITEMS_PER_STEP = 1 << 10
 # The filters and methods whose cost doesn't depend on the length of their value.
 _CONSTANT_COST = frozenset(("length", "first", "last", "default", "d", "startswith", "endswith"))
+_DICT_ATTRIBUTES = frozenset(dir(dict))
 
 
 @dataclass(slots=True)
@@ -121,6 +122,18 @@ class Sandbox(ImmutableSandboxedEnvironment):
         pieces = list(pieces)
         budget.get().allow(sum(map(len, pieces)))
         return charge("".join(pieces))
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        # As Jinja's own, without raising and catching an AttributeError for every field of a message.
+        if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        return super().getattr(obj, attribute)
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        # Jinja's checks are slow, and for these types they come down to the name.
+        if type(obj) in (str, LoopContext, PublicNamespace):
+            return not attr.startswith("_")
+        return super().is_safe_attribute(obj, attr, value)
 
     def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         budget.get().spend(1)
@@ -228,16 +241,17 @@ def _charged(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
     return charged
 
 
-def _tojson(
-    value: Any,
-    ensure_ascii: bool = False,
-    indent: Any = None,
-    separators: Any = None,
-    sort_keys: bool = False,
-) -> str:
-    return json.dumps(
-        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+def json_encoder(
+    ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
+) -> json.JSONEncoder:
+    """From the arguments of the filter `tojson`."""
+    return json.JSONEncoder(
+        ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
     )
+
+
+def _tojson(value: Any, *args: Any, **kwargs: Any) -> str:
+    return json_encoder(*args, **kwargs).encode(value)
 
 
 def _raise_exception(message: str) -> NoReturn:
