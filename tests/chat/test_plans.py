@@ -1,6 +1,7 @@
 """A plan gives what Jinja gives, or leaves the conversation to Jinja."""
 
 import random
+from datetime import date
 from functools import partial
 
 import pytest
@@ -47,9 +48,10 @@ def random_conversations(count):
 def count_planned(source, conversations, variables=variables):
     """Compare each conversation that has a plan with Jinja's trace."""
     planner, tracer, planned = RenderPlanner(source, variables), Tracer(source, Sandbox()), 0
-    for messages in conversations:
-        if trace := planner.trace(messages):
-            assert trace == tracer.run(variables(messages)), messages
+    for conversation in conversations:
+        messages, tools = conversation if type(conversation) is tuple else (conversation, None)
+        if trace := planner.trace(messages, tools):
+            assert trace == tracer.run(variables(messages) | {"tools": tools}), conversation
             planned += 1
     return planned
 
@@ -71,6 +73,90 @@ def test_plans_of_prompts_equal_jinja_on_real_chats_and_random_unicode(name):
 def test_plans_equal_jinja_on_real_chats_and_serve_nearly_all(name):
     chats = [record["messages"] for record in read_jsonl(shared("data/bench/chats.jsonl")).values()][::8]
     assert count_planned(TEMPLATES[name], chats) > 0.95 * len(chats)
+
+
+def random_object(rng):
+    values = [random_text(rng), 1e20, None, True, [random_text(rng)], {"role": "assistant"}]
+    return {
+        rng.choice(["role", *"abcdefgh"]): rng.choice(values) for _ in range(rng.choice([0, *[1, 3] * 5]))
+    }
+
+
+def random_tool_talks(count):
+    rng = random.Random(0)
+
+    def text():
+        return random_text(rng) if rng.random() < 0.1 else f'{rng.random()}"\n é'
+
+    for _ in range(count):
+        name, call_id = text(), rng.choice(["abcdefghi", "123456789"])
+        function = {"name": name, "description": text(), "parameters": {"properties": random_object(rng)}}
+        call = {
+            "id": call_id,
+            "type": "function",
+            "function": {"name": name, "arguments": random_object(rng)},
+        }
+        messages = [say("user", text()), say("assistant", rng.choice(["", text()]), tool_calls=[call])]
+        messages += rng.choice([[], [say("tool", text(), tool_call_id=call_id), say("assistant", text())]])
+        yield messages, [{"type": "function", "function": function}]
+
+
+@pytest.mark.parametrize("name", ["qwen2_5", "qwen3", "qwen3_training", "llama3_1"])
+def test_plans_of_tool_calls_equal_jinja(name):
+    assert count_planned(TEMPLATES[name], random_tool_talks(200)) > 60
+
+
+@pytest.mark.slow
+def test_plans_of_tool_calls_equal_jinja_in_every_template():
+    talks = list(random_tool_talks(200))
+    assert sum(count_planned(source, talks) > 60 for source in TEMPLATES.values()) > 20
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_training", "glm4moe"])
+def test_plans_of_inline_reasoning_equal_jinja(name):
+    rng = random.Random(0)
+
+    def reply():
+        tags = rng.choice([["<think>", "</think>"]] * 4 + [["</think>"], ["</think>", "<think>", "</think>"]])
+        texts = (random_text(rng) if rng.random() < 0.2 else f"\n{rng.random()}\n" for _ in tags)
+        return say("assistant", "".join(tag + text for tag, text in zip(tags, texts, strict=True)))
+
+    talks = [[say("user", "q"), reply(), say("user", "r"), reply()][: rng.choice([2, 4])] for _ in range(300)]
+    assert count_planned(TEMPLATES[name], talks) > 100
+
+
+@pytest.mark.parametrize(
+    ("expression", "is_planned"),
+    [
+        *((one, True) for one in ("a|tojson", "a|tojson(indent=2, sort_keys=true)", "{'x': [a]}|tojson")),
+        *((one, True) for one in ("a is mapping", "a is string", "'yes' if a", "(a or 1)|tojson")),
+        *(
+            (one, False)
+            for one in ("a", "[a]", "a|length", "a is sequence", "a is iterable", "a.k", "a['k']")
+        ),
+        *((one, False) for one in ("a.number", "a|attr('number')", "[a]|map(attribute='number')|first")),
+        *(
+            (one, False)
+            for one in ("'k' in a", "a == {}", "a == {'k': 0}", "a in [{'k': 0}]", "a|items|list")
+        ),
+        *(
+            (one, False)
+            for one in ("a|tojson|tojson", "a|tojson|length", "a|string|length", "dict(a)|length")
+        ),
+        *((one, False) for one in ("a|tojson(indent=99)", "([a] * 9)|tojson", "[a]|join|length", "a ~ ''")),
+    ],
+)
+def test_a_calls_arguments_are_planned_only_where_nothing_looks_into_them(expression, is_planned):
+    source = "{% set a = messages[0].tool_calls[0].function.arguments %}{{ " + expression + " }}"
+    objects = [{"z": 1, "k": 0}, {"k": 0}, {"number": "é"}, {"k": [None]}]
+    talks = [[say("assistant", "", tool_calls=[{"function": {"arguments": one}}])] for one in objects]
+    assert count_planned(source, talks) == 3 * is_planned
+
+
+def test_arguments_that_have_no_json_are_left_to_jinja():
+    source = "{{ messages[0].tool_calls[0].function.arguments|tojson }}"
+    calls = [[{"function": {"arguments": {"day": day}}}] for day in (1, 2, date(2020, 1, 1))]
+    assert count_planned(source, [[say("assistant", "", tool_calls=one)] for one in calls]) == 1
 
 
 TEXTS = [
@@ -103,6 +189,7 @@ def planned_share(expression):
         *("c|trim", "c.rstrip('\n')", "('[' ~ c ~ ' ').strip()", "c or 'no'", "c is string", "c|length > 0"),
         *("c == ''", "c == none", "[c, c]|join('-')", "'-'.join([c, c])", "m.get('content')", "c['type']"),
         *("dict(m, role=1).content", "c|default('no', true)", "messages|selectattr('content')|list|length"),
+        *("c|tojson", "m|tojson", "c|tojson(true)"),
     ],
 )
 def test_what_treats_all_texts_alike_is_planned(expression):
@@ -114,6 +201,7 @@ def test_what_treats_all_texts_alike_is_planned(expression):
     [
         *("'x' in c", "'[x' in '[' + c", "c == 'yes'", "'yes' != c", "c.startswith('x')", "c.endswith('x')"),
         *("c.split('x')[-1]", "c.replace('x', 'y')", "c|replace('x', 'y')", "'\n' in c.strip()"),
+        *("(c ~ 'x' ~ c).split('x')[1]", "('x' ~ c).replace('x', 'y')", "'x' in c|tojson"),
     ],
 )
 def test_a_search_is_planned_for_the_texts_in_which_it_finds_nothing(expression):
@@ -124,7 +212,7 @@ def test_a_search_is_planned_for_the_texts_in_which_it_finds_nothing(expression)
     "expression",
     [
         *("c|length", "c|length > 1", "c[0]", "c[:1]", "c|first", "c|list|length", "c|upper", "c.upper()"),
-        *("c|tojson", "m|tojson", "m", "[c]|string|trim", "c|e", "''|safe + c", "c.split()|length", "c * 2"),
+        *("{c: 1}|tojson", "m", "[c]|string|trim", "c|e", "''|safe + c", "c.split()|length", "c * 2"),
         *(
             "c.strip('a')",
             "c|trim('a')",
@@ -151,6 +239,7 @@ def test_a_search_is_planned_for_the_texts_in_which_it_finds_nothing(expression)
             "c|join('-')",
         ),
         *("c.format(1)", "c['format'](1)", "'%.1s' % c", "'{:.1}'.format(c)", "loop.cycle(*c)", "c|int"),
+        "(c ~ 'xx').split('xx')[1]",
         *("'yes' in m.values()", "'yes'.startswith(c)", "'yes'|replace(c, '')", "[c]|map(attribute=0)|first"),
     ],
 )
@@ -159,11 +248,11 @@ def test_what_looks_into_a_text_is_left_to_jinja(expression):
 
 
 def test_fields_other_than_texts_belong_to_the_outline():
-    source = "{% for m in messages %}{{ m.name }}{{ m.weight }}{{ m.content }}{% endfor %}"
+    source = "{% for m in messages %}{{ m.mood }}{{ m.weight }}{{ m.content }}{% endfor %}"
     fields = [
         {},
-        {"name": "a"},
-        {"name": "b"},
+        {"mood": "a"},
+        {"mood": "b"},
         {"weight": 1},
         {"weight": 1.0},
         {"weight": True},

@@ -1,5 +1,6 @@
 """Encoding each word once gives the ids of the whole text. See also BERT and T5 in `test_engines.py`."""
 
+import random
 import sys
 import tracemalloc
 
@@ -44,6 +45,19 @@ def test_words_that_depend_on_their_neighbours_get_the_references_ids(tmp_path):
     assert ours.engine_name == "word_cache"
     texts = random_texts(0, 3000, extra=CLUSTERS) + random_texts(1, 3000, extra=[*map(str, added), *CLUSTERS])
     assert_same_ids(ours, theirs, texts)
+
+
+@pytest.mark.parametrize("name", [BERT, T5])
+@pytest.mark.parametrize("added", [(), ("ab", "a-b", "b.")])
+def test_plain_words_get_their_ids_beside_marks_and_added_tokens(name, added, tmp_path):
+    """In small calls, since one odd word sends all the new words of its call the slow way."""
+    theirs, rng = AutoTokenizer.from_pretrained(name), random.Random(0)
+    theirs.add_tokens(list(added))
+    theirs.save_pretrained(tmp_path)
+    ours, pieces = load("saved", tmp_path), [*"abXq7   ,.;:!?\"'()-#\u0301\v", "the", "ing", "z" * 101]
+    assert ours.engine_name == "word_cache"
+    for _ in range(1000):
+        assert_same_ids(ours, theirs, ["".join(rng.choices(pieces, k=rng.randrange(14))) for _ in range(2)])
 
 
 @pytest.mark.parametrize(

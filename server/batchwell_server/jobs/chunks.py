@@ -24,8 +24,8 @@ _NOTHING_MORE = TokenizedChunk(NO_EXAMPLES, {}, last=True)
 _CHUNKS_PER_CALL = 4
 # A lease and a worker's call cost about as much as tokenizing half a chunk, so several chunks share them.
 _CHUNKS_PER_PARCEL = 8
-# A small window is still divided into this many calls, for the workers to share.
-_LEAST_PARCELS = 16
+# A window is still divided into at least this many calls for each worker.
+_PARCELS_PER_WORKER = 8
 
 
 @dataclass
@@ -107,7 +107,7 @@ class Chunks:
                     if not await self._compute(job, source, wanted, wait):
                         break
 
-        parcels = _parcels(loadings, source) if take_cached(loadings) else []
+        parcels = _parcels(loadings, source, self._workers.size) if take_cached(loadings) else []
         # First all that nobody else is working on, then the rest.
         for wait in (False, True):
             await gather(advance(parcel, wait) for parcel in parcels if any(one.missing for one in parcel))
@@ -173,18 +173,19 @@ def _join(loadings: list[Loading]) -> Content:
     return join_chunks([name for name, _ in named], [chunk for _, chunk in named], reached, stored_bytes)
 
 
-def _parcels(loadings: list[Loading], source: JobSource) -> list[list[Loading]]:
+def _parcels(loadings: list[Loading], source: JobSource, workers: int) -> list[list[Loading]]:
     """Small extents share a lease and a worker's call, until they hold the bytes of a few chunks.
 
-    The cache's contents are ignored, so that replicas form the same parcels. Remote files stay apart, as a
-    worker would wait for one after the other.
+    The cache's contents are ignored, so that replicas of one size form the same parcels. Remote files stay
+    apart, as a worker would wait for one after the other.
     """
     parcels: list[list[Loading]] = []
     chunk_bytes = source.listing.chunk_bytes
     # With images to open or the user's code to run, one chunk may take minutes, and a call has a time limit.
     most_chunks = 1 if source.reading.images or source.reading.transform else _CHUNKS_PER_PARCEL
     total = sum(loading.pick.extent.size for loading in loadings if not loading.is_long)
-    size, room = min(max(total // _LEAST_PARCELS, chunk_bytes), most_chunks * chunk_bytes), 0
+    size = min(max(total // (_PARCELS_PER_WORKER * workers), chunk_bytes), most_chunks * chunk_bytes)
+    room = 0
     for loading in loadings:
         extent = loading.pick.extent
         alone = loading.is_long or scheme_of(extent.file.url)

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from batchwell_server.core.examples import OUTPUT
+from batchwell_server.core.reads import stop_if_abandoned
 from batchwell_server.core.spec import Spec
 from batchwell_server.sources.chunk import Chunk, Reading
 from batchwell_server.sources.extents import Extent
@@ -58,7 +59,10 @@ def encode_chunks(recipe: Recipe, reading: Reading, wanted: Sequence[tuple[Exten
     started = time.perf_counter()
     chunks = _read_chunks(reading, wanted)
     read = time.perf_counter()
-    tokenized = [tokenize(chunk, task, tokenizer) for chunk in chunks]
+    tokenized = []
+    for chunk in chunks:
+        stop_if_abandoned()
+        tokenized.append(tokenize(chunk, task, tokenizer))
     return Encoded(
         stored=list(map(dump_chunk, tokenized)),
         tokens=sum(chunk.tokens for chunk in tokenized),

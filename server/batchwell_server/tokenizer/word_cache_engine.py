@@ -2,8 +2,8 @@
 
 Where a tokenizer splits at white space and drops it, a text's ids are those of its words, one after the
 other. So `tokenizers` encodes each distinct word once. A word here is whatever stands between spaces and
-newlines, with its punctuation. A few words get other ids beside a space than alone, and a text with one of
-them is encoded whole.
+newlines, and may have punctuation. A few words get other ids beside a space than alone, and a text with one
+of them is encoded whole.
 """
 
 import re
@@ -15,13 +15,20 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from batchwell_server.core.arrays import Ints, sum_each
 from batchwell_server.core.tokens import Tokens
 from batchwell_server.tokenizer.bundle import TokenizerBundle
+from batchwell_server.tokenizer.engine import replace_sequences
 from batchwell_server.tokenizer.tokenizers_engine import TokenizersEngine
 
 # The cache is emptied when it is larger than this. An entry takes about so much besides its word and ids.
 _CACHE_BYTES = 64 << 20
 _ENTRY_BYTES = 80
+# Cached in place of the ids of a word that may depend on its neighbours. No vocabulary is this large.
+_NOT_ALONE = np.uint32(0xFFFF_FFFF)
+_COMMON_MARKS = ",.;:!?\"'()-"
+_PLAIN = re.compile(f"[A-Za-z0-9{re.escape(_COMMON_MARKS)}]+")
+_WORDS_PER_TEXT = 32
 
 _VISIBLE_ASCII = re.compile("[!-~]+")
 # SentencePiece's normalizer (`Precompiled`) works on grapheme clusters. These characters form one with a
@@ -36,6 +43,7 @@ class _WordRules(msgspec.Struct):
     """The parts of a `tokenizer.json` that tell which words depend on their neighbours."""
 
     normalizer: Any
+    pre_tokenizer: Any
     added_tokens: list[dict[str, Any]]
 
 
@@ -58,37 +66,93 @@ class WordCacheEngine(TokenizersEngine):
         # These tokens swallow the white space beside them, some of which belongs to another word.
         stripping = (token for token in definition.added_tokens if token["lstrip"] or token["rstrip"])
         self._stripping_ids = [token["id"] for token in stripping]
-        # Each word's ids as the bytes of uint32, or None if they may depend on its neighbours.
-        self._cache: dict[str, bytes | None] = {}
+        self._added_ids = [token["id"] for token in definition.added_tokens]
+        self._marks = _separable_marks(definition)
+        # WordPiece marks the tokens that go on with a word, and SentencePiece those that start one.
+        self._is_starting = np.zeros(bundle.vocabulary.size, bool)
+        for token, index in bundle.vocabulary.ids.items():
+            self._is_starting[index] = not token.startswith("##") if self._marks else token.startswith("▁")
+        # Each word's ids as the bytes of uint32.
+        self._cache: dict[str, bytes] = {}
         self._cache_bytes = 0
 
     def encode(self, texts: Sequence[str]) -> Tokens:
+        if not texts:
+            return super().encode(texts)
         if self._cache_bytes > _CACHE_BYTES:
             self._cache, self._cache_bytes = {}, 0
-        words = [text.replace("\n", " ").split(" ") for text in texts]
-        self._add(list(set(filterfalse(self._cache.__contains__, chain.from_iterable(words)))))
-        encoded = list(map(self._join, texts, words))
-        lengths = np.fromiter(map(len, encoded), np.int64) // 4
-        return Tokens.of(lengths, ids=np.frombuffer(b"".join(encoded), np.uint32))
+        distinct, which, counts = _split(list(map(self._spaced, texts)))
+        new = list(filterfalse(self._cache.__contains__, distinct))
+        plain, others = list(filter(_PLAIN.fullmatch, new)), list(filterfalse(_PLAIN.fullmatch, new))
+        self._add(plain, self._encode_plain(plain))
+        self._add(others, super().encode(others))
+        found = list(map(self._cache.__getitem__, distinct))
+        lengths = np.fromiter(map(len, found), np.int64, len(found)) // 4
+        words = Tokens.of(lengths, ids=np.frombuffer(b"".join(found), np.uint32)).take(which)
+        tokens = Tokens.of(sum_each(words.lengths, counts), ids=words.flat("ids"))
+        if whole := np.unique(_holding(tokens, [_NOT_ALONE])).tolist():
+            tokens = replace_sequences(tokens, whole, super().encode([texts[index] for index in whole]))
+        return tokens
 
-    def _add(self, words: list[str]) -> None:
-        tokens = super().encode(words)
-        ids, stops = tokens.flat("ids"), tokens.lengths.cumsum()
-        packed = ids.tobytes()
-        ranges = map(slice, (4 * tokens.starts).tolist(), (4 * stops).tolist())
+    def _spaced(self, text: str) -> bytes:
+        """In UTF-8, with a space between every two words."""
+        spaced = text.encode().replace(b"\n", b" ")
+        for mark in self._marks:
+            spaced = spaced.replace(mark, b" %b " % mark)
+        return spaced
+
+    def _encode_plain(self, words: list[str]) -> Tokens:
+        """`tokenizers` is slow to start a text, so it gets several words in each.
+
+        Every plain word begins with a starting token, unless it holds an added one. So if there are no more
+        starting tokens than words, each begins a word.
+        """
+        texts = [" ".join(words[at : at + _WORDS_PER_TEXT]) for at in range(0, len(words), _WORDS_PER_TEXT)]
+        ids = super().encode(texts).flat("ids")
+        starts = np.flatnonzero(self._is_starting[ids])
+        if len(starts) != len(words) or np.isin(ids, self._added_ids).any():
+            return super().encode(words)
+        return Tokens.of(np.diff(starts, append=len(ids)), ids=ids)
+
+    def _add(self, words: list[str], tokens: Tokens) -> None:
+        packed = tokens.flat("ids").tobytes()
+        ranges = map(slice, (4 * tokens.starts).tolist(), (4 * tokens.lengths.cumsum()).tolist())
         self._cache.update(zip(words, map(packed.__getitem__, ranges), strict=True))
         self._cache_bytes += _ENTRY_BYTES * len(words) + sum(map(str.__sizeof__, words)) + len(packed)
 
-        for index in stops.searchsorted(np.flatnonzero(np.isin(ids, self._stripping_ids)), "right"):
-            self._cache[words[index]] = None
+        dependent = [words[index] for index in _holding(tokens, self._stripping_ids)]
         if self._reads_graphemes:
-            self._cache.update(dict.fromkeys(filter(_may_join_a_space, filterfalse(str.isascii, words))))
+            dependent += filter(_may_join_a_space, filterfalse(str.isascii, words))
+        self._cache.update(dict.fromkeys(dependent, _NOT_ALONE.tobytes()))
 
-    def _join(self, text: str, words: list[str]) -> bytes:
-        try:
-            return b"".join(map(self._cache.__getitem__, words))  # type: ignore[arg-type]
-        except TypeError:  # A word has None.
-            return super().encode([text]).flat("ids").tobytes()
+
+def _split(texts: list[bytes]) -> tuple[list[str], Ints, Ints]:
+    """The distinct words, the index of each word among them, and each text's number of words.
+
+    Arrow does this without making a Python object of every word. It gets buffers, as a list would make it
+    import pandas.
+    """
+    import pyarrow as pa
+    from pyarrow.compute import split_pattern
+
+    buffers = map(pa.py_buffer, (np.cumsum([0, *map(len, texts)], dtype=np.int64), b"".join(texts)))
+    words = split_pattern(pa.LargeStringArray.from_buffers(len(texts), *buffers), " ")
+    coded = words.values.dictionary_encode()
+    return coded.dictionary.to_pylist(), np.from_dlpack(coded.indices), np.diff(np.from_dlpack(words.offsets))
+
+
+def _holding(tokens: Tokens, ids: Sequence[int | np.uint32]) -> Ints:
+    """For each occurrence of these ids, the index of its sequence."""
+    return tokens.lengths.cumsum().searchsorted(np.flatnonzero(np.isin(tokens.flat("ids"), ids)), "right")
+
+
+def _separable_marks(definition: _WordRules) -> list[bytes]:
+    """BERT makes a word of each punctuation mark. Setting the common ones apart halves the distinct words."""
+    steps = [step["type"] for step in (*_steps(definition.normalizer), *_steps(definition.pre_tokenizer))]
+    if steps != ["BertNormalizer", "BertPreTokenizer"]:
+        return []
+    in_added_tokens = "".join(token["content"] for token in definition.added_tokens)
+    return [mark.encode() for mark in _COMMON_MARKS if mark not in in_added_tokens]
 
 
 def _may_join_a_space(word: str) -> bool:
