@@ -22,21 +22,23 @@ print(time.perf_counter() - start)
 for _ in batches:
     pass
 """
+# The runs of a round, in order, and the store that each uses.
+_STORES = {"with a new tokenizer": "first", "with new data": "second", "with stored tokens": "second"}
 
 
 def private_server(corpora: Corpora, rounds: int) -> Iterator[tuple[str, str]]:
-    """A first run has the tokenizer's files in the hub's cache, and nothing that batchwell made earlier."""
+    """The tokenizer's files are in the hub's cache throughout."""
     for name, path, spec in (("text", corpora.text, TEXT), ("chats", corpora.chats, CHATS)):
         command = [sys.executable, "-c", _SCRIPT, json.dumps(spec | {"data": str(path)})]
-        seconds: dict[str, list[float]] = {"first": [], "second": []}
+        seconds: dict[str, list[float]] = {run: [] for run in _STORES}
         for _ in range(rounds):
             with tempfile.TemporaryDirectory(dir=corpora.scratch) as empty:
-                caches = {"BATCHWELL_STORE": f"{empty}/store", "HF_ASSETS_CACHE": f"{empty}/assets"}
-                environment = os.environ | caches | {"BATCHWELL_ADDRESS": ""}
-                for times in seconds.values():
-                    times.append(float(subprocess.check_output(command, env=environment)))
+                environment = os.environ | {"HF_ASSETS_CACHE": f"{empty}/assets", "BATCHWELL_ADDRESS": ""}
+                for run, store in _STORES.items():
+                    environment["BATCHWELL_STORE"] = f"{empty}/{store}"
+                    seconds[run].append(float(subprocess.check_output(command, env=environment)))
         for run, times in seconds.items():
             yield (
-                f"{name}: from BatchDataset() to the first batch, in a script's {run} run",
+                f"{name}: from BatchDataset() to the first batch, {run}",
                 f"{statistics.median(times):.2f} s ({min(times):.2f} to {max(times):.2f})",
             )
