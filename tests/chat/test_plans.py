@@ -2,10 +2,11 @@
 
 import random
 from datetime import date
-from functools import partial
+from functools import partial, reduce
 
 import pytest
 
+from batchwell.errors import SpecError
 from batchwell_server.chat.plans import RenderPlanner
 from batchwell_server.chat.tracing import Tracer
 from batchwell_server.core.sandbox import Sandbox
@@ -144,6 +145,7 @@ def test_plans_of_inline_reasoning_equal_jinja(name):
             for one in ("a|tojson|tojson", "a|tojson|length", "a|string|length", "dict(a)|length")
         ),
         *((one, False) for one in ("a|tojson(indent=99)", "([a] * 9)|tojson", "[a]|join|length", "a ~ ''")),
+        ("a|tojson(indent=unset)", False),
     ],
 )
 def test_a_calls_arguments_are_planned_only_where_nothing_looks_into_them(expression, is_planned):
@@ -239,7 +241,8 @@ def test_a_search_is_planned_for_the_texts_in_which_it_finds_nothing(expression)
             "c|join('-')",
         ),
         *("c.format(1)", "c['format'](1)", "'%.1s' % c", "'{:.1}'.format(c)", "loop.cycle(*c)", "c|int"),
-        "(c ~ 'xx').split('xx')[1]",
+        *("(c ~ 'xx').split('xx')[1]", "(c ~ '!').startswith('!', 2)", "(c ~ '!').endswith('!', 0, 3)"),
+        "({'yes': 1}.keys() - [c])|length",
         *("'yes' in m.values()", "'yes'.startswith(c)", "'yes'|replace(c, '')", "[c]|map(attribute=0)|first"),
     ],
 )
@@ -259,3 +262,17 @@ def test_fields_other_than_texts_belong_to_the_outline():
         {"weight": "1"},
     ]
     assert count_planned(source, [[say("user", "q", **extra)] for extra in fields * 2]) == len(fields)
+
+
+def test_a_role_that_is_made_of_a_text_is_left_to_jinja():
+    source = "{% for m in [{'role': messages[0].name, 'content': 'Hi'}] %}{{ m.content }}{% endfor %}"
+    assert count_planned(source, [[say("user", "q", name="assistant")]] * 2) == 0
+
+
+def test_json_that_the_budget_would_stop_is_left_to_jinja():
+    source = "{{ messages[0].tool_calls[0].function.arguments|tojson(indent=8) }}"
+    deep = reduce(lambda inner, _: [inner], range(90), [0] * 7000)
+    talks = [[say("assistant", "", tool_calls=[{"function": {"arguments": {"a": a}}}])] for a in (1, 2, deep)]
+    assert count_planned(source, talks) == 1
+    with pytest.raises(SpecError, match="longer than"):
+        Tracer(source, Sandbox()).run(variables(talks[-1]))

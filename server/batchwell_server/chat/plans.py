@@ -16,6 +16,7 @@ from batchwell_server.chat.outlines import TakenApart
 from batchwell_server.chat.placeholders import Revealing, Stencil, placeholder
 from batchwell_server.chat.tracing import Trace, Tracer
 from batchwell_server.chat.watching import WatchingSandbox
+from batchwell_server.core.sandbox import LEAST_LENGTH
 from batchwell_server.sources.parts import REASONING_FIELDS
 
 _TEXT_FIELDS = frozenset(("content", *REASONING_FIELDS))
@@ -47,15 +48,17 @@ class RenderPlan:
         return len(self._stencil.numbers) + sum(one.copies for one in self.json_texts)
 
     def fill(self, values: list[Any]) -> Trace | None:
-        """The trace for these values, or None if a guard is against them or one has no JSON."""
+        """The trace for these values, or None if a guard is against them or Jinja might fail on them."""
         try:
             texts = values + [one.fill(values) for one in self.json_texts]
-        except (TypeError, ValueError):
+        except Exception:  # As in `Tracer.run`, which will name the cause.
             return None
         for searched, sought, found in self.guards:
             if searched.text(texts).count(sought) != found:
                 return None
         text, (*ranges, (_, end)) = self._stencil.fill(texts)
+        if max(map(len, (text, *texts[len(values) :]))) > LEAST_LENGTH:
+            return None
         remaining = iter(ranges)
         return Trace(text, [list(islice(remaining, len(turn))) for turn in self.trace.turns], end)
 

@@ -126,14 +126,15 @@ class _Log:
 _log: ContextVar[_Log] = ContextVar("log")
 
 
-def _enter_turn(item: Any, depth: int, *indexed: Any) -> None:
-    """A loop goes on to `item`, which its body may use as an index into the lists `indexed`."""
+def _enter_turn(item: Any, depth: int, *indexed: Any) -> Any:
+    """Note and return the role of a loop's next `item`, which may be an index into the lists `indexed`."""
     log = _log.get()
     candidates = [item]
     if type(item) is int:
         candidates = [items[item] for items in indexed if isinstance(items, list) and 0 <= item < len(items)]
     role = next((found["role"] for found in candidates if isinstance(found, dict) and "role" in found), None)
     log.entries.append((len(log.pieces), depth, "tool" if id(item) in log.results else role))
+    return role
 
 
 def _open_tag(_: None) -> None:

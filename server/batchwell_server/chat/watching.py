@@ -44,6 +44,9 @@ _COMPARISONS = {
 
 
 class WatchingSandbox(Sandbox):
+    # Subtracting from a dict's keys compares texts.
+    intercepted_binops = Sandbox.intercepted_binops | {"-"}
+
     def __init__(self) -> None:
         super().__init__()
         self.start(0)
@@ -64,6 +67,9 @@ class WatchingSandbox(Sandbox):
         self.json_texts: list[JsonText] = []
 
     def load(self, tree: nodes.Template) -> Template:
+        # Tracing compares the role of a loop's item with "assistant".
+        enter_turn = self.filters["enter turn"]
+        self.filters["enter turn"] = lambda *args: _refuse_hidden(enter_turn(*args))
         return super().load(_Watches().visit(tree))
 
     def getattr(self, obj: Any, attribute: str) -> Any:
@@ -100,7 +106,9 @@ class WatchingSandbox(Sandbox):
     def _watch_method(self, text: Any, name: str, args: tuple[Any, ...]) -> None:
         if name in ("strip", "lstrip", "rstrip") and (not args or str(args[0]).isspace()):
             return
-        if name not in ("split", "rsplit", "replace", "startswith", "endswith") or not args:
+        # More arguments would be positions, which depend on the length of a text.
+        looks_at_an_end = name in ("startswith", "endswith") and len(args) == 1
+        if not (looks_at_an_end or (name in ("split", "rsplit", "replace") and args)):
             raise Revealing
         self._guard(text, args[0])
 

@@ -26,6 +26,9 @@ from batchwell.errors import SpecError
 # What `strftime_now` reads. Another date would change the tokens of runs that are under way.
 TODAY = datetime(2025, 1, 1)
 
+# How long a text may get, however short the conversation.
+LEAST_LENGTH = 4_000_000
+
 _MAX_INTEGER_BITS = 1 << 12
 # Building, searching or comparing a string or a list costs one step per this many characters or items.
 _ITEMS_PER_STEP = 1 << 10
@@ -46,7 +49,7 @@ class Budget:
     def of(cls, variables: dict[str, Any]) -> "Budget":
         # Real templates may compare every pair of messages, and escape or indent their text.
         size, messages = len(repr(variables)), len(variables["messages"])
-        return cls(steps=200_000 + 16 * size + 16 * messages**2, length=4_000_000 + 16 * size)
+        return cls(steps=200_000 + 16 * size + 16 * messages**2, length=LEAST_LENGTH + 16 * size)
 
     def spend(self, steps: int) -> None:
         self.spent += steps
