@@ -60,6 +60,34 @@ def test_plain_words_get_their_ids_beside_marks_and_added_tokens(name, added, tm
         assert_same_ids(ours, theirs, ["".join(rng.choices(pieces, k=rng.randrange(14))) for _ in range(2)])
 
 
+def numbered(*tokens):
+    return {token: index for index, token in enumerate(tokens)}
+
+
+@pytest.mark.parametrize(
+    ("model", "spaces", "texts"),
+    [
+        (models.BPE(numbered("a", "b"), []), "", ["Q", "ab"]),
+        (models.WordPiece(numbered("?", "▁a", "▁,"), unk_token="?"), "▁", ["Q", "a,"]),
+        (models.Unigram([("<unk>", 0), ("▁a", -1), ("▁,", -1)], 0), "▁", ["Q", "a,"]),
+        (models.Unigram([("<unk>", 0), ("▁", -1), ("_", -1)], 0), "▁_", ["a", "b"]),
+    ],
+    ids=["dropped", "unknown word", "unknown start", "another start"],
+)
+def test_words_that_begin_with_no_starting_token_keep_their_own_ids(model, spaces, texts, tmp_path):
+    split = pre_tokenizers.Sequence(
+        [pre_tokenizers.BertPreTokenizer(), *map(pre_tokenizers.Metaspace, spaces)]
+    )
+    ours, theirs = saved(tmp_path, model=model, normalizer=normalizers.BertNormalizer(), pre_tokenizer=split)
+    assert_same_ids(word_cache_engine.WordCacheEngine(ours._bundle), theirs, texts)
+
+
+@pytest.mark.parametrize("texts", [[""], ["", " ", "\n"], ["", "a", ""]])
+def test_texts_with_no_words_have_no_ids(texts):
+    assert_same_ids(load(BERT), reference(BERT), texts)
+    assert load(BERT).encode([]).tolist() == []
+
+
 @pytest.mark.parametrize(
     "settings",
     [

@@ -15,11 +15,12 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from batchwell_server.core.arrays import Ints, sum_each
+from batchwell_server.core.arrays import Bools, Ints, sum_each
 from batchwell_server.core.tokens import Tokens
 from batchwell_server.tokenizer.bundle import TokenizerBundle
 from batchwell_server.tokenizer.engine import replace_sequences
 from batchwell_server.tokenizer.tokenizers_engine import TokenizersEngine
+from batchwell_server.tokenizer.vocabulary import Vocabulary
 
 # The cache is emptied when it is larger than this. An entry takes about so much besides its word and ids.
 _CACHE_BYTES = 64 << 20
@@ -39,11 +40,16 @@ _JOINING_LETTERS = "\u0e33\u0eb3\uff9e\uff9f"
 _PREPENDED = re.compile("[\u0600-\u0605\u06dd\u070f\u0890\u0891\u08e2\u0d4e\U00011000-\U00011fff]")
 
 
+class _Model(msgspec.Struct):
+    type: str
+
+
 class _WordRules(msgspec.Struct):
     """The parts of a `tokenizer.json` that tell which words depend on their neighbours."""
 
     normalizer: Any
     pre_tokenizer: Any
+    model: _Model
     added_tokens: list[dict[str, Any]]
 
 
@@ -68,10 +74,7 @@ class WordCacheEngine(TokenizersEngine):
         self._stripping_ids = [token["id"] for token in stripping]
         self._added_ids = [token["id"] for token in definition.added_tokens]
         self._marks = _separable_marks(definition)
-        # WordPiece marks the tokens that go on with a word, and SentencePiece those that start one.
-        self._is_starting = np.zeros(bundle.vocabulary.size, bool)
-        for token, index in bundle.vocabulary.ids.items():
-            self._is_starting[index] = not token.startswith("##") if self._marks else token.startswith("▁")
+        self._is_starting = _starting_tokens(definition, bundle.vocabulary)
         # Each word's ids as the bytes of uint32.
         self._cache: dict[str, bytes] = {}
         self._cache_bytes = 0
@@ -107,6 +110,8 @@ class WordCacheEngine(TokenizersEngine):
         Every plain word begins with a starting token, unless it holds an added one. So if there are no more
         starting tokens than words, each begins a word.
         """
+        if self._is_starting is None:
+            return super().encode(words)
         texts = [" ".join(words[at : at + _WORDS_PER_TEXT]) for at in range(0, len(words), _WORDS_PER_TEXT)]
         ids = super().encode(texts).flat("ids")
         starts = np.flatnonzero(self._is_starting[ids])
@@ -138,7 +143,13 @@ def _split(texts: list[bytes]) -> tuple[list[str], Ints, Ints]:
     buffers = map(pa.py_buffer, (np.cumsum([0, *map(len, texts)], dtype=np.int64), b"".join(texts)))
     words = split_pattern(pa.LargeStringArray.from_buffers(len(texts), *buffers), " ")
     coded = words.values.dictionary_encode()
-    return coded.dictionary.to_pylist(), np.from_dlpack(coded.indices), np.diff(np.from_dlpack(words.offsets))
+    return coded.dictionary.to_pylist(), _integers(coded.indices), np.diff(_integers(words.offsets))
+
+
+def _integers(array: Any) -> Ints:
+    """Of an Arrow array. `to_numpy` imports pandas, and Arrow has deprecated the DLPack of NumPy 2.0."""
+    size = array.type.byte_width
+    return np.frombuffer(array.buffers()[1], f"i{size}", len(array), size * array.offset)
 
 
 def _holding(tokens: Tokens, ids: Sequence[int | np.uint32]) -> Ints:
@@ -153,6 +164,20 @@ def _separable_marks(definition: _WordRules) -> list[bytes]:
         return []
     in_added_tokens = "".join(token["content"] for token in definition.added_tokens)
     return [mark.encode() for mark in _COMMON_MARKS if mark not in in_added_tokens]
+
+
+def _starting_tokens(definition: _WordRules, vocabulary: Vocabulary) -> Bools | None:
+    """Which ids start a word. None where a plain word may have none, being dropped or unknown."""
+    spaces = [step["replacement"] for step in _steps(definition.pre_tokenizer) if step["type"] == "Metaspace"]
+    if definition.model.type == "WordPiece" and _separable_marks(definition):
+        ids = [index for token, index in vocabulary.ids.items() if not token.startswith("##")]
+    elif definition.model.type == "Unigram" and spaces == ["▁"] and "▁" in vocabulary.ids:
+        ids = [index for token, index in vocabulary.ids.items() if token.startswith("▁")]
+    else:
+        return None
+    is_starting = np.zeros(vocabulary.size, bool)
+    is_starting[ids] = True
+    return is_starting
 
 
 def _may_join_a_space(word: str) -> bool:
