@@ -110,7 +110,7 @@ def test_plans_of_tool_calls_equal_jinja(name):
 @pytest.mark.slow
 def test_plans_of_tool_calls_equal_jinja_in_every_template():
     talks = list(random_tool_talks(200))
-    assert sum(count_planned(source, talks) > 60 for source in TEMPLATES.values()) > 20
+    assert sum(count_planned(source, talks) > 60 for source in TEMPLATES.values()) > 70
 
 
 @pytest.mark.parametrize("name", ["qwen3", "qwen3_training", "glm4moe"])

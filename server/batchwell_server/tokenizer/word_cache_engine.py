@@ -26,7 +26,7 @@ from batchwell_server.tokenizer.vocabulary import Vocabulary
 _CACHE_BYTES = 64 << 20
 _ENTRY_BYTES = 80
 # Cached in place of the ids of a word that may depend on its neighbours. No vocabulary is this large.
-_NOT_ALONE = np.uint32(0xFFFF_FFFF)
+_NOT_ALONE = 0xFFFF_FFFF
 _COMMON_MARKS = ",.;:!?\"'()-"
 _PLAIN = re.compile(f"[A-Za-z0-9{re.escape(_COMMON_MARKS)}]+")
 _WORDS_PER_TEXT = 32
@@ -128,7 +128,7 @@ class WordCacheEngine(TokenizersEngine):
         dependent = [words[index] for index in _holding(tokens, self._stripping_ids)]
         if self._reads_graphemes:
             dependent += filter(_may_join_a_space, filterfalse(str.isascii, words))
-        self._cache.update(dict.fromkeys(dependent, _NOT_ALONE.tobytes()))
+        self._cache.update(dict.fromkeys(dependent, np.uint32(_NOT_ALONE).tobytes()))
 
 
 def _split(texts: list[bytes]) -> tuple[list[str], Ints, Ints]:
@@ -152,9 +152,10 @@ def _integers(array: Any) -> Ints:
     return np.frombuffer(array.buffers()[1], f"i{size}", len(array), size * array.offset)
 
 
-def _holding(tokens: Tokens, ids: Sequence[int | np.uint32]) -> Ints:
+def _holding(tokens: Tokens, ids: Sequence[int]) -> Ints:
     """For each occurrence of these ids, the index of its sequence."""
-    return tokens.lengths.cumsum().searchsorted(np.flatnonzero(np.isin(tokens.flat("ids"), ids)), "right")
+    found = np.flatnonzero(np.isin(tokens.flat("ids"), np.array(ids, np.uint32)))
+    return tokens.lengths.cumsum().searchsorted(found, "right")
 
 
 def _separable_marks(definition: _WordRules) -> list[bytes]:
