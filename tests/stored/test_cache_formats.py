@@ -34,8 +34,8 @@ from tests.support.sources import save
 from tests.support.store import entry_files
 from tests.support.stored import STORED
 
-TOKENS = {7: "917940e126554652"}
-BATCHES = {8: "aeb9a7f83f0ed37d"}
+TOKENS = {8: "452a6ac412582e1d"}
+BATCHES = {9: "aeb9a7f83f0ed37d"}
 
 CHATS = [
     {
@@ -86,7 +86,7 @@ def test_a_change_to_tokenized_chunks_raises_their_version(copy):
     assert digest_of(chunks) == TOKENS.get(TOKENS_VERSION), "raise TOKENS_VERSION"
 
 
-def test_a_change_to_windows_or_runs_as_they_are_cached_raises_their_version():
+def test_a_change_to_windows_or_packets_as_they_are_cached_raises_their_version():
     """What they mean is pinned by the other tests in this folder."""
     spec = Spec(sources=(), tokenizer="", task="causal", max_length=16, batch_size=1, order="streaming")
     unused = dict.fromkeys(["name", "content_digest", "behaviour_digest"], "") | {"prefix": (), "suffix": ()}

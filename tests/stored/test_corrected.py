@@ -10,7 +10,7 @@ from itertools import islice
 import pytest
 
 from batchwell import BatchDataset, SpecError
-from tests.support.data import SMOL, write_jsonl
+from tests.support.data import SMOL, T5, write_jsonl
 from tests.support.stored import STORED, serving_a_copy
 
 STATES = STORED / "corrected.json"
@@ -34,6 +34,7 @@ CASES = {
     "loss": (lambda at: {"messages": talk(at, loss=int(at % 3 > 0))}, "weights and labels"),
     "context": (lambda at: {"prompt": "Sum up.", "context": f"Page {at}.", "response": "Fine."}, "a context"),
     "reply": (lambda at: {"messages": [*talk(at), talk(at + 1)[0]], "response": "More."}, "a reply beside"),
+    "ties": (lambda at: {"text": f"Rule {at}: " + "-" * (20 + at)}, "a Unigram tokenizer"),
     "metadata": (lambda at: plain(at) | {"id": at, "rationale": "Count on."}, None),
     "unprinted reasoning": (lambda at: plain(at) | {"reasoning": "Count on."}, None),
 }
@@ -43,6 +44,7 @@ def dataset_of(server, name, records=None, **keywords):
     path = server.data_root / f"corrected {name}.jsonl"
     write_jsonl(path, records or map(CASES[name][0], range(RECORDS)))
     spec = {"tokenizer": SMOL, "task": "sft", "max_length": 128, "batch_size": 2, "shuffle_window": 1024}
+    spec |= {"tokenizer": T5, "task": "causal"} if name == "ties" else {}
     return BatchDataset(server.address, data=path.name, **spec, **keywords)
 
 

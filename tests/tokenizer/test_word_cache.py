@@ -60,6 +60,10 @@ def test_plain_words_get_their_ids_beside_marks_and_added_tokens(name, added, tm
         assert_same_ids(ours, theirs, ["".join(rng.choices(pieces, k=rng.randrange(14))) for _ in range(2)])
 
 
+def test_splits_of_equal_score_are_decided_as_in_the_reference():
+    assert_same_ids(load(T5), reference(T5), [mark * count for mark in "-.=*_0" for count in range(1, 100)])
+
+
 def numbered(*tokens):
     return {token: index for index, token in enumerate(tokens)}
 

@@ -159,6 +159,7 @@ _CORRECTED = {
     "turns": "other turns than the assistant's in a preferred or rejected answer",
     "json": "Arrow's JSON type",
     "spans": "the chat template's header",
+    "ties": "a stretch that a Unigram tokenizer can split in several equally good ways",
 }
 
 

@@ -73,6 +73,8 @@ def encode_chunks(recipe: Recipe, reading: Reading, wanted: Sequence[tuple[Exten
 
 def tokenize(chunk: Chunk, task: Task[Any], tokenizer: Tokenizer) -> TokenizedChunk:
     examples = task.encode(chunk, tokenizer) if len(chunk) else NO_EXAMPLES
+    if tokenizer.is_unigram and len(examples):
+        chunk.counts["corrected.ties"] += 1  # The first release rounded some scores otherwise.
     if task.images and len(examples):
         examples = task.images.attach(examples, chunk)
     if chunk.values and len(examples):

@@ -18,9 +18,9 @@ from batchwell_server.sources.sniff import guess
 from batchwell_server.tasks.task import Task
 
 # Of tokenized chunks: how files are read, what tasks encode, and the stored form.
-TOKENS_VERSION = 7
+TOKENS_VERSION = 8
 # Of all that is made from them: orders, windows, packets and surveys.
-BATCHES_VERSION = 8
+BATCHES_VERSION = 9
 # Of decoded images.
 PIXELS_VERSION = 2
 

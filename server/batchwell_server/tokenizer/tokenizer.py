@@ -66,6 +66,10 @@ class Tokenizer:
     def _narrow(self, tokens: Tokens) -> Tokens:
         return tokens.with_columns(ids=tokens.flat("ids").astype(id_type(self.vocabulary.size)))
 
+    @cached_property
+    def is_unigram(self) -> bool:
+        return '"model":{"type":"Unigram"' in self._bundle.content
+
     @property
     def _is_bpe(self) -> bool:
         """For certain, since `fastokens` runs no other model."""

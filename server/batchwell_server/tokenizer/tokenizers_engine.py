@@ -86,7 +86,13 @@ def _build(definition: str) -> Any:
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # There is one worker a core already.
     import tokenizers
 
-    return tokenizers.Tokenizer.from_str(definition)
+    backend = tokenizers.Tokenizer.from_str(definition)
+    if isinstance(backend.model, tokenizers.models.Unigram):
+        # Its JSON parser may change a score's last bit, which decides ties, as in a row of dashes.
+        model = msgspec.json.decode(definition)["model"]
+        pieces = list(map(tuple, model["vocab"]))
+        backend.model = tokenizers.models.Unigram(pieces, model["unk_id"], model["byte_fallback"])
+    return backend
 
 
 def _offsets(encodings: Sequence[Any]) -> Ints:
