@@ -25,6 +25,8 @@ def prefetch(
     """
     made: queue.SimpleQueue[Any] = queue.SimpleQueue()
     taken: queue.SimpleQueue[int | None] = queue.SimpleQueue()  # Safe to use from the garbage collector.
+    # Items that have been used. Freeing their tensors takes a moment, so the thread does it.
+    used: list[Item] = []
 
     def work() -> None:
         waiting = 0
@@ -38,6 +40,7 @@ def prefetch(
                         if (freed := taken.get()) is None:
                             return
                         waiting -= freed
+                        used.clear()
             made.put(_END)
         except BaseException as error:
             made.put(error)
@@ -51,6 +54,7 @@ def prefetch(
                 raise item
             taken.put(size(item))
             yield item
+            used[:] = [item]
             if os.getpid() != process:
                 raise BatchwellError("An iterator can't cross a fork. Call iter(dataset) in the new process.")
     finally:
