@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from batchwell._batch import Batch, Info
-from batchwell._expand.encodings import Intervals, absent_keys, expand_packet
+from batchwell._expand.encodings import Array, Intervals, absent_keys, expand_packet
 from batchwell._expand.origins import Contents
 from batchwell._expand.pixels import restore_pixels, restore_pixels_on_device
 from batchwell._state import State
@@ -73,15 +73,14 @@ class Delivery:
         self._pins = pin_memory or self._stream is not None
         self._cuda_index = torch.cuda.current_device() if pin_memory and self._stream is None else -1
 
-    def prepare(self, packet: Run, start: State) -> Iterator[Portion]:
-        batches = self._batches(packet, start)
+    def prepare(self, packet: Run, pixel_data: Array, start: State) -> Iterator[Portion]:
+        batches = self._batches(packet, pixel_data, start)
         steps = [
             (step.records, (dict(step.counters), dict(step.firsts)) if step.counters else None)
             for step in packet.steps
         ]
         masks = [tensor.name for tensor in packet.tensors if tensor.HasField("intervals")]
-        # Asking a message for its size would copy its pixels.
-        packet_bytes = _pixel_bytes(packet) if packet.images else packet.ByteSize()
+        packet_bytes = packet.ByteSize() + pixel_data.nbytes
         if self._pins or (self._arrival.prefetch and not self._arrival.hurried):
             for first in range(0, len(steps), _PORTION_BATCHES):
                 made, copied = self._make(islice(batches, _PORTION_BATCHES))
@@ -114,9 +113,9 @@ class Delivery:
             finished[name] = build_mask(batch[name], pinned=self._pins and self._device is None)
         return finished
 
-    def _batches(self, packet: Run, start: State) -> Iterator[Batch]:
+    def _batches(self, packet: Run, pixel_data: Array, start: State) -> Iterator[Batch]:
         """A packet is expanded when its first batch is asked for, and each batch's tensors in turn."""
-        columns, contents = expand_packet(packet, self._to_tensors), Contents(packet)
+        columns, contents = expand_packet(packet, self._to_tensors, pixel_data), Contents(packet)
         absent = absent_keys(packet)
         for index, values in enumerate(zip(*columns.values(), strict=True)):
             batch = Batch(zip(columns, values))  # noqa: B905
@@ -151,10 +150,6 @@ class Delivery:
             for part in value if isinstance(value, Intervals) else (value,):
                 if isinstance(part, torch.Tensor):
                     part.record_stream(stream)
-
-
-def _pixel_bytes(packet: Run) -> int:
-    return sum(image.units for image in packet.images) * max(one.pixels.unit_size for one in packet.tensors)
 
 
 def _tensor_bytes(batch: Batch) -> int:

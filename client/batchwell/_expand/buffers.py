@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-# Enough for a batch's two large tensors, twice.
-_KEPT = 4
+# Enough for a batch's two large tensors and the bytes of its pixels, twice.
+_KEPT = 6
 
 # A deque's `append` and `popleft` are safe in any thread, and from the garbage collector.
 _free: deque[NDArray[np.uint8]] = deque(maxlen=_KEPT)

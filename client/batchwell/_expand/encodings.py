@@ -22,6 +22,8 @@ Array = NDArray[Any]
 # What becomes of a tensor's values, such as torch tensors of its arrays.
 Convert = Callable[[run_pb2.Tensor, Iterator[Any]], Iterator[Any]]
 
+NO_PIXELS = np.zeros(0, np.uint8)
+
 _NUMPY_TYPES = {name: name for name in ("int64", "int32", "bool", "float64", "float32", "float16")} | {
     "bfloat16": "float32",  # numpy has none.
     "python_int": "int64",
@@ -49,11 +51,12 @@ class PixelBytes(NamedTuple):
 
 
 def expand_packet(
-    packet: run_pb2.Run, convert: Convert = lambda _, values: values
+    packet: run_pb2.Run, convert: Convert = lambda _, values: values, pixel_data: Array = NO_PIXELS
 ) -> dict[str, Iterator[Any]]:
     """For each key, its value in each batch in turn: an array, an int, a bool, `Intervals` or `PixelBytes`.
 
-    Each array is new, except that a key which is the `same_as` another has that one's.
+    Each array is new, except that a key which is the `same_as` another has that one's. `pixel_data` is
+    what came before the packet.
     """
     batches = len(packet.steps)
     wholes: dict[str, Array] = {}
@@ -61,6 +64,8 @@ def expand_packet(
     for tensor in packet.tensors if batches else ():
         if first := tensor.same_as:
             values[first], values[tensor.name] = itertools.tee(values[first])
+        elif tensor.HasField("pixels"):
+            values[tensor.name] = convert(tensor, iter([_pixel_bytes(tensor, pixel_data)]))
         else:
             values[tensor.name] = convert(tensor, _expand_tensor(tensor, batches, wholes))
     return values
@@ -104,11 +109,6 @@ def _expand_tensor(tensor: run_pb2.Tensor, batches: int, wholes: dict[str, Array
     match encoding:
         case "intervals":
             return _split_intervals(tensor, batches)
-        case "pixels":
-            pixels, [shape] = tensor.pixels, _places_of(tensor, batches).shapes
-            data = np.frombuffer(pixels.data, np.uint8).reshape(-1, 3, pixels.unit_size // 3)
-            table = read_floats(pixels.table).reshape(3, 256)
-            return iter([PixelBytes(data, table, read_integers(pixels.units).tolist(), shape, pixels.frames)])
         case "selection":
             return _split_selection(
                 tensor, wholes[tensor.selection.tensor], _places_of(tensor, batches), dtype
@@ -128,6 +128,15 @@ def _expand_tensor(tensor: run_pb2.Tensor, batches: int, wholes: dict[str, Array
         plain: list[int] = whole.astype(dtype).tolist()
         return iter(plain)
     return _split(whole, _places_of(tensor, batches), dtype)
+
+
+def _pixel_bytes(tensor: run_pb2.Tensor, data: Array) -> PixelBytes:
+    pixels, [shape] = tensor.pixels, _places_of(tensor, 1).shapes
+    units = read_integers(pixels.units).tolist()
+    if len(data) != (expected := sum(units[::2]) * pixels.unit_size):
+        raise BatchwellError(f"The server sent {len(data)} bytes of pixels for a tensor's {expected}.")
+    table = read_floats(pixels.table).reshape(3, 256)
+    return PixelBytes(data.reshape(-1, 3, pixels.unit_size // 3), table, units, shape, pixels.frames)
 
 
 def _expand_scatter(scatter: run_pb2.Scatter) -> Array:

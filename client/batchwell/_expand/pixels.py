@@ -33,7 +33,7 @@ def restore_pixels(pixels: PixelBytes) -> Array:
 
 def restore_pixels_on_device(pixels: PixelBytes, place: Callable[[Any], torch.Tensor]) -> torch.Tensor:
     """`place` copies an array to the device, so only a byte for each value goes there."""
-    data, table = place(pixels.data.copy()), place(pixels.table.copy())
+    data, table = place(pixels.data), place(pixels.table.copy())
     whole = table.new_zeros((sum(pixels.units), len(table), pixels.frames, data.shape[2]))
     for source, target, _ in _stretches(pixels):
         for channel in range(len(table)):

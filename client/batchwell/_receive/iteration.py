@@ -17,6 +17,7 @@ from batchwell._deliver.delivery import Arrival, Delivery, Portion
 from batchwell._deliver.passes import PassLog
 from batchwell._deliver.stats import Tally
 from batchwell._deliver.waiting import Waiting
+from batchwell._expand.pieces import PixelPieces
 from batchwell._receive.cursor import Cursor
 from batchwell._receive.indexing import IndexingBar
 from batchwell._receive.prefetch import prefetch
@@ -63,14 +64,16 @@ class Stream:
     def _receive(
         self, start: State, delivery: Delivery, cancellation: Cancellation, waiting: Waiting
     ) -> Generator[Portion, None, None]:
-        request, bar = self.request_from(start), IndexingBar()
+        request, bar, pieces = self.request_from(start), IndexingBar(), PixelPieces()
         on_wait = partial(waiting.note_cause, request.rank)
         with closing(self.connection.stream_batches(request, cancellation, on_wait)) as responses:
             for response in responses:
                 if response.HasField("resolution"):
                     start = start.resolved(response.resolution)
                 elif response.HasField("run"):
-                    yield from delivery.prepare(response.run, start)
+                    yield from delivery.prepare(response.run, pieces.take(), start)
+                elif response.HasField("pixel_piece"):
+                    pieces.add(response.pixel_piece)
                 elif request.rank == 0 and response.HasField("indexing"):
                     bar.show(response.indexing.progress)
                 elif request.rank == 0 and response.warning:

@@ -165,18 +165,16 @@ class Tensor(_message.Message):
     def __init__(self, name: _Optional[str] = ..., dtype: _Optional[str] = ..., dimensions: _Optional[int] = ..., shapes: _Optional[_Union[Integers, _Mapping]] = ..., integers: _Optional[_Union[Integers, _Mapping]] = ..., ramps: _Optional[_Union[Ramps, _Mapping]] = ..., scatter: _Optional[_Union[Scatter, _Mapping]] = ..., selection: _Optional[_Union[Selection, _Mapping]] = ..., intervals: _Optional[_Union[Intervals, _Mapping]] = ..., same_as: _Optional[str] = ..., floats: _Optional[_Union[Floats, _Mapping]] = ..., pixels: _Optional[_Union[Pixels, _Mapping]] = ..., absent: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Pixels(_message.Message):
-    __slots__ = ("data", "table", "unit_size", "units", "frames")
-    DATA_FIELD_NUMBER: _ClassVar[int]
+    __slots__ = ("table", "unit_size", "units", "frames")
     TABLE_FIELD_NUMBER: _ClassVar[int]
     UNIT_SIZE_FIELD_NUMBER: _ClassVar[int]
     UNITS_FIELD_NUMBER: _ClassVar[int]
     FRAMES_FIELD_NUMBER: _ClassVar[int]
-    data: bytes
     table: Floats
     unit_size: int
     units: Integers
     frames: int
-    def __init__(self, data: _Optional[bytes] = ..., table: _Optional[_Union[Floats, _Mapping]] = ..., unit_size: _Optional[int] = ..., units: _Optional[_Union[Integers, _Mapping]] = ..., frames: _Optional[int] = ...) -> None: ...
+    def __init__(self, table: _Optional[_Union[Floats, _Mapping]] = ..., unit_size: _Optional[int] = ..., units: _Optional[_Union[Integers, _Mapping]] = ..., frames: _Optional[int] = ...) -> None: ...
 
 class Floats(_message.Message):
     __slots__ = ("data", "repeats")

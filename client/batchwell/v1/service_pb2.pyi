@@ -131,18 +131,30 @@ class StreamBatchesRequest(_message.Message):
     def __init__(self, spec: _Optional[_Union[_spec_pb2.Spec, _Mapping]] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., epoch: _Optional[int] = ..., position: _Optional[bytes] = ..., report_waits: bool = ...) -> None: ...
 
 class StreamBatchesResponse(_message.Message):
-    __slots__ = ("resolution", "run", "indexing", "warning", "waiting_for")
+    __slots__ = ("resolution", "run", "indexing", "warning", "waiting_for", "pixel_piece")
     RESOLUTION_FIELD_NUMBER: _ClassVar[int]
     RUN_FIELD_NUMBER: _ClassVar[int]
     INDEXING_FIELD_NUMBER: _ClassVar[int]
     WARNING_FIELD_NUMBER: _ClassVar[int]
     WAITING_FOR_FIELD_NUMBER: _ClassVar[int]
+    PIXEL_PIECE_FIELD_NUMBER: _ClassVar[int]
     resolution: Resolution
     run: _run_pb2.Run
     indexing: Indexing
     warning: str
     waiting_for: str
-    def __init__(self, resolution: _Optional[_Union[Resolution, _Mapping]] = ..., run: _Optional[_Union[_run_pb2.Run, _Mapping]] = ..., indexing: _Optional[_Union[Indexing, _Mapping]] = ..., warning: _Optional[str] = ..., waiting_for: _Optional[str] = ...) -> None: ...
+    pixel_piece: PixelPiece
+    def __init__(self, resolution: _Optional[_Union[Resolution, _Mapping]] = ..., run: _Optional[_Union[_run_pb2.Run, _Mapping]] = ..., indexing: _Optional[_Union[Indexing, _Mapping]] = ..., warning: _Optional[str] = ..., waiting_for: _Optional[str] = ..., pixel_piece: _Optional[_Union[PixelPiece, _Mapping]] = ...) -> None: ...
+
+class PixelPiece(_message.Message):
+    __slots__ = ("total", "offset", "data")
+    TOTAL_FIELD_NUMBER: _ClassVar[int]
+    OFFSET_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    total: int
+    offset: int
+    data: bytes
+    def __init__(self, total: _Optional[int] = ..., offset: _Optional[int] = ..., data: _Optional[bytes] = ...) -> None: ...
 
 class Indexing(_message.Message):
     __slots__ = ("progress",)

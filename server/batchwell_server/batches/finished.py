@@ -1,10 +1,14 @@
 """A packet that is ready for the wire, and its form in the cache."""
 
 import struct
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
+
+from batchwell.v1.service_pb2 import PixelPiece, StreamBatchesResponse
 
 # After the message and the end position: the position's size, the tokens and the pads.
 _TRAILER = struct.Struct("<IQQ")
+_PIECE_BYTES = 1 << 20
 
 
 class Packet(NamedTuple):
@@ -14,6 +18,19 @@ class Packet(NamedTuple):
     end: bytes
     tokens: int
     pads: int
+    # Of each image. A packet that has any is not cached.
+    pixels: Sequence[bytes | memoryview] = ()
+
+    def messages(self) -> Iterator[bytes]:
+        """All that goes on the wire: the pieces of the pixels, and then the packet itself."""
+        total, offset = sum(map(len, self.pixels)), 0
+        for image in self.pixels:
+            for start in range(0, len(image), _PIECE_BYTES):
+                data = bytes(image[start : start + _PIECE_BYTES])
+                piece = PixelPiece(total=total, offset=offset + start, data=data)
+                yield StreamBatchesResponse(pixel_piece=piece).SerializeToString()
+            offset += len(image)
+        yield self.message
 
 
 def dump_packet(packet: Packet) -> bytes:
@@ -23,7 +40,7 @@ def dump_packet(packet: Packet) -> bytes:
 def load_packet(stored: memoryview) -> Packet:
     """
     >>> load_packet(memoryview(dump_packet(Packet(b"batches", b"there", 7, 1))))
-    Packet(message=b'batches', end=b'there', tokens=7, pads=1)
+    Packet(message=b'batches', end=b'there', tokens=7, pads=1, pixels=())
     """
     size, tokens, pads = _TRAILER.unpack(stored[-_TRAILER.size :])
     border = len(stored) - _TRAILER.size - size

@@ -7,7 +7,6 @@ import numpy as np
 
 from batchwell._expand.encodings import expand_packet
 from batchwell.v1.run_pb2 import Floats, ImagePlace, Pixels, Run, Step, Tensor
-from batchwell.v1.service_pb2 import StreamBatchesResponse
 from batchwell_server.core.arrays import Ints, weave
 from batchwell_server.core.images import IMAGES, ImagePlan, load_images
 from batchwell_server.core.tokens import Tokens, concatenate
@@ -39,7 +38,6 @@ class BatchImages:
         self._decoded = decoded
         # For each row of the batch: its images, each with its width and height and its pixels.
         self._rows: list[list[tuple[ImagePlan, tuple[int, int], bytes | memoryview]]] = []
-        self._pixel_values: Tensor | None = None
 
     def mend(self, rows: Rows, step: Step) -> Rows:
         """Take the labels off an example whose image failed, and add a blank image if one is needed."""
@@ -84,15 +82,10 @@ class BatchImages:
             self._add_pixels(tensors, batch)
             self._add_places(packet, batch)
 
-    def serialize(self, response: StreamBatchesResponse) -> bytes:
-        """Protobuf would copy the pixels at each level. So they follow as a message that it merges."""
-        pieces: list[bytes | memoryview] = []
-        if whole := self._pixel_values:
-            pieces = [pixels for row in self._rows for _, _, pixels in row]
-            pieces = _as_field(Tensor.PIXELS_FIELD_NUMBER, _as_field(Pixels.DATA_FIELD_NUMBER, pieces))
-            pieces = [whole.SerializeToString(), *pieces]
-            pieces = _as_field(response.RUN_FIELD_NUMBER, _as_field(Run.TENSORS_FIELD_NUMBER, pieces))
-        return b"".join([response.SerializeToString(), *pieces])
+    @property
+    def pixels(self) -> list[bytes | memoryview]:
+        """Of each image in the batch."""
+        return [pixels for row in self._rows for _, _, pixels in row]
 
     def _add_pixels(self, tensors: dict[str, Tensor], batch: ImageBatch) -> None:
         family = self._family
@@ -109,8 +102,7 @@ class BatchImages:
             units=integers(stretches),
             frames=family.frames,
         )
-        self._pixel_values = _tensor("float32", [*leading, *family.unit_shape], pixels=pixels)
-        self._pixel_values.name = "pixel_values"
+        tensors["pixel_values"] = _tensor("float32", [*leading, *family.unit_shape], pixels=pixels)
 
     def _add_places(self, packet: Run, batch: ImageBatch) -> None:
         for row, images in enumerate(self._rows):
@@ -141,15 +133,3 @@ def _dense(one: Tensor) -> Ints:
 
 def _tensor(dtype: str, shape: Sequence[int], **encoding: object) -> Tensor:
     return tensor(dtype, *(np.array([size]) for size in shape), **encoding)
-
-
-def _as_field(number: int, pieces: list[bytes | memoryview]) -> list[bytes | memoryview]:
-    """
-    >>> _as_field(2, [bytes(300)])[0].hex()
-    '12ac02'
-    """
-    return [_varint(number << 3 | 2) + _varint(sum(map(len, pieces))), *pieces]
-
-
-def _varint(value: int) -> bytes:
-    return bytes([value]) if value < 0x80 else bytes([value & 0x7F | 0x80]) + _varint(value >> 7)

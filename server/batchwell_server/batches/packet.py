@@ -58,9 +58,7 @@ def build_packet(
     response.run.SetInParent()
     images = BatchImages(task.images, decoded) if task.images and decoded else None
     tokens, pads = _fill(response.run, plan, rank, groups, task, listings, images)
-    return Packet(
-        images.serialize(response) if images else response.SerializeToString(), plan.end, tokens, pads
-    )
+    return Packet(response.SerializeToString(), plan.end, tokens, pads, images.pixels if images else ())
 
 
 def _fill(

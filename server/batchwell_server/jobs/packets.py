@@ -161,7 +161,7 @@ class Packets:
 def _counted(packet: Packet) -> Packet:
     metrics.SERVED_TOKENS.inc(packet.tokens)
     metrics.SERVED_PADDING.inc(packet.pads)
-    metrics.SERVED_BYTES.inc(len(packet.message))
+    metrics.SERVED_BYTES.inc(len(packet.message) + sum(map(len, packet.pixels)))
     return packet
 
 

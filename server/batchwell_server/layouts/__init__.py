@@ -63,6 +63,8 @@ def choose_layout(task: Task[Any]) -> Layout:
 def adapted(layout: Layout, spec: Spec) -> Layout:
     """The layout with the keywords that change its rows."""
     rows, shifted = layout.rows, spec.keys == "megatron"
+    if rows is pack and spec.processor:
+        rows = partial(pack, tight=True)
     if layout.packed and spec.align_examples > 1:
         rows = partial(rows, alignment=spec.align_examples)
     if shifted:

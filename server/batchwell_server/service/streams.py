@@ -51,7 +51,8 @@ class OpenStream:
         metrics.BY_JOB.add("job_served_tokens", self.job.key, packet.tokens)
         self._waiting_since = None
         async with self._writing:
-            await self._context.write(packet.message)
+            for message in packet.messages():
+                await self._context.write(message)
         self._waiting_since, self._position = time.monotonic(), packet.end or self._position
 
 

@@ -12,6 +12,7 @@ from batchwell._connect.connection import Connection
 from batchwell._deliver.stats import Tally, group_counters
 from batchwell._expand.encodings import Intervals, PixelBytes, absent_keys, expand_packet, read_integers
 from batchwell._expand.origins import Contents
+from batchwell._expand.pieces import PixelPieces
 from batchwell.errors import DataError, SpecError
 from batchwell.v1.run_pb2 import Step
 from batchwell.v1.service_pb2 import DecodeRequest, Record, SeekRequest, StreamBatchesRequest
@@ -77,8 +78,13 @@ def take_sample(connection: Connection, spec: Spec, choice: PreviewOptions, *, w
     for request.rank in choice.ranks:
         wanted = len(fetched) + choice.steps
         with closing(connection.stream_batches(request)) as responses:
-            for packet in (response.run for response in responses if response.run.steps):
-                values, contents = expand_packet(packet), Contents(packet)
+            pieces = PixelPieces()
+            for response in responses:
+                if response.HasField("pixel_piece"):
+                    pieces.add(response.pixel_piece)
+                if not (packet := response.run).steps:
+                    continue
+                values, contents = expand_packet(packet, pixel_data=pieces.take()), Contents(packet)
                 for index in range(min(len(packet.steps), wanted - len(fetched))):
                     tensors = {key: next(each) for key, each in values.items()}
                     for key in absent_keys(packet).get(index, ()):

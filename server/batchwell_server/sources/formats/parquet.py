@@ -1,7 +1,8 @@
 """Parquet. A row group belongs to the extent that holds its first byte, and only needed columns are read."""
 
+import tempfile
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import lru_cache
 from typing import Any
 
@@ -21,6 +22,8 @@ from batchwell_server.sources.limits import MAX_RECORD_BYTES
 
 _BUFFER_BYTES = 256 << 10
 _MAX_BATCH_ROWS = 512
+# Row groups whose rows are this large, as with images, wait on disk if they have at most so many bytes.
+_HEAVY_ROW_BYTES, _MAX_SPILL_BYTES = 32 << 10, 256 << 20
 
 
 def read(scan: Scan) -> Iterator[Block]:
@@ -47,14 +50,43 @@ def read(scan: Scan) -> Iterator[Block]:
                 group_rows = footer.row_group(index).num_rows
                 if _row_bytes(leaves, needed, group_rows) > MAX_RECORD_BYTES:
                     raise oversized(f"{scan.name}, row group {index + 1}")
-                rows = min(_BUFFER_BYTES // _row_bytes(leaves, columns, group_rows) + 1, _MAX_BATCH_ROWS)
+                row_bytes = _row_bytes(leaves, columns, group_rows)
+                rows = min(_BUFFER_BYTES // row_bytes + 1, _MAX_BATCH_ROWS)
                 filled, start = filled_in_group(table, index, leaves, others), 0
-                for batch in table.iter_batches(rows, [index], columns, use_threads=False):
+                decoded = table.iter_batches(rows, [index], columns, use_threads=False)
+                if (
+                    row_bytes >= _HEAVY_ROW_BYTES
+                    and _BUFFER_BYTES < row_bytes * group_rows <= _MAX_SPILL_BYTES
+                ):
+                    decoded = decoded if scan.is_sample else _from_disk(decoded)
+                for batch in decoded:
                     stop = start + len(batch)
                     yield ColumnBatch(batch, {name: filled[name][start:stop] for name in others}, total_rows)
                     start = stop
 
         yield from read_blocks(scan, batches(), names, first)
+
+
+def _from_disk(decoded: Iterator[Any]) -> Iterator[Any]:
+    """The same record batches, from a temporary file, or from memory if the disk has no room.
+
+    An open reader would hold a whole page, which has up to 1,024 rows however large they are. Hundreds of
+    readers are open at once.
+    """
+    import pyarrow as pa
+
+    batches: Any = list(decoded)
+    with ExitStack() as stack:
+        try:
+            file = stack.enter_context(tempfile.TemporaryFile())
+            with pa.ipc.new_stream(file, batches[0].schema) as writer:
+                writer.write_table(pa.Table.from_batches(batches))
+            file.seek(0)
+            batches = pa.ipc.open_stream(file)
+        except OSError:
+            with suppress(OSError):  # Closing tries to write again.
+                stack.close()
+        yield from batches
 
 
 def row_group_bytes(file: File) -> int | None:
