@@ -42,6 +42,8 @@ def prefetch(
                         waiting -= freed
                         used.clear()
             made.put(_END)
+            while taken.get() is not None:
+                used.clear()
         except BaseException as error:
             made.put(error)
 

@@ -88,11 +88,13 @@ class Planner:
             self._add_at_hand(sources, walks, needs)
         plan = plan_packet(position, walks, spec, self._world_size, packet_steps)
 
+        # The trainer waits for an epoch's short first packet, which building a window would hold up.
+        is_awaited = not position.step and plan.end and len(plan.steps) < packet_steps
         used_up = []
         for source, walk, rows in zip(sources, walks, needs, strict=True):
             passed = walk.passed if plan.end else [*walk.passed, walk.cursor.at]
             used_up += [WindowKey(source.key, at) for at in passed]
-            if rows:
+            if rows and not is_awaited:
                 self._look_ahead(source, walk, rows, memory_per_byte)
         return SharedPlan(plan, used_up)
 
