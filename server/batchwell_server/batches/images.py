@@ -30,7 +30,7 @@ class Decoded:
 
 
 class BatchImages:
-    """Call `mend`, then `add_tensors`, then `serialize`."""
+    """Call `mend`, then `add_tensors`."""
 
     def __init__(self, examples: ImageExamples, decoded: Decoded) -> None:
         self._family: Family = examples.family

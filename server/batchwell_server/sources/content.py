@@ -72,6 +72,7 @@ class Stored(io.RawIOBase):
 
     def __init__(self, file: File, *, shared: bool = False) -> None:
         self._file, self._offset, self._shared = file, 0, shared
+        self.bytes_read = 0
 
     def readable(self) -> bool:
         return True
@@ -93,6 +94,7 @@ class Stored(io.RawIOBase):
             )
         data = fetch(self._file, self._offset, self._offset + size, shared=self._shared)
         self._offset += len(data)
+        self.bytes_read += len(data)
         return data
 
 

@@ -18,3 +18,6 @@ MAX_LOOKBACK_BYTES = 128 << 20
 MAX_READ_BYTES = 1 << 30
 # For the temporary copy of content that can only be read from its start, but needs random access.
 MAX_COPY_BYTES = 16 << 30
+# For the temporary file of a Parquet row group, and for all of those that a worker has.
+MAX_SPILL_BYTES = 256 << 20
+MAX_SPILLED_BYTES = 8 << 30

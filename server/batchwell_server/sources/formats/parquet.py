@@ -1,9 +1,9 @@
 """Parquet. A row group belongs to the extent that holds its first byte, and only needed columns are read."""
 
-import tempfile
-from collections.abc import Iterator
-from contextlib import ExitStack, suppress
-from functools import lru_cache
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import lru_cache, partial
+from itertools import chain
 from typing import Any
 
 from batchwell_server.sources.content import Stored
@@ -18,12 +18,13 @@ from batchwell_server.sources.formats.columnar import (
     read_blocks,
 )
 from batchwell_server.sources.formats.parquet_footer import filled_in_group, leaves_of
+from batchwell_server.sources.formats.spill import spill, spill_room
 from batchwell_server.sources.limits import MAX_RECORD_BYTES
 
 _BUFFER_BYTES = 256 << 10
 _MAX_BATCH_ROWS = 512
-# Row groups whose rows are this large, as with images, wait on disk if they have at most so many bytes.
-_HEAVY_ROW_BYTES, _MAX_SPILL_BYTES = 32 << 10, 256 << 20
+# A row group may wait on disk if its rows are this large, as with images, and it has at most so many pages.
+_HEAVY_ROW_BYTES, _FEW_PAGES = 32 << 10, 10
 
 
 def read(scan: Scan) -> Iterator[Block]:
@@ -53,13 +54,10 @@ def read(scan: Scan) -> Iterator[Block]:
                 row_bytes = _row_bytes(leaves, columns, group_rows)
                 rows = min(_BUFFER_BYTES // row_bytes + 1, _MAX_BATCH_ROWS)
                 filled, start = filled_in_group(table, index, leaves, others), 0
-                decoded = table.iter_batches(rows, [index], columns, use_threads=False)
-                if (
-                    row_bytes >= _HEAVY_ROW_BYTES
-                    and _BUFFER_BYTES < row_bytes * group_rows <= _MAX_SPILL_BYTES
-                ):
-                    decoded = decoded if scan.is_sample else _from_disk(decoded)
-                for batch in decoded:
+                decode = partial(table.iter_batches, rows, [index], columns, use_threads=False)
+                is_heavy = row_bytes >= _HEAVY_ROW_BYTES and group_rows > rows and not scan.is_sample
+                read_leaves = [leaf for column in columns for leaf in leaves[column]]
+                for batch in _heavy_batches(decode, source, read_leaves) if is_heavy else decode():
                     stop = start + len(batch)
                     yield ColumnBatch(batch, {name: filled[name][start:stop] for name in others}, total_rows)
                     start = stop
@@ -67,26 +65,21 @@ def read(scan: Scan) -> Iterator[Block]:
         yield from read_blocks(scan, batches(), names, first)
 
 
-def _from_disk(decoded: Iterator[Any]) -> Iterator[Any]:
-    """The same record batches, from a temporary file, or from memory if the disk has no room.
+def _heavy_batches(decode: Callable[[], Iterator[Any]], source: Any, leaves: list[Any]) -> Iterator[Any]:
+    """The record batches of a row group, from a temporary file if its pages are large.
 
-    An open reader would hold a whole page, which has up to 1,024 rows however large they are. Hundreds of
-    readers are open at once.
+    An open reader would hold a whole page, which has up to 1,024 rows however large they are, and hundreds of
+    readers are open at once. With small pages, the first rows must not wait for all the others.
     """
-    import pyarrow as pa
-
-    batches: Any = list(decoded)
-    with ExitStack() as stack:
-        try:
-            file = stack.enter_context(tempfile.TemporaryFile())
-            with pa.ipc.new_stream(file, batches[0].schema) as writer:
-                writer.write_table(pa.Table.from_batches(batches))
-            file.seek(0)
-            batches = pa.ipc.open_stream(file)
-        except OSError:
-            with suppress(OSError):  # Closing tries to write again.
-                stack.close()
-        yield from batches
+    if not isinstance(source, Stored) or sum(leaf.total_uncompressed_size for leaf in leaves) > spill_room():
+        return decode()
+    before, decoded = source.bytes_read, decode()
+    if (first := next(decoded, None)) is None:
+        return decoded
+    batches = chain(iter([first]), decoded)
+    if (source.bytes_read - before) * _FEW_PAGES < sum(leaf.total_compressed_size for leaf in leaves):
+        return batches
+    return spill(batches, first.schema) or decode()
 
 
 def row_group_bytes(file: File) -> int | None:
