@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from batchwell._batch import Batch, Info
-from batchwell._expand.encodings import Array, Intervals, absent_keys, expand_packet
+from batchwell._expand.encodings import NO_PIXELS, Array, Intervals, absent_keys, expand_packet
 from batchwell._expand.origins import Contents
 from batchwell._expand.pixels import restore_pixels, restore_pixels_on_device
 from batchwell._state import State
@@ -73,7 +73,7 @@ class Delivery:
         self._pins = pin_memory or self._stream is not None
         self._cuda_index = torch.cuda.current_device() if pin_memory and self._stream is None else -1
 
-    def prepare(self, packet: Run, pixel_data: Array, start: State) -> Iterator[Portion]:
+    def prepare(self, packet: Run, start: State, pixel_data: Array = NO_PIXELS) -> Iterator[Portion]:
         batches = self._batches(packet, pixel_data, start)
         steps = [
             (step.records, (dict(step.counters), dict(step.firsts)) if step.counters else None)

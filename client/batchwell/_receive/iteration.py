@@ -71,7 +71,7 @@ class Stream:
                 if response.HasField("resolution"):
                     start = start.resolved(response.resolution)
                 elif response.HasField("run"):
-                    yield from delivery.prepare(response.run, pieces.take(), start)
+                    yield from delivery.prepare(response.run, start, pieces.take())
                 elif response.HasField("pixel_piece"):
                     pieces.add(response.pixel_piece)
                 elif request.rank == 0 and response.HasField("indexing"):

@@ -40,7 +40,7 @@ _JOINING_LETTERS = "\u0e33\u0eb3\uff9e\uff9f"
 _PREPENDED = re.compile("[\u0600-\u0605\u06dd\u070f\u0890\u0891\u08e2\u0d4e\U00011000-\U00011fff]")
 
 
-class _Model(msgspec.Struct):
+class _ModelType(msgspec.Struct):
     type: str
 
 
@@ -49,7 +49,7 @@ class _WordRules(msgspec.Struct):
 
     normalizer: Any
     pre_tokenizer: Any
-    model: _Model
+    model: _ModelType
     added_tokens: list[dict[str, Any]]
 
 
