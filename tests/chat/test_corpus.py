@@ -63,7 +63,9 @@ CONVERSATIONS = {
 
 # These tag a reply only after its reasoning, as their default prompt closes the reasoning. Their tags are
 # honoured. For their originals the reasoning is trained, as it is the assistant's own words.
-REASONING_UNTAGGED = {"laguna_training", "laguna_v2_training", "qwen3_5_nothink_training"}
+REASONING_UNTAGGED = {
+    f"{name}_training" for name in ("laguna", "laguna_v2", "minicpmv4_7", "qwen3_5_nothink")
+}
 
 
 @pytest.fixture(autouse=True)

@@ -88,7 +88,9 @@ class PromptsMixin:
     def _tokenize_prompts(self, prompts: list[Any]) -> Any:
         if self._batchwell_ids is None:
             return self._base._tokenize_prompts(prompts)
-        return self._batchwell_ids, None, {}
+        # What follows the ids says that there are no images, in a form that differs between releases of TRL.
+        _, *no_images = self._base._tokenize_prompts(["text"])
+        return self._batchwell_ids, *no_images
 
     @property
     def _base(self) -> Any:
