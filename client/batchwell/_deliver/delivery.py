@@ -14,7 +14,14 @@ from typing import Any
 import torch
 
 from batchwell._batch import Batch, Info
-from batchwell._expand.encodings import NO_PIXELS, Array, Intervals, absent_keys, expand_packet
+from batchwell._expand.encodings import (
+    NO_PIXELS,
+    Array,
+    Intervals,
+    absent_keys,
+    estimate_bytes,
+    expand_packet,
+)
 from batchwell._expand.origins import Contents
 from batchwell._expand.pixels import restore_pixels, restore_pixels_on_device
 from batchwell._state import State
@@ -80,7 +87,7 @@ class Delivery:
             for step in packet.steps
         ]
         masks = [tensor.name for tensor in packet.tensors if tensor.HasField("intervals")]
-        packet_bytes = packet.ByteSize() + pixel_data.nbytes
+        packet_bytes = estimate_bytes(packet) + pixel_data.nbytes
         if self._pins or (self._arrival.prefetch and not self._arrival.hurried):
             for first in range(0, len(steps), _PORTION_BATCHES):
                 made, copied = self._make(islice(batches, _PORTION_BATCHES))

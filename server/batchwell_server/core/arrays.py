@@ -100,13 +100,15 @@ def count_true(mask: Bools, starts: Ints, stops: Ints) -> Ints:
     >>> count_true(np.array([0, 1, 1, 0, 1], bool), np.array([2, 0]), np.array([5, 2]))
     array([2, 1])
     """
-    rises, falls = true_ranges(mask)
-    totals = np.concatenate([[0], np.cumsum(falls - rises)])
-    last_falls = np.concatenate([[0], falls])
+    # The mask as words of 64 bits, with room for an index just past its end.
+    words = np.zeros(len(mask) // 64 + 1, "<u8")
+    packed = np.packbits(mask, bitorder="little")
+    words.view(np.uint8)[: len(packed)] = packed
+    totals = np.bitwise_count(words).cumsum(dtype=np.int64)
 
     def before(indices: Ints) -> Ints:
-        begun = np.searchsorted(rises, indices)
-        counts: Ints = totals[begun] - np.maximum(last_falls[begun] - indices, 0)
+        word, bit = np.divmod(np.minimum(indices, len(mask)), 64)
+        counts: Ints = totals[word] - np.bitwise_count(words[word] >> bit.astype(np.uint64))
         return counts
 
     return before(stops) - before(starts)

@@ -116,9 +116,9 @@ class Packets:
         if found is not None:
             return load_packet(found)
         plan, makers = await self._plan(stream, start)
-        packet = await self._threads.run(
-            metrics.timed("batch", _build), plan, stream.rank, makers, stream.job
-        )
+        build = partial(metrics.timed("batch", _build), plan, stream.rank, makers, stream.job)
+        # The thread keeps the event loop free for other streams. With none, it would only cost hand-overs.
+        packet = build() if self._streams == 1 else await self._threads.run(build)
         if stream.planner.shares_windows:
             return packet  # Its tokens have been through Redis once already, and would double the writes.
         await self._store_turns.acquire()

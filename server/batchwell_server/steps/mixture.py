@@ -157,6 +157,8 @@ def _rescale(time: float, origin: float) -> tuple[float, float]:
 
 def expected_rows(spec: Spec, start: Position, walks: Sequence[Walk], rows: int) -> list[int]:
     """Estimate each source's part of the next `rows` rows. It only decides what is prefetched."""
+    if len(walks) == 1 and not spec.has_epochs:
+        return [rows]
     if spec.has_epochs:
         shares = [_normalized([walk.rows_per_epoch for walk in walks])]
     else:

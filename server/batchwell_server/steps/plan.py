@@ -49,6 +49,8 @@ class Plan:
 
     def rows_of(self, rank: int) -> dict[int, Ints]:
         """The rank's rows in each window, by rising index into `windows`. Other windows are left out."""
+        if len(self.windows) == 1 and len(self.rows[rank]) and FILLER not in self.row_windows[rank]:
+            return {0: self.rows[rank]}
         by_window = np.argsort(self.row_windows[rank], kind="stable")
         numbers, starts = np.unique(self.row_windows[rank][by_window], return_index=True)
         found = dict(zip(numbers.tolist(), np.split(self.rows[rank][by_window], starts)[1:], strict=True))
@@ -146,10 +148,12 @@ def _rows_in_step_order(
             np.repeat([part.source for part in slices], sizes), kind="stable"
         )
         row_windows, rows = row_windows[order], rows[order]
+    if len(numbers) == 1:
+        return list(numbers), row_windows, rows, slices[0].window.totals.take(rows)
     totals = np.empty(len(rows), ROW_TOTALS)
     places = np.split(np.argsort(row_windows, kind="stable"), np.bincount(row_windows).cumsum()[:-1])
     for (_, window), own in zip(numbers, places, strict=True):
-        totals[own] = window.totals[rows[own]]
+        totals[own] = window.totals.take(rows[own])
     return list(numbers), row_windows, rows, totals
 
 

@@ -117,7 +117,7 @@ class Mlm(Task[MlmOptions]):
         )
 
     def _choose(self, tokens: Tokens, key: int) -> Bools:
-        eligible = self._ordinary[tokens.flat("ids")]
+        eligible = self._ordinary.take(tokens.flat("ids"))
         excluded = np.flatnonzero(~eligible)
         sizes = tokens.lengths - np.diff(np.searchsorted(excluded, np.cumsum(tokens.lengths)), prepend=0)
         sizes = sizes[sizes > 0]
@@ -127,7 +127,8 @@ class Mlm(Task[MlmOptions]):
         chosen = np.zeros(sizes.sum(), bool)
         for pick, name in enumerate(self.weights):
             choice, by_word = PATTERNS[name]
-            units, own = sizes[picks == pick], np.repeat(picks == pick, sizes)
+            units = sizes[picks == pick]
+            own = np.repeat(picks == pick, sizes) if len(self.weights) > 1 else slice(None)
             if by_word:
                 firsts = np.flatnonzero(word_starts[own])
                 words = np.diff(np.searchsorted(firsts, np.cumsum(units)), prepend=0)

@@ -221,7 +221,9 @@ def _without_unlabelled(rows: Rows, totals: Array, counts: Counts) -> Rows:
 def _count_losses(kept: Examples, lost: Examples, reason: str, counts: Counts) -> None:
     """A lost example is a cut where another piece of its record is kept, and else a dropped record."""
     if len(lost):
-        pieces = np.isin(identities_of(lost), identities_of(kept))
+        # Few are lost, and `isin` is much quicker with few to look for.
+        of_kept, of_lost = identities_of(kept), identities_of(lost)
+        pieces = np.isin(of_lost, of_kept[np.isin(of_kept, of_lost)])
         counts.add("cut.tokens", lost, pieces, int(_lengths(lost)[pieces].sum()))
         counts.add(f"dropped.{reason}", lost, ~pieces, len(_first_of_each_record(lost.take(~pieces))))
 
