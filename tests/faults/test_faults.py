@@ -33,6 +33,10 @@ def cluster(corpus):
 
 @pytest.fixture
 def cold(cluster, corpus):
+    make_cold(cluster, corpus)
+
+
+def make_cold(cluster, corpus):
     """A new modification time changes the cache's keys, and no batch."""
     wait_until(
         lambda: all(one.log.count(" is away") <= one.log.count(" is back") for one in cluster.replicas)
@@ -89,7 +93,12 @@ def test_a_lost_replica_changes_no_byte(calm, cluster, cold, fault, caplog):
     assert "Going on from the same position" in caplog.text
 
 
-def test_a_dead_lease_holder_changes_no_byte(calm, cluster, cold):
-    digests, orphaned_leases = run_through(faults.lease_holder_dead, cluster)
-    assert digests == calm
+def test_a_dead_lease_holder_changes_no_byte(calm, cluster, corpus):
+    # The other replica may take all the leases first, and then the fault is tried again.
+    for _ in range(4):
+        make_cold(cluster, corpus)
+        digests, orphaned_leases = run_through(faults.lease_holder_dead, cluster)
+        assert digests == calm
+        if orphaned_leases:
+            break
     assert orphaned_leases
