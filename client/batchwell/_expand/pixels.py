@@ -12,7 +12,7 @@ from batchwell._expand.buffers import large_array
 from batchwell._expand.encodings import Array, PixelBytes
 
 # So many values are looked up at once, which keeps numpy's copy of the indices in the processor's cache.
-_VALUES_AT_ONCE = 1 << 14
+_VALUES_AT_ONCE = 1 << 15
 
 
 def restore_pixels(pixels: PixelBytes) -> Array:

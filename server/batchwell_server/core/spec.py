@@ -17,6 +17,8 @@ from batchwell_server.core.transform import Transform
 SOLE_SOURCE = "data"
 
 MAX_SPEC_BYTES = 1 << 20
+# Embedded images count towards a window's bytes, and each window ends in a packed row that is partly empty.
+_WINDOW_WITH_IMAGES = 64 << 20
 MAX_SOURCES = 256
 MAX_EXCLUDED = 1000
 MAX_LENGTH = 1 << 24
@@ -135,6 +137,8 @@ def read_spec(message: spec_pb2.Spec) -> Spec:
         if keyword not in given:
             raise SpecError(f"The spec has no {keyword}. Pass one, such as {keyword}={example}.")
     read_separately = (*SOURCE_KEYWORDS, "mixture", "task", "added_tokens", "stages", "processor")
+    if message.HasField("processor"):
+        given.setdefault("shuffle_window", _WINDOW_WITH_IMAGES)
     sources = _read_sources(message, given)
     check_shares(message)
     spec = Spec(
