@@ -32,7 +32,11 @@ _ADDED_TOKENS = {
 
 def bert_text(corpora: Corpora, rounds: int) -> Figures:
     spec = TEXT | {"tokenizer": "google-bert/bert-base-uncased", "task": "mlm", "layout": "pack"}
-    yield "BERT's mlm, cold", _compare(corpora, corpora.text, spec, "text", rounds)
+    for peer, does in (("text", "masks nothing"), ("masked_text", "masks too")):
+        yield (
+            f"BERT's mlm, cold, beside a peer that {does}",
+            _compare(corpora, corpora.text, spec, peer, rounds),
+        )
 
 
 def t5_text(corpora: Corpora, rounds: int) -> Figures:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 from torch.utils.data import DataLoader
-from transformers import AutoTokenizer, DataCollatorForSeq2Seq
+from transformers import AutoTokenizer, DataCollatorForLanguageModeling, DataCollatorForSeq2Seq
 
 from benchmarks.hard_cases import Record, template
 from benchmarks.peers import Columns, Pass, _attended, _columns, _slots, _stream
@@ -19,6 +19,15 @@ def text(path: Path, scratch: Path, workers: int, spec: Record) -> Pass:
     rows = partial(_text_rows, AutoTokenizer.from_pretrained(spec["tokenizer"]), spec["max_length"])
     stream = _stream(path, scratch, workers).map(rows, batched=True, remove_columns=_columns(path))
     return partial(_slots, DataLoader(stream.with_format("torch"), spec["batch_size"], num_workers=workers))
+
+
+def masked_text(path: Path, scratch: Path, workers: int, spec: Record) -> Pass:
+    tokenizer = AutoTokenizer.from_pretrained(spec["tokenizer"])
+    rows = partial(_text_rows, tokenizer, spec["max_length"])
+    stream = _stream(path, scratch, workers).map(rows, batched=True, remove_columns=_columns(path))
+    mask = DataCollatorForLanguageModeling(tokenizer)
+    loader = DataLoader(stream.with_format("torch"), spec["batch_size"], collate_fn=mask, num_workers=workers)
+    return partial(_slots, loader)
 
 
 def chats(path: Path, scratch: Path, workers: int, spec: Record, template_name: str) -> Pass:
