@@ -4,6 +4,7 @@ import sys
 import threading
 import time
 
+import psutil
 import pytest
 
 from batchwell import BatchDataset
@@ -47,6 +48,21 @@ def test_an_abandoned_iterator_frees_its_thread_and_stream(script, ahead):
         eventually(lambda: not server.contexts[0].is_active())
         eventually(lambda: not any("batchwell" in one.name for one in set(threading.enumerate()) - before))
     assert len(server.requests) == 1
+
+
+@pytest.mark.parametrize("script", [stalling, counting(1)])
+@pytest.mark.parametrize("ahead", [0, 4])
+def test_a_stream_that_is_over_leaves_no_connection_open(script, ahead):
+    """With gRPC's option SingleThreadedUnaryStream, each would keep its socket for good."""
+    with Scripted(script) as server:
+        dataset = BatchDataset(server.address, prefetch=ahead)
+        for _ in range(5):
+            assert numbers(dataset, 2 if script is stalling else None)[0] == 0
+
+        def peers():
+            return [one.raddr.port for one in psutil.Process().net_connections() if one.raddr]
+
+        eventually(lambda: server.port not in peers())
 
 
 def test_a_process_exits_quietly_with_streams_open():

@@ -29,8 +29,6 @@ _CHANNEL_OPTIONS: list[tuple[str, str | int]] = [
     ("grpc.http2.max_frame_size", 4 << 20),
     ("grpc.experimental.tcp_min_read_chunk_size", 1 << 18),
     ("grpc.experimental.tcp_read_chunk_size", 1 << 20),
-    # The thread that reads a stream takes its messages itself, and not from a further thread of gRPC's.
-    ("SingleThreadedUnaryStream", 1),
     # A frozen replica misses a ping within 7 s. A busy one answers it, however long its batch takes.
     ("grpc.keepalive_time_ms", 2000),
     ("grpc.keepalive_timeout_ms", 5000),
