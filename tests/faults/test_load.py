@@ -138,7 +138,7 @@ def cluster(corpus):
         yield cluster
 
 
-def run_on(cluster, replicas=3, **spec):
+def run_on(cluster, replicas=3, cold=False, **spec):
     """The digests of eight ranks, and what each replica has tokenized and built for them."""
 
     def totals():
@@ -151,6 +151,8 @@ def run_on(cluster, replicas=3, **spec):
         return np.array([[replica.metric(**name) for replica in cluster.replicas] for name in names])
 
     before = totals()
+    if cold:  # Only now, or a replica that still builds ahead for the last job could tokenize uncounted.
+        cluster.redis.client.flushall()
     with Trainers(cluster.addresses[:replicas], 8, **spec) as trainers:
         digests = trainers.run()
     tokenized, built, served = totals() - before
@@ -161,8 +163,7 @@ def run_on(cluster, replicas=3, **spec):
 def test_three_cold_replicas_share_the_tokenizing_and_do_it_about_once(cluster, order):
     # The work takes under a second, and a busy machine may keep a replica waiting for that long.
     for seed in range(10, 13):
-        cluster.redis.client.flushall()
-        _, shares, _ = run_on(cluster, shuffle_window=4 << 20, order=order, seed=seed)
+        _, shares, _ = run_on(cluster, cold=True, shuffle_window=4 << 20, order=order, seed=seed)
         assert 0.99 <= sum(shares) <= 1.15
         if min(shares) > 0:
             break
