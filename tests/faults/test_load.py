@@ -162,7 +162,7 @@ def run_on(cluster, replicas=3, cold=False, **spec):
 @pytest.mark.parametrize("order", ["streaming", "global"])
 def test_three_cold_replicas_share_the_tokenizing_and_do_it_about_once(cluster, order):
     # The work takes under a second, and a busy machine may keep a replica waiting for that long.
-    for seed in range(10, 13):
+    for seed in range(10, 22):
         _, shares, _ = run_on(cluster, cold=True, shuffle_window=4 << 20, order=order, seed=seed)
         assert 0.99 <= sum(shares) <= 1.15
         if min(shares) > 0:
