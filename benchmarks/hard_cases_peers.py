@@ -14,20 +14,17 @@ from benchmarks.hard_cases import Record, template
 from benchmarks.peers import Columns, Pass, _attended, _columns, _slots, _stream
 
 
-def text(path: Path, scratch: Path, workers: int, spec: Record) -> Pass:
-    """It gives only `input_ids`, and masks nothing for `mlm`."""
-    rows = partial(_text_rows, AutoTokenizer.from_pretrained(spec["tokenizer"]), spec["max_length"])
-    stream = _stream(path, scratch, workers).map(rows, batched=True, remove_columns=_columns(path))
-    return partial(_slots, DataLoader(stream.with_format("torch"), spec["batch_size"], num_workers=workers))
-
-
-def masked_text(path: Path, scratch: Path, workers: int, spec: Record) -> Pass:
+def text(path: Path, scratch: Path, workers: int, spec: Record, masks: bool = False) -> Pass:
+    """Unless it `masks` for `mlm`, it gives only `input_ids`."""
     tokenizer = AutoTokenizer.from_pretrained(spec["tokenizer"])
     rows = partial(_text_rows, tokenizer, spec["max_length"])
     stream = _stream(path, scratch, workers).map(rows, batched=True, remove_columns=_columns(path))
-    mask = DataCollatorForLanguageModeling(tokenizer)
+    mask = DataCollatorForLanguageModeling(tokenizer) if masks else None
     loader = DataLoader(stream.with_format("torch"), spec["batch_size"], collate_fn=mask, num_workers=workers)
     return partial(_slots, loader)
+
+
+masked_text = partial(text, masks=True)
 
 
 def chats(path: Path, scratch: Path, workers: int, spec: Record, template_name: str) -> Pass:
