@@ -49,8 +49,7 @@ def server(tmp_path_factory):
     ):
         server.redis, server.transforms = redis, transforms
         yield server
-        log = server.log
-    assert "Traceback" not in log, log[log.index("Traceback") :][:4000]
+        server.check_log()
 
 
 @pytest.fixture

@@ -19,7 +19,8 @@ def spread(namespaces, tmp_path_factory):
     folder = tmp_path_factory.mktemp("hosts")
     with hosts.spread_cluster(folder, write_jobs(folder)[-1:], replicas=2, ranks=4) as cluster:
         yield cluster
-        assert not any("Traceback" in replica.full_log for replica in cluster.replicas)
+        for replica in cluster.replicas:
+            replica.check_log()
 
 
 @pytest.fixture

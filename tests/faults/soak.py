@@ -93,12 +93,13 @@ def soak(folder, count, rng):
             if not (chosen := choose(rng)):
                 continue
             stall = strike(cluster, chosen, rng)
-            logs = [replica.full_log for replica in cluster.replicas]
-            assert not (bad := [log for log in logs if "Traceback" in log]), bad[0].partition("Traceback")[2]
+            for replica in cluster.replicas:
+                replica.check_log()
             struck.update(names := [fault.__name__ for fault in chosen])
             stalls.append((stall, words := " + ".join(names)))
             print(f"{struck.total():4} {time.monotonic() - started:5.0f} s, stall {stall:4.1f} s  {words}")
-        everything = "".join([*logs, *(rank.log for rank in cluster.ranks)])
+        everything = "".join(one.full_log for one in cluster.replicas)
+        everything += "".join(rank.log for rank in cluster.ranks)
     batches = sum(rank.batches for rank in cluster.ranks)
     print(f"{struck.total()} faults in {len(stalls)} rounds changed none of {batches:,} batches.")
     print("Faults:", dict(struck.most_common()))

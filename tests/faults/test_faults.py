@@ -56,7 +56,8 @@ def run_through(fault, cluster):
             threading.Timer(0.1, trainers.allow).start()
         with fault(cluster, random.Random(0)) as yielded:
             digests = trainers.run()
-    assert not any("Traceback" in replica.log for replica in cluster.replicas)
+    for replica in cluster.replicas:
+        replica.check_log()
     return digests, yielded
 
 

@@ -32,7 +32,7 @@ def started(corpus):
     write_jsonl(corpus / "small.jsonl", [{"text": "word " * number} for number in range(1, 41)])
     with Server("--max-streams", 512, "--workers", 1, data_root=corpus) as replica:
         yield replica
-        assert "Traceback" not in replica.log
+        replica.check_log()
 
 
 @pytest.fixture
@@ -204,4 +204,4 @@ def test_a_replica_that_is_told_to_stop_ends_its_streams_and_its_workers(cluster
         assert ending.value.code() == grpc.StatusCode.UNAVAILABLE
         assert replica.process.wait(30) == 0
     assert workers and not any(worker.is_running() for worker in workers)
-    assert "Traceback" not in replica.log
+    replica.check_log()

@@ -41,7 +41,7 @@ def setup(tmp_path_factory):
         ) as server,
     ):
         yield (setup := SimpleNamespace(server=server, redis=redis, web=web, folder=folder, store=store))
-        assert "Traceback" not in setup.server.log
+        setup.server.check_log()
 
 
 @pytest.fixture

@@ -63,4 +63,5 @@ def test_a_fault_changes_no_byte(fault, calm, cluster, corpus):
             threading.Timer(0.1, trainers.allow).start()
         with fault(cluster, random.Random(0)):
             assert trainers.run() == calm
-    assert not any("Traceback" in replica.log for replica in cluster.replicas)
+    for replica in cluster.replicas:
+        replica.check_log()

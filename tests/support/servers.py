@@ -46,6 +46,12 @@ class Server:
     def full_log(self):
         return self._earlier_logs + self.log
 
+    def check_log(self):
+        """Fails on a traceback. The message ends near it, since a short report keeps only a message's end."""
+        before, traceback, after = self.full_log.partition("Traceback")
+        if traceback:
+            raise AssertionError(f"The server logged a traceback:\n{before[-600:]}{traceback}{after[:2000]}")
+
     def start(self):
         self._earlier_logs = self.full_log
         # A flag that is given again among `self.flags` wins, and a further data root is added.

@@ -14,6 +14,7 @@ from batchwell_server.jobs import metrics
 from batchwell_server.service.access import has_token
 
 log = logging.getLogger(__name__)
+GRPC_LOG = logging.getLogger("grpc._cython.cygrpc")
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
@@ -80,6 +81,16 @@ class Calls:
             self._deadlines.remove(deadline)
             self._streams -= stream
             metrics.OPEN_STREAMS.set(self._streams)
+
+
+def is_worth_logging(record: logging.LogRecord) -> bool:
+    """A filter for gRPC's logger, which reports a send to a client that has just left as an error.
+
+    A client leaves as soon as it has the last packet. gRPC sends the status after our handler has returned,
+    so no `except` of ours can catch that failure.
+    """
+    error = record.exc_info[1] if record.exc_info else None
+    return not (isinstance(error, grpc.aio.InternalError) and str(error).startswith('Failed "execute_batch"'))
 
 
 async def _refuse(
