@@ -24,6 +24,9 @@ Convert = Callable[[run_pb2.Tensor, Iterator[Any]], Iterator[Any]]
 
 NO_PIXELS = np.zeros(0, np.uint8)
 
+# Below this mean length, as in the labels of `mlm`, stretches are placed faster by index than by a mask.
+_SHORT_STRETCH = 16
+
 _NUMPY_TYPES = {name: name for name in ("int64", "int32", "bool", "float64", "float32", "float16")} | {
     "bfloat16": "float32",  # numpy has none.
     "python_int": "int64",
@@ -151,9 +154,12 @@ def _expand_scatter(scatter: run_pb2.Scatter) -> Array:
     values, lengths = read_integers(scatter.values), _read_int64(scatter.lengths)
     if not np.count_nonzero(lengths[::2]):
         return values
-    kept = _stretches(lengths, fill=False)
-    whole = np.full(len(kept), scatter.fill, _type_for(values, scatter.fill))
-    whole[kept] = values
+    whole = np.full(lengths.sum(), scatter.fill, _type_for(values, scatter.fill))
+    if len(values) < _SHORT_STRETCH * len(lengths) // 2:
+        places = lengths[:-1:2].cumsum().repeat(lengths[1::2])
+        whole[places + np.arange(len(places))] = values
+    else:
+        whole[_is_kept(lengths)] = values
     return whole
 
 
@@ -162,10 +168,10 @@ def _type_for(values: Array, fill: int) -> DTypeLike:
     return both if both.itemsize < 8 else np.int64
 
 
-def _stretches(lengths: Array, *, fill: bool) -> Array:
-    """True in the stretches of fill, or else in those between them."""
+def _is_kept(lengths: Array) -> Array:
+    """For each place: False in the stretches of fill, and True in those between them."""
     flags = np.zeros(len(lengths), bool)
-    flags[not fill :: 2] = True
+    flags[1::2] = True
     return flags.repeat(lengths)
 
 
@@ -240,8 +246,8 @@ def _split_selection(tensor: run_pb2.Tensor, source: Array, places: _Places, dty
     lengths, fill = _read_int64(tensor.selection.lengths), tensor.selection.fill
     gaps = lengths[::2]
     if (missing := gaps.sum()) * 16 >= len(source):
-        whole = source.astype(_type_for(source, fill))
-        whole[_stretches(lengths, fill=True)] = fill
+        whole = np.full(len(source), fill, _type_for(source, fill))
+        np.copyto(whole, source, casting="unsafe", where=_is_kept(lengths))
         return _split(whole, places, dtype)
 
     # Nearly everything is selected: each batch is its source, with the fill written at a few indices.

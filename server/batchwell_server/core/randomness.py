@@ -13,6 +13,8 @@ from batchwell_server.core.arrays import Array, Ints
 ORDER_VERSION = 1
 
 _FEISTEL_ROUNDS = 6
+# A range up to this size is permuted once, as a table, however often the network has to be applied.
+_LARGEST_TABLE = 1024
 
 
 def derive(key: int, *labels: int | str) -> int:
@@ -52,14 +54,21 @@ def permute(key: int, count: int, indices: Ints) -> Ints:
     half = np.uint64(max(((count - 1).bit_length() + 1) // 2, 2))
     low = (np.uint64(1) << half) - np.uint64(1)
     round_keys = [derive(key, number) for number in range(_FEISTEL_ROUNDS)]
-    values = indices.astype(np.uint64)
-    outside = np.ones(len(values), bool)
-    # A Feistel network permutes a range whose size is a power of four. Applying it again to each value until
-    # that is below `count` permutes the smaller range (cycle walking).
-    while outside.any():
-        left, right = values[outside] >> half, values[outside] & low
+
+    def feistel(values: Array) -> Array:
+        left, right = values >> half, values & low
         for round_key in round_keys:
             left, right = right, left ^ (bits(round_key, right) & low)
-        values[outside] = (left << half) | right
+        permuted: Array = (left << half) | right
+        return permuted
+
+    # A Feistel network permutes a range whose size is a power of four. Applying it again to each value until
+    # that is below `count` permutes the smaller range (cycle walking).
+    size = 4 ** int(half)
+    table = feistel(np.arange(size, dtype=np.uint64)) if size <= _LARGEST_TABLE else None
+    values = indices.astype(np.uint64)
+    outside = np.ones(len(values), bool)
+    while outside.any():
+        values[outside] = feistel(values[outside]) if table is None else table[values[outside]]
         outside = values >= count
     return values.astype(np.int64)

@@ -64,18 +64,16 @@ class Resolver:
         if any(source.transform for source in spec.sources):
             spec = await asyncio.to_thread(self._with_code, spec)
         chunk_bytes, names = chunk_bytes_for(spec.shuffle_window), [source.name for source in spec.sources]
-        pins = None
-        if not spec.is_legacy and sorted(texts) == names:
-            pins = await asyncio.to_thread(lambda: [load_pin(texts[name]) for name in names])
+        is_pinned = not spec.is_legacy and sorted(texts) == names
 
-        def find_files(number: int, source: Source) -> Listing:
-            if pins:
-                return list_pinned(source, self._roots, chunk_bytes, pins[number])
-            return _checked_for_empty_files(list_source(source, self._roots, chunk_bytes), spec)
+        def find_files(source: Source) -> tuple[Listing, Pin | None]:
+            if is_pinned:
+                pin = load_pin(texts[source.name])
+                return list_pinned(source, self._roots, chunk_bytes, pin), pin
+            return _checked_for_empty_files(list_source(source, self._roots, chunk_bytes), spec), None
 
-        listings = await gather(
-            asyncio.to_thread(timed("list", find_files), *source) for source in enumerate(spec.sources)
-        )
+        found = await gather(asyncio.to_thread(timed("list", find_files), source) for source in spec.sources)
+        listings, pins = [listing for listing, _ in found], [pin for _, pin in found if pin] or None
         tokenizer = await self._tokenizers.get(spec)
         key = (asked, tokenizer.candidates_path, *listings, *(source.transform for source in spec.sources))
         return await self._jobs.get(key, lambda: self._make(spec, tokenizer, listings, pins))

@@ -39,6 +39,8 @@ def checksums_of(files: Sequence[File], checksum_bytes: int) -> list[int]:
     def of_share(first: int) -> list[int]:
         return [_checksum(file, checksum_bytes) for file in files[first::_THREADS]]
 
+    if len(files) == 1:  # Starting a thread takes longer than a checksum that is remembered.
+        return of_share(0)
     checksums = [NO_CHECKSUM] * len(files)
     with ThreadPoolExecutor(_THREADS) as threads:
         for first, share in enumerate(threads.map(of_share, range(min(_THREADS, len(files))))):

@@ -18,7 +18,7 @@ def integers(values: Array, into: Integers | None = None) -> Integers:
     Nesting a message copies it several times, so for many values, pass the nested message as `into`.
     """
     message = Integers() if into is None else into
-    largest = values.item(values.argmax()) if len(values) else 0
+    largest = int(np.maximum.reduce(values, initial=0))
     message.width = width = _WIDTHS[(largest.bit_length() + 7) // 8]
     if width == 3:
         quads = values.astype("<u4").view(np.uint8).reshape(-1, 4)
