@@ -17,6 +17,7 @@ from batchwell._connect.moves import Move
 from batchwell._connect.releases import checked_responses, checked_result
 from batchwell._connect.replicas import Replica, Replicas
 from batchwell._connect.status import to_error
+from batchwell._connect.stub import Received
 from batchwell.errors import BatchwellError, SpecError, UnavailableError
 from batchwell.v1 import service_pb2
 
@@ -103,7 +104,7 @@ class Connection:
         request: service_pb2.StreamBatchesRequest,
         cancellation: Cancellation | None = None,
         on_wait: Callable[[str], None] = lambda _: None,
-    ) -> Generator[service_pb2.StreamBatchesResponse, None, None]:
+    ) -> Generator[Received, None, None]:
         """Every packet once, through to the last. A resolution comes first, and again after each failover.
 
         While no packet comes, `on_wait` is told now and then what the stream is waiting for.
@@ -113,12 +114,13 @@ class Connection:
         rest.CopyFrom(request)
         rest.report_waits = True
 
-        def attempt(replica: Replica) -> Iterator[service_pb2.StreamBatchesResponse]:
+        def attempt(replica: Replica) -> Iterator[Received]:
             prepare = partial(self._ask_replica, "Resolve", service_pb2.ResolveRequest(spec=rest.spec))
             move = Move(self._replicas, rest.rank, replica, prepare)
             with self._stub(replica) as stub:
                 call = cancellation.watch(stub.StreamBatches(rest, metadata=self._credentials.metadata))
-                for response in checked_responses(call, rest.spec):
+                for received in checked_responses(call, rest.spec):
+                    response = received.response
                     if response.waiting_for:
                         on_wait(f"{response.waiting_for}, on {replica}")
                         continue
@@ -126,7 +128,7 @@ class Connection:
                         rest.fingerprint.update(response.resolution.fingerprint)
                     elif response.run.steps:
                         rest.position = response.run.steps[-1].position
-                    yield response
+                    yield received
                     if response.run.last:
                         return
                     if response.run.steps and (target := move.target()):
@@ -139,7 +141,7 @@ class Connection:
                 attempt=attempt,
                 rank=request.rank,
                 cancelled=cancellation.event,
-                advances=lambda response: response.HasField("run"),
+                advances=lambda received: received.response.HasField("run"),
                 on_wait=on_wait,
             )
         )

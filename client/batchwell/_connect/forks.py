@@ -18,8 +18,8 @@ from contextlib import contextmanager
 import grpc
 
 from batchwell._connect.failover import Reconnect
+from batchwell._connect.stub import Stub
 from batchwell._receive.prefetch import has_threads_of
-from batchwell.v1.service_pb2_grpc import BatchServiceStub
 
 # The shutdown takes a few milliseconds on an idle machine.
 _SHUTDOWN_SECONDS = 0.25
@@ -38,7 +38,7 @@ class _Channels:
         self._closed_at = self._forked_at = -math.inf
 
     @contextmanager
-    def stub(self, open_channel: Callable[[], grpc.Channel]) -> Iterator[BatchServiceStub]:
+    def stub(self, open_channel: Callable[[], grpc.Channel]) -> Iterator[Stub]:
         """On a channel of its own. If a fork has closed that, the block's error becomes `Reconnect`.
 
         Make unary calls with `future`: closing a channel does not wait for a blocking call to leave gRPC.
@@ -46,7 +46,7 @@ class _Channels:
         process = os.getpid()
         with self._lock:
             self._open.add(channel := open_channel())
-            stub = BatchServiceStub(channel)  # On a closed channel, this would crash the process.
+            stub = Stub(channel)  # On a closed channel, this would crash the process.
         try:
             yield stub
         except (grpc.RpcError, ValueError):  # The latter from a call that starts on a closed channel.

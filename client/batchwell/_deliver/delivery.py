@@ -14,14 +14,7 @@ from typing import Any
 import torch
 
 from batchwell._batch import Batch, Info
-from batchwell._expand.encodings import (
-    NO_PIXELS,
-    Array,
-    Intervals,
-    absent_keys,
-    estimate_bytes,
-    expand_packet,
-)
+from batchwell._expand.encodings import NO_PIXELS, Array, Intervals, absent_keys, expand_packet
 from batchwell._expand.origins import Contents
 from batchwell._expand.pixels import restore_pixels, restore_pixels_on_device
 from batchwell._state import State
@@ -80,14 +73,16 @@ class Delivery:
         self._pins = pin_memory or self._stream is not None
         self._cuda_index = torch.cuda.current_device() if pin_memory and self._stream is None else -1
 
-    def prepare(self, packet: Run, start: State, pixel_data: Array = NO_PIXELS) -> Iterator[Portion]:
+    def prepare(
+        self, packet: Run, start: State, pixel_data: Array = NO_PIXELS, message_bytes: int = 0
+    ) -> Iterator[Portion]:
         batches = self._batches(packet, pixel_data, start)
         steps = [
             (step.records, (dict(step.counters), dict(step.firsts)) if step.counters else None)
             for step in packet.steps
         ]
         masks = [tensor.name for tensor in packet.tensors if tensor.HasField("intervals")]
-        packet_bytes = estimate_bytes(packet) + pixel_data.nbytes
+        packet_bytes = message_bytes + pixel_data.nbytes
         if self._pins or (self._arrival.prefetch and not self._arrival.hurried):
             for first in range(0, len(steps), _PORTION_BATCHES):
                 made, copied = self._make(islice(batches, _PORTION_BATCHES))

@@ -83,14 +83,6 @@ def absent_keys(packet: run_pb2.Run) -> dict[int, list[str]]:
     return absent
 
 
-def estimate_bytes(packet: run_pb2.Run) -> int:
-    """About the memory that a packet takes. Its `ByteSize` would serialize all its tokens again."""
-    batches = len(packet.steps)
-    dense = (one for one in packet.tensors if one.WhichOneof("encoding") in ("integers", "scatter", "floats"))
-    values = sum(_places_of(tensor, batches).borders[-1] for tensor in dense) if batches else 0
-    return 4 * values + packet.origins.ByteSize() + sum(map(len, packet.references))
-
-
 def read_integers(integers: run_pb2.Integers) -> Array:
     """
     >>> read_integers(run_pb2.Integers(width=3, data=bytes([1, 0, 0, 0, 0, 1]))).tolist()

@@ -67,11 +67,11 @@ class Stream:
         request, bar, pieces = self.request_from(start), IndexingBar(), PixelPieces()
         on_wait = partial(waiting.note_cause, request.rank)
         with closing(self.connection.stream_batches(request, cancellation, on_wait)) as responses:
-            for response in responses:
+            for response, size in responses:
                 if response.HasField("resolution"):
                     start = start.resolved(response.resolution)
                 elif response.HasField("run"):
-                    yield from delivery.prepare(response.run, start, pieces.take())
+                    yield from delivery.prepare(response.run, start, pieces.take(), size)
                 elif response.HasField("pixel_piece"):
                     pieces.add(response.pixel_piece)
                 elif request.rank == 0 and response.HasField("indexing"):

@@ -27,6 +27,9 @@ from batchwell_server.steps.plan import Plan
 _TIME_TO_LIVE = 3600
 # A packet is sent while it is stored, unless this many are on their way to the cache.
 _STORING = 64
+# A lone stream waits up to this long for a packet to be stored. Building the next meanwhile is slower, as the
+# two threads would pass the interpreter back and forth at every array operation.
+_STORE_WAIT_SECONDS = 0.002
 _CALLS_PER_HAND_OVER = 16
 # With more streams, the others keep the replica busy, and a packet ahead for each would only take memory.
 _STREAMS_THAT_FETCH_AHEAD = 128
@@ -118,12 +121,15 @@ class Packets:
         plan, makers = await self._plan(stream, start)
         build = partial(metrics.timed("batch", _build), plan, stream.rank, makers, stream.job)
         # The thread keeps the event loop free for other streams. With none, it would only cost hand-overs.
-        packet = build() if self._streams == 1 else await self._threads.run(build)
+        is_alone = self._streams == 1
+        packet = build() if is_alone else await self._threads.run(build)
         if stream.planner.shares_windows:
             return packet  # Its tokens have been through Redis once already, and would double the writes.
         await self._store_turns.acquire()
         storing = self._background.start(self._cache.put_batches(key, dump_packet(packet), _TIME_TO_LIVE))
         storing.add_done_callback(lambda _: self._store_turns.release())
+        if is_alone:
+            await asyncio.wait([storing], timeout=_STORE_WAIT_SECONDS)
         return packet
 
     async def _plan(self, stream: _Stream, start: bytes) -> tuple[Plan, Sequence[Callable[[], Rows]]]:

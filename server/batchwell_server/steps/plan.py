@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from batchwell.v1.run_pb2 import Step
+from batchwell.v1.run_pb2 import Run, Step
 from batchwell_server.core.arrays import Array, Ints
 from batchwell_server.core.spec import Spec
 from batchwell_server.steps.accounts import write_accounts
@@ -90,13 +90,15 @@ def plan_packet(
     slices: list[Slice] = []
     turns: list[int] = []
     steps: list[Step] = []
+    # Steps in one message share its memory, which is quicker to fill and to free.
+    new_step = Run().steps.add
     while not stepper.ended and (not steps or stepper.position.step % packet_steps):
         taken = stepper.next_steps(packet_steps - stepper.position.step % packet_steps)
         if taken is None or not taken.positions:
             break
         slices += taken.slices
         turns += taken.turns
-        described = [_describe(position, spec) for position in taken.positions]
+        described = [_describe(new_step(), position, spec) for position in taken.positions]
         # Only the first of these can have opened a window.
         described[0].counters.update(_take_counts(walks))
         for walk in reversed(walks):
@@ -167,9 +169,13 @@ def _take_counts(walks: Sequence[Walk]) -> Counter[str]:
     return counts
 
 
-def _describe(end: Position, spec: Spec) -> Step:
-    """The step that leads to `end`."""
-    step = Step(epoch=end.epoch(spec.has_epochs), number=end.step - 1, position=dump_position(end, spec))
+def _describe(step: Step, end: Position, spec: Spec) -> Step:
+    """Fill in the step that leads to `end`."""
+    step.epoch, step.number, step.position = (
+        end.epoch(spec.has_epochs),
+        end.step - 1,
+        dump_position(end, spec),
+    )
     write_accounts(step.accounts, end, spec)
     return step
 

@@ -5,8 +5,9 @@ before `offsets`. Version 2 is for the other orders, and has all fields.
 """
 
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from fractions import Fraction
+from operator import attrgetter
 from typing import Annotated
 
 import msgspec
@@ -108,9 +109,10 @@ class Position(msgspec.Struct, frozen=True, array_like=True):
         return self.other_tokens + sum(cursor.tokens for cursor in self.cursors)
 
     def epoch(self, has_epochs: bool) -> int:
-        return min(cursor.epoch for cursor in self.cursors) // (PASSES_PER_EPOCH if has_epochs else 1)
+        return min(map(_epoch_of, self.cursors)) // (PASSES_PER_EPOCH if has_epochs else 1)
 
 
+_epoch_of: Callable[[SourceCursor], int] = attrgetter("epoch")
 _decoder = msgspec.msgpack.Decoder(Position)
 
 

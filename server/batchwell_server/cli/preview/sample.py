@@ -79,7 +79,7 @@ def take_sample(connection: Connection, spec: Spec, choice: PreviewOptions, *, w
         wanted = len(fetched) + choice.steps
         with closing(connection.stream_batches(request)) as responses:
             pieces = PixelPieces()
-            for response in responses:
+            for response, _ in responses:
                 if response.HasField("pixel_piece"):
                     pieces.add(response.pixel_piece)
                 if not (packet := response.run).steps:
