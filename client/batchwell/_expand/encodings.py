@@ -7,7 +7,7 @@ would outgrow the processor's cache, and be held in memory by any one of its bat
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from operator import methodcaller
 from typing import Any, NamedTuple
 
@@ -49,7 +49,7 @@ class PixelBytes(NamedTuple):
     data: Array  # uint8 [units, 3, values]
     table: Array  # float32 [3, 256]
     units: list[int]
-    shape: list[int]
+    shape: Sequence[int]
     frames: int = 1
 
 
@@ -201,15 +201,17 @@ def _count_up(count: int, dtype: DTypeLike) -> Array:
 class _Places(NamedTuple):
     """Where each batch lies in a packet's tensor."""
 
-    shapes: list[list[int]]
+    shapes: list[tuple[int, ...]]
     borders: list[int]
-    alike: bool
+    # None if all batches have one shape.
+    slices: list[slice] | None
 
     @classmethod
     def of(cls, shapes: Array) -> "_Places":
-        listed = shapes.tolist()
+        listed = list(map(tuple, shapes.tolist()))
         borders = [0, *itertools.accumulate(map(math.prod, listed))]
-        return cls(listed, borders, alike=listed.count(listed[0]) == len(listed))
+        alike = listed.count(listed[0]) == len(listed)
+        return cls(listed, borders, None if alike else list(map(slice, borders, borders[1:])))
 
 
 def _places_of(tensor: run_pb2.Tensor, batches: int) -> _Places:
@@ -222,15 +224,14 @@ def _read_places(width: int, data: bytes, batches: int, dimensions: int) -> _Pla
 
 
 def _split(whole: Array, places: _Places, dtype: str) -> Iterator[Array]:
-    shapes, borders, alike = places
+    shapes, borders, slices = places
     if borders[-1] != len(whole):
         raise BatchwellError(f"The server sent {len(whole)} values for a tensor's {borders[-1]} places.")
     parts: Iterable[Array]
-    if alike:
+    if slices is None:
         parts = whole.reshape(len(shapes), *shapes[0])
     else:
-        ranges = zip(borders, borders[1:], shapes, strict=False)
-        parts = [whole[start:stop].reshape(shape) for start, stop, shape in ranges]
+        parts = map(np.ndarray.reshape, map(whole.__getitem__, slices), shapes)
     return map(methodcaller("astype", np.dtype(dtype)), parts)
 
 

@@ -43,13 +43,14 @@ class Contents:
             references=packet.references,
             model_shifts=packet.model_shifts,
         )
+        self._steps = self._packet.steps
 
     @property
     def model_shifts(self) -> bool:
         return self._packet.model_shifts
 
     def step(self, batch: int) -> run_pb2.Step:
-        return self._packet.steps[batch]
+        return self._steps[batch]
 
     def references(self, batch: int) -> list[str]:
         return self._packet.references[self._rows(batch)]
