@@ -21,7 +21,7 @@ layered_environment = $(BIN)/python -m venv $(1) \
 	&& echo "import site; site.addsitedir('$$($(BIN)/python $(SITE))')" > "$$($(1)/bin/python $(SITE))/base.pth"
 LAYERED_PIP := bin/python -m pip install --quiet --no-compile
 
-.PHONY: test quick-test slow-test parallel-test oldest-test programs lint proto-check proto demo soak cluster-test hang-test memory upgrade-test banking77 bench
+.PHONY: test quick-test slow-test parallel-test oldest-test programs lint proto-check proto demo soak cluster-test hang-test memory upgrade-test banking77 bench release-bench
 
 # Three at a time even on two cores, since many tests wait for servers.
 test:
@@ -101,6 +101,10 @@ oldest-test: .venv-oldest/.installed
 bench: .venv/.bench
 	scripts/programs.sh redis-server
 	$(BIN)/python -m benchmarks $(ARGS)
+
+release-bench: .venv/.dev
+	scripts/programs.sh redis-server
+	$(BIN)/python -m benchmarks.release $(FIRST_RELEASE) $(ARGS)
 
 .venv/.torch:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.11")'
