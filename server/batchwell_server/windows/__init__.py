@@ -1,1 +1,1 @@
-"""Chunks to windows: what is shuffled together and laid out in rows."""
+"""Builds windows from chunks. A window's examples are shuffled together and laid out in rows."""

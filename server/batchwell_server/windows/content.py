@@ -1,4 +1,4 @@
-"""What a window is made of: the examples of its chunks, as they were read."""
+"""The content of a window: the examples of its chunks, before they are cut or shuffled."""
 
 from array import array
 from collections import Counter, defaultdict
@@ -18,32 +18,35 @@ from batchwell_server.windows.tokenized import NO_EXAMPLES, TokenizedChunk
 class ChunkName(NamedTuple):
     file_index: int
     file_name: str
-    # In the cache.
+    # The chunk's key in the cache.
     key: str
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Content:
     examples: Examples
-    # As `Step.counters`.
+    # The counters, with the same keys as `Step.counters`.
     counts: Counter[str]
-    # As `Counts.origins`.
+    # The records behind each counter, in the same form as `Counts.origins`.
     counted: Mapping[str, Ints] = field(default_factory=dict)
-    # Its chunks, and how many of the examples each gave.
+    # The window's chunks, and how many of the examples came from each.
     chunks: Sequence[ChunkName] = ()
     chunk_examples: Sequence[int] = ()
-    # One for each pick.
+    # What reading revealed about each extent, with one entry per `Pick`.
     reached: Sequence[Reached]
-    # What the chunks take in the cache.
+    # The total size of the chunks in the cache.
     stored_bytes: int
 
     def file_names(self) -> Array:
-        """One for each example."""
+        """Return the name of each example's file."""
         return np.repeat(np.array([chunk.file_name for chunk in self.chunks], object), self.chunk_examples)
 
 
 def _join_counted(chunks: Sequence[tuple[int, TokenizedChunk]]) -> dict[str, Ints]:
-    """Every record may have a note, so nothing here loops over records."""
+    """Merge the chunks' counted records into one array of origin numbers per counter.
+
+    Every record may have a note, so nothing here loops over records.
+    """
     by_key: dict[str, list[tuple[int, array[int]]]] = defaultdict(list)
     for file, chunk in chunks:
         start = origin_number(file, 0)
@@ -73,7 +76,7 @@ def join_chunks(
     examples = replace(concatenate(groups or [NO_EXAMPLES]), files=files)
     for part in examples.parts:
         for column in part.columns.values():
-            column.setflags(write=False)  # Several windows may be made of it.
+            column.setflags(write=False)  # Several windows may be built from the same content.
     return Content(
         examples=examples,
         counts=counts,

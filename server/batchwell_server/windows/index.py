@@ -1,4 +1,4 @@
-"""A window's index: all that planning knows of it. It holds no token, so it is cheap to pass around."""
+"""A window's index has all that is needed to plan steps. It has no tokens, so it is cheap to pass around."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -14,9 +14,10 @@ from batchwell_server.orders.order import WindowId
 from batchwell_server.windows.payload import Schema
 from batchwell_server.windows.repeats import arrange_apart
 
-# One for each row. `cost` is the slots that it takes of a batch, and `attention` the sum of the squared
-# lengths of its segments. `records` counts those that it is the first to hold. `weighted` is 1 if a label
-# has a loss weight other than 1, and only then is `loss_weight` the sum of its labels' weights.
+# The totals of one row. `cost` is the number of slots that the row takes in a batch, and `attention` is the
+# sum of the squared lengths of its segments. `records` counts the records whose first example is in this row.
+# `weighted` is 1 if any label has a loss weight other than 1. Only then does `loss_weight` hold the sum of
+# the labels' weights.
 ROW_TOTALS = np.dtype(
     [(name, np.int64) for name in ("cost", "attention", "tokens", "loss_tokens", "records", "examples")]
     + [("weighted", np.int64), ("loss_weight", np.float64), ("image_tokens", np.int64)]
@@ -26,21 +27,22 @@ _KEPT_ARRANGEMENTS = 4
 
 
 class WindowFacts(msgspec.Struct, frozen=True, kw_only=True, array_like=True):
-    """What an index says of the window as a whole."""
+    """The part of an index that describes the window as a whole."""
 
     at: WindowId
     following: WindowId
-    # As `Order.share_of_rest`.
+    # The result of `Order.share_of_rest` for this window.
     share_of_rest: float
-    # None: no shuffle.
+    # The window's random key, or None if the spec doesn't shuffle.
     key: int | None
-    # Of the ids as they were read and of which were kept, never 0. It shows an edit of equal size.
+    # A hash of the ids as they were read, and of which records were kept. It is never 0. It reveals an edit
+    # that left a file's size unchanged.
     digest: int
-    # As `Step.counters`.
+    # The counters, with the same keys as `Step.counters`.
     counts: dict[str, int]
     # By counter: the `origin_number` of the first record that it counts.
     firsts: dict[str, int] = {}
-    # The form of the rows, and the memory that they take.
+    # The column types of the rows, and the memory that the rows take.
     schema: Schema
     payload_bytes: int
 
@@ -50,7 +52,8 @@ class WindowIndex:
     facts: WindowFacts
     totals: Array
     layout: Layout
-    # For a task whose steps may not repeat a text: `[rows, texts of a row]`, as in `repeats.py`.
+    # Only for a task that allows no repeated text in a step: the hashes of each row's texts. See
+    # `repeats.py`.
     texts: Array | None = None
     _arrangements: dict[tuple[int, int], Ints] = field(default_factory=dict)
 
@@ -63,7 +66,7 @@ class WindowIndex:
 
     @cached_property
     def most_tokens(self) -> int:
-        """Of a row, and at least 1."""
+        """The largest number of tokens in any row, but at least 1."""
         return int(self.totals["tokens"].max(initial=1))
 
     @property
@@ -72,7 +75,10 @@ class WindowIndex:
         return self.totals.nbytes + texts + 8 * len(self) + 2 * len(self.facts.at.offsets) + 2048
 
     def row_order(self, lead: int, step_rows: int) -> Ints:
-        """The order in which steps take the rows, when the open step still needs `lead`."""
+        """Return the order in which steps take the rows.
+
+        `lead` is the number of rows that the open step still needs when this window begins.
+        """
         if self.layout.arrange is None and self.texts is None:
             lead = step_rows = 0
         if (lead, step_rows) not in self._arrangements:

@@ -1,4 +1,7 @@
-"""What is left of a window that was partly given under another `max_length` or layout, or of other files."""
+"""Finds the undelivered examples of a window that was partly delivered before the spec or a file changed.
+
+The spec may have had another `max_length` or layout. In this module, "given" means delivered to the trainer.
+"""
 
 import zlib
 from typing import Annotated
@@ -12,12 +15,14 @@ from batchwell_server.core.arrays import Ints, sum_each
 from batchwell_server.core.examples import Examples, concatenate
 from batchwell_server.orders.order import Order, WindowId
 
-# Changes within one window, each of which costs another layout of it.
+# The limit on changes within one window. Each change means that the window is laid out once more.
 MOST_CHANGES = 8
-# In `Examples.values`, while an earlier layout is made again: an example's index before and after `Task.fit`,
-# and the tokens of that piece that a layout has put into earlier rows.
+# Keys of `Examples.values` that are used while an earlier layout is rebuilt. `WHOLE` is an example's index
+# before `Task.fit`, and `PIECE` its index after it. `OFFSET` is the number of that piece's tokens that come
+# before this part of it, where the layout has cut the piece across rows.
 WHOLE, PIECE, OFFSET = "whole", "piece", "offset"
-# Also there: an example's index in the window as it was read, and the tokens before a stretch of it.
+# Two more such keys. `FIRST` is an example's index in the window's content, and `SKIP` is the number of
+# tokens that are missing from its start.
 FIRST, SKIP = "first", "skip"
 _MAX_UNPACKED_BYTES = 16 << 20
 
@@ -34,12 +39,15 @@ class Cutting(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class Given(msgspec.Struct, frozen=True, array_like=True, tag=0):
-    """The first rows of one layout of a window. Users keep these in checkpoints, as `WindowId.given`."""
+    """The rows that were delivered under one layout of a window.
+
+    Users keep these in checkpoints, as `WindowId.given`.
+    """
 
     cutting: Cutting
     # `Order.sample`.
     sample: Annotated[float, msgspec.Meta(ge=0, le=1)]
-    # As in the cursor.
+    # `rows` is `SourceCursor.row`. The other three are the cursor's fields of the same names.
     rows: _Count
     digest: int
     lead: _Count
@@ -47,13 +55,14 @@ class Given(msgspec.Struct, frozen=True, array_like=True, tag=0):
 
 
 class Rest(msgspec.Struct, frozen=True, array_like=True, tag=1):
-    """In place of a `Given` whose layout can't be made again, since a file has changed."""
+    """Replaces a `Given` whose layout can't be rebuilt because a file has changed."""
 
-    # Compressed: a bit for each example that was given in whole or in part, and of the stretches that still
-    # wait, the examples, the first tokens and the lengths, as 32-bit numbers.
+    # Both are compressed with zlib. `begun` has one bit per example, which is set if any of it was delivered.
+    # `stretches` describes the undelivered ranges of those examples with three arrays of 32-bit numbers: the
+    # example's index, the range's first token, and its length.
     begun: bytes
     stretches: bytes
-    # `digest_as_read`, or 0 to take the window as it is.
+    # The result of `digest_as_read`, or 0 to accept the window without a check.
     digest: int
 
 
@@ -80,16 +89,17 @@ def with_offsets(laid_out: Examples) -> Examples:
 
 
 def leftover(whole: Examples, given: Examples, waiting: Examples) -> Examples:
-    """The examples of which nothing was given, and the waiting pieces of the others.
+    """Return the examples of which nothing was delivered, and the undelivered pieces of the others.
 
-    `given` and `waiting` are pieces of `whole`, and say of which example as `WHOLE`.
+    `given` and `waiting` are the delivered and undelivered pieces of `whole`. Each piece has the index of its
+    example in `values[WHOLE]`.
     """
     is_begun = np.zeros(len(whole), bool)
     is_begun[given.values[WHOLE]] = True
     pieces = waiting.take(is_begun[waiting.values[WHOLE]])
     if not len(pieces):
         return whole.take(~is_begun)
-    # A split gives views of the same columns, so pieces that touch are one stretch of their example.
+    # Splitting returns views of the same columns, so adjacent pieces form one range of their example.
     pieces = pieces.take(np.argsort(pieces.tokens.starts))
     owners, starts, lengths = pieces.values[WHOLE], pieces.tokens.starts, pieces.tokens.lengths
     firsts = np.flatnonzero(np.r_[True, (np.diff(owners) != 0) | (np.diff(starts) != lengths[:-1])])
@@ -129,7 +139,7 @@ def _damaged() -> SpecError:
 
 
 def data_changed(order: Order, at: WindowId) -> SpecError:
-    """For a window that is not what its position expects."""
+    """Return the error for a window whose digest differs from the one in the position."""
     return SpecError(
         f"The data has changed since this position was reached, though not in size: see "
         f"{order.name_files(at)}. Restore it (and ignore, if you changed that), or go on with "

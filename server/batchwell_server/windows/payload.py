@@ -1,7 +1,7 @@
-"""A window's rows as one value each, so that another replica can fetch only those of its own ranks.
+"""Serializes each row of a window separately, so that another replica can fetch only its own ranks' rows.
 
-A row is a MessagePack list: a table of its examples' origins and lengths, their references, its
-tokens in each column of each part, and its examples' other values.
+A row is a MessagePack list of four items: a table of its examples' origins and lengths, their references, the
+row's tokens in each column of each part, and the examples' other values.
 """
 
 from collections.abc import Iterator, Sequence
@@ -26,7 +26,7 @@ class Schema(msgspec.Struct, frozen=True, array_like=True):
     # For each part, the type of each column.
     parts: list[dict[str, str]]
     has_references: bool
-    # For each of `Examples.values`: its type, and the shape of one example's.
+    # For each entry of `Examples.values`: its type, and its shape for one example.
     values: dict[str, tuple[str, list[int]]] = {}
 
 
@@ -37,7 +37,7 @@ def schema_of(examples: Examples) -> Schema:
 
 
 def dump_rows(rows: Rows) -> Iterator[list[bytes]]:
-    """A few at a time, so that they are still in the processor's cache when they are sent."""
+    """Serialize the rows a few at a time, so that they are still in the CPU's cache when they are sent."""
     count = len(rows.sizes)
     step = max(count * _BYTES_AT_ONCE // rows.examples.nbytes, 1)
     return (_dump(rows.take(np.arange(start, min(start + step, count)))) for start in range(0, count, step))
@@ -62,7 +62,7 @@ def _dump(rows: Rows) -> list[bytes]:
 
 
 def load_rows(stored: Sequence[bytes | memoryview], schema: Schema) -> Rows:
-    """At least one row, in the order given."""
+    """Deserialize rows, keeping their order. `stored` must hold at least one."""
     tables, references, row_columns, row_values = zip(*map(_decoder.decode, stored), strict=True)
     width = 2 + len(schema.parts)
     sizes = np.fromiter(map(len, tables), np.int64) // (width * _TABLE_TYPE.itemsize)
@@ -96,7 +96,11 @@ def _slices(starts: Ints, lengths: Ints) -> list[slice]:
 
 
 def _pieces(part: Tokens, name: str, sizes: Ints, each_row: list[slice]) -> list[list[memoryview]]:
-    """Each row's values in one column: a view for each example, as copying is most of what this all costs."""
+    """Return each row's values in one column.
+
+    A row gets one view per example, because copying is the main cost of serializing. Booleans are packed into
+    bits instead.
+    """
     if part.columns[name].dtype == bool:
         flags, lengths = part.flat(name), sum_each(part.lengths, sizes)
         return [[np.packbits(flags[row]).data] for row in _slices(starts_of(lengths), lengths)]
@@ -109,7 +113,7 @@ def _join(pieces: Sequence[list[memoryview]], dtype: str, lengths: Ints) -> Arra
     joined = b"".join(chain.from_iterable(pieces))
     if np.dtype(dtype) != bool:
         return np.frombuffer(joined, dtype)
-    # A bit for each, and a row's bits begin with a whole byte.
+    # Booleans are stored as one bit each, and each row starts at a new byte.
     return gather(
         np.unpackbits(np.frombuffer(joined, np.uint8)).view(bool), 8 * starts_of(-(-lengths // 8)), lengths
     )

@@ -1,6 +1,6 @@
-"""Keep rows that share a text out of one step, for a loss that takes a batch's other rows as negatives.
+"""Keeps rows that share a text in different steps, for losses that use a batch's other rows as negatives.
 
-`texts` is `[rows, texts of a row]`: a hash of each text, or 0 where a row has fewer.
+`texts` has the shape `[rows, texts per row]`. It holds a hash of each text, or 0 where a row has fewer texts.
 """
 
 from itertools import islice
@@ -9,14 +9,16 @@ import numpy as np
 
 from batchwell_server.core.arrays import Array, Bools, Ints
 
-# With so many rows of other steps, a row that fits nowhere tries to change places.
+# The limit on the steps that a row tries, and on the rows that it tries to swap with if it fits nowhere.
 _TRIES = 256
 
 
 def arrange_apart(texts: Array, lead: int, step_rows: int) -> Ints:
-    """An order in which the first `lead` rows, and then each `step_rows`, share no text, as far as can be.
+    """Return an order of the rows in which, as far as possible, no step has the same text twice.
 
-    Rows that share one go to their own step or the next that is free of it. The others fill up in order.
+    The first `lead` rows finish the open step, and each later step has `step_rows`. A row that shares a text
+    stays in its step, or moves to the next one that doesn't have that text. The other rows fill the remaining
+    places in order.
 
     >>> arrange_apart(np.array([[7, 1], [7, 2], [3, 4], [5, 6]]), lead=0, step_rows=2)
     array([0, 2, 1, 3])
@@ -34,7 +36,7 @@ def arrange_apart(texts: Array, lead: int, step_rows: int) -> Ints:
 
 
 def find_repeats(texts: Array, steps: Ints) -> Bools:
-    """The rows with a text that an earlier row of the same step has.
+    """Mark the rows that have the same text as an earlier row of their step.
 
     >>> find_repeats(np.array([[7, 7], [1, 7], [7, 0], [2, 0]]), np.array([0, 0, 1, 1]))
     array([False,  True, False, False])
@@ -50,13 +52,13 @@ def find_repeats(texts: Array, steps: Ints) -> Bools:
 
 
 def _shared_texts(texts: Array) -> Array:
-    """With 0 for each text that comes only once."""
+    """Return `texts` with 0 in place of each text that occurs only once."""
     _, numbers, counts = np.unique(texts, return_inverse=True, return_counts=True)
     return np.where(counts[numbers].reshape(texts.shape) > 1, texts, 0)
 
 
 class _Placing:
-    """Gives each row a step. Time is bounded by `_TRIES` a row, however few different texts there are."""
+    """Assigns each row to a step. `_TRIES` bounds the work per row, however few distinct texts there are."""
 
     def __init__(self, room: list[int], rows: list[set[int]]) -> None:
         self.room = room
@@ -66,14 +68,14 @@ class _Placing:
         self._members: list[list[int]] = [[] for _ in room]
 
     def place(self, own_steps: list[int]) -> list[int]:
-        """-1 for a row that fits nowhere."""
+        """Return the step of each row, or -1 for a row that fits nowhere."""
         count = len(self.room)
-        # By text: the step after the one that it was last put in, where the search goes on.
+        # For each text: the step after the one that it was last put in. The next search starts there.
         onward: dict[int, int] = {}
         left_over = []
         for row, (texts, own) in enumerate(zip(self._rows, own_steps, strict=True)):
             start = max([own, *(onward.get(text, 0) for text in texts)])
-            # Past the last step, it goes round to the first ones, but only once.
+            # After the last step, the search wraps around to the first, but only once.
             for turn in range(start, min(start + _TRIES, 2 * count)):
                 if self.room[turn % count] and texts.isdisjoint(self._held[turn % count]):
                     self._put(row, turn % count)
@@ -89,7 +91,7 @@ class _Placing:
         return self._steps
 
     def _exchange(self, row: int, open_step: int) -> None:
-        """Take the place of a row that can move to the open step."""
+        """Put the row into a step that has room, or else in place of a row that can move to `open_step`."""
         texts, count = self._rows[row], len(self.room)
         steps = ((row + turn) % count for turn in range(min(count, _TRIES)))
         free = [step for step in steps if texts.isdisjoint(self._held[step])]

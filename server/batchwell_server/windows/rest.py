@@ -1,4 +1,4 @@
-"""What a window has not given yet, carried over to the window that it is after its files have changed."""
+"""Carries a window's undelivered examples over to the new version of the window, after its files changed."""
 
 import zlib
 from collections import Counter
@@ -10,14 +10,15 @@ from batchwell_server.core.examples import Examples
 from batchwell_server.windows.content import Content
 from batchwell_server.windows.leftover import FIRST, SKIP, Rest, digest_as_read
 
-# Every step's position holds it until the window ends.
+# The size limit of a `Rest`. It is part of every step's position until the window ends.
 _MAX_BYTES = 192 << 10
 
 
 def rest_in(new: Content, old: Content, left: Examples) -> Rest | None:
-    """`left` is what `without_given` leaves of `old`. None if the result would be too large.
+    """Describe which examples of `new` are undelivered, or return None if that takes too many bytes.
 
-    An example is the same in both if it has the same file and ids. Any other has not been given.
+    `left` is what `without_given` returns for `old`. An example is the same in both windows if it has the
+    same file and ids. Any other example of `new` counts as not delivered.
     """
     places = {identity: number for number, identity in enumerate(_identities(new))}
     moved = np.array([places.get(identity, -1) for identity in _identities(old)], np.int64)

@@ -1,4 +1,4 @@
-"""The share of a source's records that a fraction of `epochs` asks for."""
+"""Samples a source's records for the partial pass that a fractional `epochs` asks for."""
 
 import numpy as np
 
@@ -9,13 +9,16 @@ from batchwell_server.windows.content import Content
 
 
 def sampled_origins(content: Content, share: float, seed: int, is_whole_source: bool) -> Ints:
-    """The same records in every epoch, and a larger share holds a smaller one.
+    """Return the origin numbers of the sampled records.
 
-    A source of one window gives its share to the record. A larger one gives each chunk's, rounded at random.
+    The sample is the same in every epoch, and a larger share includes the records of a smaller one. If the
+    source is a single window, the share is rounded to the nearest record. Otherwise it is taken from each
+    chunk, and rounded up or down at random.
     """
     origins, firsts = np.unique(origins_of(content.examples), return_index=True)
     chunks = np.searchsorted(np.cumsum(content.chunk_examples), firsts, side="right")
-    # By the file's name and not its index, so that a file more or less leaves the others' share as it is.
+    # The salt comes from the file's name and not its index, so that adding or removing a file doesn't change
+    # the sample of the others.
     salts = np.array([derive(0, chunk.file_name) >> 1 for chunk in content.chunks], np.int64)
     lots = bits(derive(seed, "sample"), salts[chunks] ^ content.examples.records[firsts])
     if is_whole_source:

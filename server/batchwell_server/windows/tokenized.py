@@ -19,12 +19,12 @@ _BOOL = np.dtype(bool).str
 @dataclass(frozen=True)
 class TokenizedChunk:
     examples: Examples
-    # As in `Chunk`.
+    # These four are copied from `Chunk`.
     counts: Mapping[str, int]
     last: bool
     progress: float = 1
     size: int = 0
-    # As `Findings.records`.
+    # The records behind each counter, copied from `Findings.records`.
     counted: Mapping[str, "array[int]"] = field(default_factory=dict)
 
     @property
@@ -41,7 +41,7 @@ class _StoredArray(msgspec.Struct, array_like=True):
 class _StoredValues(msgspec.Struct, array_like=True):
     dtype: str
     shape: list[int]
-    # The bytes of numbers, or else the objects.
+    # The raw bytes of a numeric array, or the items of an object array.
     data: bytes | list[bytes]
 
 

@@ -11,7 +11,7 @@ from batchwell_server.tasks.task import Task
 
 
 def spread_weights(examples: Examples, task: Task[Any]) -> Examples:
-    """Multiply each record's weight into those of its tokens, which then follow every cut and shift."""
+    """Multiply each token's weight by its record's weight. Token weights follow every later cut and shift."""
     if LOSS_WEIGHT not in examples.values:
         return examples
     parts = list(examples.parts)
@@ -22,7 +22,7 @@ def spread_weights(examples: Examples, task: Task[Any]) -> Examples:
 
 
 def add_row_weights(totals: Array, rows: Rows, task: Task[Any], leading: Bools) -> None:
-    """Fill in "weighted" and "loss_weight". `leading` is as for `Task.count_labels`."""
+    """Fill in "weighted" and "loss_weight" in `totals`. `Task.count_labels` explains `leading`."""
     tokens = rows.examples.parts[task.labelled_part]
     if "weights" not in tokens.columns:
         return

@@ -1,4 +1,4 @@
-"""Inside a window: cut to length, add noise, shuffle, lay out in rows, shuffle the rows."""
+"""Builds a window: cuts its examples to length, adds noise, shuffles, lays out rows and shuffles those."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -47,11 +47,11 @@ from batchwell_server.windows.weights import add_row_weights, spread_weights
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Window:
     index: WindowIndex
-    # The payload.
+    # The rows with their tokens. Other modules call these the payload.
     rows: Rows
     # The lengths of the examples that went into the layout.
     example_lengths: Ints
-    # As `Counts.origins`.
+    # The records behind each counter, in the same form as `Counts.origins`.
     counted: Mapping[str, Ints]
 
 
@@ -71,7 +71,11 @@ def without_given(
     at: WindowId,
     following: WindowId,
 ) -> Examples:
-    """What is left of a window. Each example says what it is of the content, as `FIRST` and `SKIP`."""
+    """Return the examples of a window that have not been delivered yet.
+
+    `values[FIRST]` and `values[SKIP]` say which example of `content` each comes from, and at which of its
+    tokens it starts.
+    """
     count = len(content.examples)
     left = content.examples.with_values(**{FIRST: np.arange(count), SKIP: np.zeros(count, np.int64)})
     for one in given:
@@ -94,7 +98,7 @@ class _Builder:
     def build(
         self, examples: Examples, task: Task[Any], layout: Layout, sample: float, tags_pieces: bool = False
     ) -> tuple[Window, Examples]:
-        """Also gives the examples as they were cut to length, before any noise."""
+        """Return the window, and its examples after they were cut to length but before noise was added."""
         content, at, key = self.content, self.at, self.order.key(self.at)
         counts = Counts(content.counts, content.counted)
         if sample < 1 and len(examples):
@@ -138,7 +142,7 @@ class _Builder:
 
 
 def _without_rows(examples: Examples, given: Given, builder: _Builder, task: Task[Any]) -> Examples:
-    """Lay the window out as it was, to see what its first rows held."""
+    """Return `examples` without what was delivered, which is found by rebuilding the earlier layout."""
     spec = replace(task.spec, **asdict(given.cutting))
     check_range("max_length", spec.max_length, 2, MAX_LENGTH)
     check_range("align_examples", spec.align_examples, 1, spec.max_length)
@@ -155,13 +159,16 @@ def _without_rows(examples: Examples, given: Given, builder: _Builder, task: Tas
     order = window.index.row_order(given.lead, given.step_rows)
     first, waiting = (window.rows.take(rows).examples for rows in np.split(order, [given.rows]))
     pieces = pieces.take(waiting.values[PIECE])
-    if layout.cuts:  # No task that adds noise lets a layout cut.
+    if layout.cuts:  # A task that adds noise never allows a layout that cuts.
         pieces = pieces.with_parts(pieces.tokens.narrow(waiting.values[OFFSET], waiting.tokens.lengths))
     return leftover(examples, first, pieces)
 
 
 def _digest(read: Examples, kept: Examples, task: Task[Any]) -> int:
-    """Not of the labels themselves, so that a release can correct one and still resume."""
+    """Hash the ids that were read and the numbers of the records that were kept.
+
+    The labels are left out, so that a release can correct a label and still resume older states.
+    """
     hasher = xxhash.xxh3_64(kept.records.astype("<i8").data)
     for part in read.parts if len(read) else ():
         hasher.update(part.lengths.astype("<i8").data)
@@ -206,12 +213,12 @@ def _lay_out(examples: Examples, task: Task[Any], layout: Layout, key: int) -> R
     files = rows.examples.files[rows.starts]
     if task.spec.is_legacy or (files == files[0]).all():
         return rows
-    # So each step has the window's shares of the files, and not only on average.
+    # Interleave the files, so that each step has the same mix of them as the window, and not just on average.
     return rows.take(interleave(derive(key, "files"), files))
 
 
 def _without_unlabelled(rows: Rows, totals: Array, counts: Counts) -> Rows:
-    """A cut can leave a row with nothing but a prompt, whose mean loss would be NaN."""
+    """Drop the rows that have no label. A cut can leave only a prompt in a row, and its mean loss is NaN."""
     labelled = totals["loss_tokens"] > 0
     kept = rows.take(labelled)
     _count_losses(kept.examples, rows.take(~labelled).examples, "no_label", counts)
@@ -219,7 +226,7 @@ def _without_unlabelled(rows: Rows, totals: Array, counts: Counts) -> Rows:
 
 
 def _count_losses(kept: Examples, lost: Examples, reason: str, counts: Counts) -> None:
-    """A lost example is a cut where another piece of its record is kept, and else a dropped record."""
+    """Count a lost example as cut tokens if other pieces of its record remain, else as a dropped record."""
     if len(lost):
         # Few are lost, and `isin` is much quicker with few to look for.
         of_kept, of_lost = identities_of(kept), identities_of(lost)
