@@ -1,1 +1,1 @@
-"""Steps to one rank's batches, as the messages that travel."""
+"""Builds one rank's batches from the planned steps, as the messages that are sent to the trainer."""

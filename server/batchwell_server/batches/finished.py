@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from batchwell.v1.service_pb2 import PixelPiece, StreamBatchesResponse
 
-# After the message and the end position: the position's size, the tokens and the pads.
+# A cached packet is its message, its end position, and this trailer. The trailer holds the position's size in
+# bytes, and the numbers of tokens and of pads.
 _TRAILER = struct.Struct("<IQQ")
 _PIECE_BYTES = 1 << 20
 
@@ -14,15 +15,15 @@ _PIECE_BYTES = 1 << 20
 class Packet(NamedTuple):
     # A serialized `StreamBatchesResponse`.
     message: bytes
-    # The position at which the next packet starts. Empty: the epoch is over.
+    # The position at which the next packet starts. It is empty if the epoch is over.
     end: bytes
     tokens: int
     pads: int
-    # Of each image. A packet that has any is not cached.
+    # The pixels of each image. A packet with images is not cached.
     pixels: Sequence[bytes | memoryview] = ()
 
     def messages(self) -> Iterator[bytes]:
-        """All that goes on the wire: the pieces of the pixels, and then the packet itself."""
+        """Yield the messages to send: first the pixels in pieces, and then the packet itself."""
         total, offset = sum(map(len, self.pixels)), 0
         for image in self.pixels:
             for start in range(0, len(image), _PIECE_BYTES):

@@ -1,4 +1,4 @@
-"""The keys that images add to a batch. A packet with a processor has one step."""
+"""Adds the image tensors to a batch. If the spec has a processor, each packet has only one step."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -15,7 +15,7 @@ from batchwell_server.processors.family import Family, ImageBatch
 from batchwell_server.tasks.images import ImageExamples
 from batchwell_server.tensors.encodings import integers, ramps, tensor
 
-# The byte of a blank image. Black could become all zeros, which some models take for padding.
+# The value of every byte in a blank image. Black could become all zeros, which some models take for padding.
 _GREY = b"\x80"
 
 
@@ -23,14 +23,14 @@ _GREY = b"\x80"
 class Decoded:
     """The images of a rank's rows."""
 
-    # By `StoredImage.identity`. One that can't be decoded is missing.
+    # The pixels by `StoredImage.identity`. An image that can't be decoded is left out.
     pixels: Mapping[tuple[str, int, int], bytes | memoryview] = field(default_factory=dict)
-    # The records that have such a one, in words.
+    # A readable name for each record that has an image that can't be decoded.
     failed: Sequence[str] = ()
 
 
 class BatchImages:
-    """Call `mend`, then `add_tensors`."""
+    """Adds the images to one batch. Call `mend` first, and then `add_tensors`."""
 
     def __init__(self, examples: ImageExamples, decoded: Decoded) -> None:
         self._family: Family = examples.family
@@ -40,7 +40,10 @@ class BatchImages:
         self._rows: list[list[tuple[ImagePlan, tuple[int, int], bytes | memoryview]]] = []
 
     def mend(self, rows: Rows, step: Step) -> Rows:
-        """Take the labels off an example whose image failed, and add a blank image if one is needed."""
+        """Remove the labels of each example with an undecodable image, and use a blank image in its place.
+
+        If the step has images but this rank's batch has none, also add a blank image to the last filler row.
+        """
         examples, pixels = rows.examples, self._decoded.pixels
         self._rows = [[] for _ in rows.sizes]
         sound = np.ones(len(examples), bool)
@@ -84,7 +87,7 @@ class BatchImages:
 
     @property
     def pixels(self) -> list[bytes | memoryview]:
-        """Of each image in the batch."""
+        """The pixels of each image in the batch."""
         return [pixels for row in self._rows for _, _, pixels in row]
 
     def _add_pixels(self, tensors: dict[str, Tensor], batch: ImageBatch) -> None:
@@ -118,7 +121,7 @@ class BatchImages:
         return _GREY * (plan.units * self._family.unit_bytes)
 
     def _with_blank_last(self, tokens: Tokens) -> Tokens:
-        """The last example is filler. After its pad token, it gets the placeholders of a blank image."""
+        """Append the placeholders of a blank image to the last example, which is one filler token."""
         last = tokens.take(np.array([-1] * (1 + self._family.smallest.tokens))).compact()
         ids = np.where(np.arange(len(last)) > 0, self._placeholder_id, last.flat("ids"))
         blank = Tokens.of(np.array([len(ids)]), **{**last.columns, "ids": ids.astype(np.uint32)})

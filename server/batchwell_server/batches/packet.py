@@ -40,7 +40,7 @@ def padding_for(task: Task[Any], layout: Layout) -> Padding:
 
 
 def row_needs(rows: Rows, task: Task[Any]) -> list[Ints]:
-    """For each part, the slots that each row needs."""
+    """Return the number of slots that each row needs, as one array per part."""
     parts = task.slot_lengths(rows.examples)
     return [sum_each(round_up(lengths, task.spec.align_examples), rows.sizes) for lengths in parts]
 
@@ -53,7 +53,7 @@ def build_packet(
     listings: Sequence[Listing],
     decoded: Decoded | None = None,
 ) -> Packet:
-    """`groups` are the rows that `plan.rows_of(rank)` names."""
+    """Build the rank's packet. `groups` holds the rows that `plan.rows_of(rank)` names, window by window."""
     response = StreamBatchesResponse()
     response.run.SetInParent()
     images = BatchImages(task.images, decoded) if task.images and decoded else None
@@ -70,7 +70,7 @@ def _fill(
     listings: Sequence[Listing],
     images: BatchImages | None,
 ) -> tuple[int, int]:
-    """Write into `packet`, which saves a copy of it. Gives its tokens and pads."""
+    """Fill `packet` in place, which avoids copying it. Return its numbers of tokens and of pads."""
     packet.counters.update(plan.counts)
     packet.last = not plan.end
     if not plan.steps:
@@ -123,14 +123,14 @@ def _fill(
 
 
 def _without_filler(row_windows: Ints, batch_rows: Ints) -> tuple[Ints, Ints]:
-    """A batch that has no other row keeps one, since its rank must take the step too."""
+    """Remove the filler rows. A batch of only filler keeps one, since its rank must take the step too."""
     kept = row_windows != FILLER
     kept[starts_of(batch_rows)] |= sum_each(kept, batch_rows) == 0
     return row_windows[kept], sum_each(kept, batch_rows)
 
 
 def _in_order(groups: Sequence[Rows], row_windows: Ints) -> Rows:
-    """The rank's rows in their order, from those of each window in turn."""
+    """Merge the rows, which are grouped by window, into the order in which the rank gets them."""
     if len(groups) == 1:
         return groups[0]
     order = np.argsort(np.argsort(row_windows, kind="stable"))
@@ -139,7 +139,10 @@ def _in_order(groups: Sequence[Rows], row_windows: Ints) -> Rows:
 
 
 def _filler(schema: Schema, count: int, pad_id: int) -> Rows:
-    """Rows of one pad token, which is attended to so that no softmax is over nothing, and has no label."""
+    """Make filler rows, each of one pad token with no label.
+
+    The token is attended to, so that no softmax is taken over an empty set.
+    """
     parts = tuple(
         constant([pad_id], count, trained=False).with_columns(
             **{name: np.zeros(count, dtype) for name, dtype in types.items() if name != "ids"}
@@ -166,7 +169,7 @@ def _starts(rows: Rows, frame: Frame, task: Task[Any]) -> Ints:
 
 
 def _as_one_row(packet: Run, batch_examples: Ints) -> None:
-    """Under `flatten`, a batch's one row is filler only if it holds no example at all."""
+    """Describe each batch as a single row, for `flatten`. That row is filler only if it holds no example."""
     packet.origins.row_examples.CopyFrom(integers(batch_examples))
     for step, examples in zip(packet.steps, batch_examples.tolist(), strict=True):
         step.rows, step.filler_rows = 1, int(not examples)

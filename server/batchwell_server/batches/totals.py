@@ -1,4 +1,4 @@
-"""What an epoch's batches add up to in one layout, from the lengths of their rows alone."""
+"""Computes the totals of an epoch's batches in one layout, from the lengths of the rows alone."""
 
 from collections import Counter
 from typing import Any
@@ -18,14 +18,14 @@ from batchwell_server.windows.window import Window
 
 
 class EpochTotals:
-    """Takes the windows of one source after another, and forms steps as a stream would."""
+    """Takes the windows source by source, and groups their rows into steps as a stream would."""
 
     def __init__(self, task: Task[Any], layout: Layout, world_size: int) -> None:
         self.layout = layout
         self.message = LayoutTotals()
         self.loss_tokens = 0
         self.counts: Counter[str] = Counter()
-        # Of the latest window, the row that is taken last.
+        # The index of the row that steps take last from the latest window.
         self.last_row = 0
         self._task = task
         self._world_size = world_size

@@ -1,4 +1,4 @@
-"""A packet's loss weights, in line with its labels."""
+"""Adds loss weights to a packet, aligned with its labels."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ from batchwell_server.tensors.frame import Frame
 
 
 def add_loss_weights(packet: Run, frame: Frame, task: Task[Any]) -> None:
-    """The packet has its steps and tensors already."""
+    """Add the loss weights. The packet must already have its steps and tensors."""
     is_shifted = task.spec.keys == "megatron"
     packet.model_shifts = task.shifts and task.weighs_labels and not is_shifted
     if not any(step.HasField("loss_weight_sum") for step in packet.steps):
