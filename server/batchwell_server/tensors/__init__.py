@@ -1,1 +1,1 @@
-"""Rows of tokens to padded tensors, in the compact encodings of `run.proto`."""
+"""Turns rows of tokens into padded tensors, in the compact encodings of `run.proto`."""

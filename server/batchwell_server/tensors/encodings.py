@@ -29,7 +29,7 @@ def integers(values: Array, into: Integers | None = None) -> Integers:
 
 
 def floats(values: Array, repeats: Ints | None = None) -> Floats:
-    """Values as float32, each once or as often as `repeats` says."""
+    """Encode values as float32. If `repeats` is given, it says how many times each value is repeated."""
     return Floats(
         data=values.astype("<f4", copy=False).tobytes(),
         repeats=None if repeats is None else integers(repeats),
@@ -37,7 +37,7 @@ def floats(values: Array, repeats: Ints | None = None) -> Floats:
 
 
 def ramps(lengths: Ints, firsts: Array, slopes: Array) -> Ramps:
-    """Stretches that stay at their first value (slope 0) or rise from it (slope 1)."""
+    """Encode ranges that each stay at their first value (slope 0) or count up from it (slope 1)."""
     kept = lengths > 0
     return Ramps(
         lengths=integers(lengths[kept]), firsts=integers(firsts[kept]), slopes=integers(slopes[kept])
@@ -45,7 +45,7 @@ def ramps(lengths: Ints, firsts: Array, slopes: Array) -> Ramps:
 
 
 def alternate(starts: Ints, stops: Ints, size: int) -> Ints:
-    """The lengths of the gaps and of these ranges in turn, over `size` elements.
+    """Return the lengths of the gaps and of the given ranges, alternating, over `size` elements.
 
     >>> alternate(np.array([1, 5]), np.array([3, 6]), 9)
     array([1, 2, 2, 1, 3])

@@ -34,7 +34,7 @@ class Padding:
     pad_id: int
     left: bool = False
     multiple: int = 1
-    # The width of every batch. None: that of its longest row.
+    # The width of every batch. If None, each batch is as wide as its longest row.
     width: int | None = None
     # Each segment is padded to a multiple of this.
     alignment: int = 1
@@ -42,7 +42,7 @@ class Padding:
     flat: bool = False
 
     def slots(self, row_lengths: Ints, batch_rows: Ints) -> int:
-        """The tokens and pads of all batches."""
+        """Return the total number of tokens and pads in all batches."""
         return int((self.widths(row_lengths, batch_rows) * (1 if self.flat else batch_rows)).sum())
 
     def widths(self, row_lengths: Ints, batch_rows: Ints) -> Ints:
@@ -107,7 +107,11 @@ class Grid:
         return self.tensor(ramps=ramps(np.array([self.size]), *np.zeros((2, 1), np.int64)))
 
     def labels(self, *, skip_first: bool, ids_name: str | None = "input_ids") -> Tensor:
-        """The trained tokens' targets. If those are the ids, it refers to the tensor `ids_name` for them."""
+        """Return the targets of the trained tokens.
+
+        If the targets are the ids themselves, the result refers to the tensor `ids_name` and doesn't repeat
+        them.
+        """
         starts, lengths, slots = self._trained_ranges(skip_first)
         selected = alternate(slots, slots + lengths, self.size)
         if ids_name is None or "targets" in self.tokens.columns:
@@ -119,7 +123,7 @@ class Grid:
         )
 
     def shifted_labels(self) -> Tensor:
-        """Each label one slot earlier, at the output that predicts it. No label leaves its segment."""
+        """Return each label one slot earlier, at the output that predicts it. No label leaves its segment."""
         starts, lengths, slots = self._trained_ranges(skip_first=True)
         selected = alternate(slots - 1, slots - 1 + lengths, self.size)
         return self._scatter(selected, gather(self.tokens.flat("targets"), starts, lengths), IGNORED_LABEL)

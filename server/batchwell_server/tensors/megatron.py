@@ -77,7 +77,7 @@ def _borders(lengths: Ints, row_segments: Ints) -> Tensor:
 
 
 def _filled_borders(grid: Grid, lengths: Ints, row_segments: Ints) -> Tensor:
-    """`[B, L + 1]`: the last border is repeated, so that every row has the same shape."""
+    """Return the borders as `[B, L + 1]`. The last border is repeated, so that all rows have one shape."""
     ends = _ends(lengths, row_segments)
     repeats = np.ones_like(ends)
     repeats[(row_segments + 1).cumsum() - 1] += grid.row_widths - row_segments
