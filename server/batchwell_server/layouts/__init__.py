@@ -1,4 +1,4 @@
-"""Examples to rows. A layout is one file and one line of this table."""
+"""Layouts arrange examples into rows. To add a layout, write one file and add one line to this table."""
 
 from dataclasses import replace
 from functools import partial
@@ -61,7 +61,7 @@ def choose_layout(task: Task[Any]) -> Layout:
 
 
 def adapted(layout: Layout, spec: Spec) -> Layout:
-    """The layout with the keywords that change its rows."""
+    """Return the layout, adjusted for the spec's keywords that affect its rows."""
     rows, shifted = layout.rows, spec.keys == "megatron"
     if rows is pack and spec.processor:
         rows = partial(pack, tight=True)

@@ -7,9 +7,10 @@ from batchwell_server.core.randomness import permutation
 
 
 def arrange_by_length(lengths: Ints, lead: int, step_rows: int, key: int | None) -> Ints:
-    """The first `lead` rows finish the open step, the rest form whole steps, and the leftover goes last.
+    """Return an order of the rows in which each whole step has rows of similar length.
 
-    A bucket that straddled two steps would put its rows beside those of a random other length.
+    The first `lead` rows finish the open step, and the rows that fill no step go last. Buckets must line up
+    with steps: a bucket that straddled two would put its rows beside those of a random other length.
 
     >>> arrange_by_length(np.array([5, 9, 1, 8, 2, 7]), lead=1, step_rows=2, key=None)
     array([0, 2, 4, 3, 1, 5])

@@ -10,7 +10,7 @@ from batchwell_server.core.examples import Examples
 from batchwell_server.layouts.layout import Rows
 
 _FULL_ENOUGH = 0.99
-# How many of the waiting lengths a row may choose from.
+# How many of the waiting examples `fullest_subsets` considers for each row.
 _CHOICES = 64
 
 
@@ -26,7 +26,7 @@ def pack(examples: Examples, max_length: int, alignment: int = 1, tight: bool = 
 
 
 def best_fit(lengths: Ints, capacity: int) -> Ints:
-    """The row of each length: longest first, each goes into the fullest row that has room for it.
+    """Return the row of each length. From the longest down, each goes into the fullest row that has room.
 
     >>> best_fit(np.array([3, 6, 4, 7]), capacity=10)
     array([0, 1, 1, 0])
@@ -57,9 +57,10 @@ def best_fit(lengths: Ints, capacity: int) -> Ints:
 
 
 def fullest_subsets(lengths: Ints, capacity: int) -> Ints:
-    """The row of each length: a row takes the first that waits, and those of the next that fill it best.
+    """Return the row of each length, filling one row at a time.
 
-    It is slower than `best_fit`, and wastes less where all lengths are similar, as with an image in each.
+    A row takes the first waiting length, and the subset of the next ones that fills it best. This is slower
+    than `best_fit`, but wastes less when all lengths are similar, as when each example has an image.
 
     >>> lengths = np.array([4, 4, 3, 3, 3, 3])
     >>> fullest_subsets(lengths, capacity=10), best_fit(lengths, capacity=10)
