@@ -1,1 +1,1 @@
-"""Bytes that were computed once, kept in Redis or in memory, over the store. Losing them costs only time."""
+"""Caches computed bytes in Redis or in memory, in front of the store. Losing a value costs only time."""

@@ -1,6 +1,6 @@
-"""Compute a value once, for all the streams of this replica and all the replicas of its Redis.
+"""Compute a value only once for all streams of this replica, and for all replicas that share its Redis.
 
-A value with no time to live is *lasting*: it also goes to the store, where there is one.
+A value with no time to live is called *lasting*. It is also written to the store, if there is one.
 """
 
 import asyncio
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 Values = Sequence[bytes | memoryview]
 Compute = Callable[[], Awaitable[list[bytes]]]
 
-# Seconds between two looks at a value that another replica is computing. They grow from one to the other.
+# The seconds between polls for a value that another replica is computing. The pause grows with each poll.
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.004, 0.1
 _KEYS_KNOWN_TO_BE_STORED = 1 << 16
 _LARGE_SECONDS = 3600
@@ -35,20 +35,20 @@ def pauses() -> Iterator[float]:
 
 
 class Cache:
-    """Whatever goes wrong with Redis or the store is a miss, so nothing here raises but `compute`."""
+    """Any failure of Redis or the store counts as a miss. Only errors from `compute` are raised."""
 
     def __init__(self, fast: "MemoryCache | RedisCache", store: Store | None) -> None:
         self._fast = fast
         self._store = store
-        # What other replicas can read too, if there is such a thing.
+        # The Redis cache, which other replicas can read too. None if there is no Redis.
         self.shared = None if isinstance(fast, MemoryCache) else fast
-        # While this is true, leases run out, so that other replicas take over the work.
+        # While this returns True, leases are not renewed, so that other replicas take over the work.
         self.is_stalled: Callable[[], bool] = lambda: False
         self._attempts: Memo[Values | None] = Memo(0)
         self._stored: Lru[None] = Lru(_KEYS_KNOWN_TO_BE_STORED)
 
     def __str__(self) -> str:
-        """Where values are kept, with no secret."""
+        """Say where values are kept, without any credentials."""
         return f"{self._fast}, over the store at {self._store}" if self._store else str(self._fast)
 
     async def get(self, key: str) -> memoryview | None:
@@ -56,7 +56,7 @@ class Cache:
         return await self._fast.get(key)
 
     async def get_each(self, keys: Sequence[str]) -> list[memoryview | None]:
-        """Look up lasting values. One that only the cache or only the store has is copied to the other."""
+        """Look up lasting values. A value found in only the cache or the store is copied to the other."""
         cached = await self._fast.get_each(keys)
         if not self._store:
             return cached
@@ -74,14 +74,14 @@ class Cache:
         return list(map((found | stored).get, keys))
 
     async def put(self, key: str, value: bytes, ttl: float | None = None) -> None:
-        """Keep a value for `ttl` seconds, or until it is evicted. One that is too large is left out."""
+        """Keep a value for `ttl` seconds, or until it is evicted. The cache skips one that is too large."""
         await self._fast.put(key, value, ttl)
         if self._store and ttl is None:
             await self._store.put(key, value)
             self._stored.put(key, None, weight=1)
 
     async def put_batches(self, key: str, value: bytes, ttl: float) -> None:
-        """As `put`, but only into room that no other value needs. The key must start with "run:"."""
+        """Like `put`, but use only room that no other value needs. The key must start with "run:"."""
         await self._fast.put_batches(key, value, ttl)
 
     async def get_large(self, key: str) -> memoryview | None:
@@ -90,7 +90,7 @@ class Cache:
         return await self._fast.get(f"run:{key}")
 
     async def put_large(self, key: str, value: bytes) -> None:
-        """It must not push tokens out of the cache, so it goes to the store, or else into spare room."""
+        """Keep a large value without evicting tokens: in the store if there is one, or else in spare room."""
         if self._store:
             await self._store.put(key, value)
         else:
@@ -99,10 +99,13 @@ class Cache:
     async def get_or_compute(
         self, keys: Sequence[str], compute: Compute, wait: bool = True, ttl: float | None = None
     ) -> Values | None:
-        """Values that are computed together, here or by whoever is at it. Without `wait`, the latter is None.
+        """Return the values of keys that are computed together, and compute them unless someone else is.
 
-        It may give only the first few: as many as `compute` gave, or as were found. It takes the first key's
-        lease as it looks, and doesn't ask the store, so try `get_each` first for values that may be there.
+        If another caller or replica is computing them, this waits for the result, or returns None without
+        `wait`. The result may cover only the first few keys: as many as `compute` returned, or as were found.
+
+        This takes the first key's lease during the lookup, and doesn't read the store. So try `get_each`
+        first for values that may exist already.
         """
         attempt, waits = tuple(keys), pauses()
         while True:
@@ -123,14 +126,17 @@ class Cache:
         return max(sizes) if all(sizes) else 0
 
     async def keeps_values(self) -> bool:
-        """Whether a lasting value that is put now stays. A store then has the earlier ones too."""
+        """Whether a lasting value that is put now would be kept.
+
+        If there is a store, True also means that the earlier values have been written to it.
+        """
         if self._store:
             return await self._store.flush()
         await self.put(key := f"probe:{secrets.token_hex(8)}", b"kept", ttl=5)
         return await self.get(key) is not None
 
     def check_store_again(self) -> None:
-        """From now on, take no value to be in the store because it was so earlier."""
+        """Forget which keys are known to be in the store, so that later lookups check them again."""
         self._stored.shrink(0)
 
     async def close(self) -> None:
@@ -158,7 +164,10 @@ class Cache:
             await asyncio.gather(*put_all(values), self.shared.release(keys[0]))
 
     async def _find(self, keys: Sequence[str]) -> Values | None:
-        """The values up to the first that is missing. Mostly that is the first, which one look tells."""
+        """Return the values before the first missing one, or None if the very first is missing.
+
+        Usually the first is missing, so it is looked up on its own.
+        """
         if (first := await self.get(keys[0])) is None:
             return None
         later = takewhile(lambda value: value is not None, await self._fast.get_each(keys[1:]))

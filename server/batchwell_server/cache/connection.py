@@ -1,8 +1,8 @@
-"""A connection to a Redis or a Redis Cluster that may be away at any moment.
+"""A connection to a Redis or a Redis Cluster that may become unavailable at any moment.
 
-Commands run on a few threads, with the blocking client. It copies a large value less often than the asyncio
-one, and its timeouts measure Redis alone: neither a busy event loop nor a long queue looks like an outage.
-After one failure nobody asks Redis any more, until a thread of its own has found it well again.
+Commands run on a few threads, with the blocking client. That client copies a large value less often than the
+asyncio one, and its timeouts measure Redis alone: neither a busy event loop nor a long queue looks like an
+outage. After a failure, no commands are sent until a background thread finds that Redis answers again.
 """
 
 import asyncio
@@ -43,7 +43,8 @@ class RedisConnection:
     def __init__(self, url: str) -> None:
         self._url = url
         self._address = _checked_address(url)
-        # The `maxmemory` of each primary (0: none), and how much of it the fullest uses, as last read.
+        # From the latest reading: each primary's `maxmemory` (0 for no limit), and the share of its limit
+        # that the fullest primary uses.
         self.limits: list[int] = []
         self.fullness = 0.0
         self._client: Client | None = None
@@ -56,7 +57,7 @@ class RedisConnection:
         return f"Redis at {self._address}"
 
     async def call(self, command: Callable[[Client, str], Result], name: str) -> Result | None:
-        """Run a command on the key `name`. None if Redis is away or refuses it."""
+        """Run a command on the key `name`. Return None if Redis is unavailable or refuses the command."""
         if self._down.is_set():
             return None
         result: Result | None = await self._threads.run(self._call, command, name)
@@ -119,7 +120,7 @@ class RedisConnection:
     def _connect(self, name: str) -> None:
         """Raise unless the node that holds `name` answers."""
         if isinstance(self._client, RedisCluster):
-            # It knows the other nodes, should the one in the URL be gone for good.
+            # The existing client knows the other nodes, in case the one in the URL is gone for good.
             with suppress(Exception):
                 return self._probe(self._client, name)
         client: Client = Redis.from_url(self._url, retry=Retry(NoBackoff(), 0), **_OPTIONS)
@@ -147,9 +148,10 @@ class RedisConnection:
 
 
 def _is_refusal(error: Exception) -> bool:
-    """Whether Redis is well and only says no, as to a key of the wrong type or a write when it is full.
+    """Whether Redis is healthy and only refused this command, as for a wrong key type or a write when full.
 
-    READONLY comes from a former primary. A new connection looks the name up again, and finds the new one.
+    READONLY doesn't count, because it comes from a former primary. A new connection resolves the host name
+    again, and finds the new primary.
     """
     return isinstance(error, ResponseError) and not isinstance(error, ClusterDownError | ReadOnlyError)
 
@@ -163,7 +165,10 @@ def _is_cluster(client: Client) -> bool:
 
 
 def _checked_address(url: str) -> str:
-    """The URL without user, password and query. No error quotes it, as any part may be a stray password."""
+    """Check the URL, and return it without user, password and query.
+
+    Errors never quote the URL, because any part of it may be a misplaced password.
+    """
     try:
         parts = urlsplit(url)
         pool = ConnectionPool.from_url(url)

@@ -13,9 +13,9 @@ _Call = tuple[Callable[[], Any], asyncio.Future[Any]]
 
 
 class BatchingExecutor:
-    """Calls that are made in one turn of the event loop go to a thread together, and come back together.
+    """Sends the calls of one event loop iteration to a thread together, and returns their results together.
 
-    Each hand-over of the interpreter between two busy threads costs more than a Redis command does.
+    Passing the GIL between two busy threads costs more than a Redis command does.
     """
 
     def __init__(self, name: str, *, threads: int, size: int) -> None:
@@ -34,12 +34,12 @@ class BatchingExecutor:
         return answer
 
     async def drain(self) -> None:
-        """Wait for the latest call, which with one thread is the last to end."""
+        """Wait for the latest call. With a single thread, all earlier calls have then finished too."""
         if (latest := self._latest()) and not latest.done():
             await asyncio.wait([latest])
 
     def close(self) -> None:
-        """Wait for the calls that a thread has, and cancel the others."""
+        """Wait for the calls that were already handed to the threads, and cancel the others."""
         while self._waiting:
             self._waiting.pop()[1].cancel()
         self._threads.shutdown()

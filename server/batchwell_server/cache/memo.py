@@ -15,9 +15,10 @@ class _Flight(Generic[Value]):
 
 
 class Memo(Generic[Value]):
-    """Callers of one key share one computation, and its result while that fits the capacity.
+    """Callers with the same key share one computation. Its result is kept while it fits the capacity.
 
-    A computation is cancelled when its last caller is. Failures aren't kept, and with capacity 0 nothing is.
+    A computation is cancelled when its last caller is cancelled. Failures are never kept, and with a capacity
+    of 0 no result is kept either.
     """
 
     def __init__(self, capacity: int, weigh: Callable[[Value], int] = lambda _: 1) -> None:

@@ -14,7 +14,7 @@ class MemoryCache:
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
         self._entries: Lru[tuple[bytes, float]] = Lru(capacity)
-        # They get the room that the other entries leave.
+        # Batches get only the room that the other entries leave free.
         self._batches: Lru[tuple[bytes, float]] = Lru(capacity)
 
     def __str__(self) -> str:

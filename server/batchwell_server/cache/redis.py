@@ -1,8 +1,8 @@
-"""Values and leases as they lie in Redis.
+"""Stores values and leases in Redis.
 
-Every value carries its format and a checksum (`store/framing.py`). A table is a hash of them by number.
-A lease is a key that expires. It only saves work, so it has no owner: renewing or deleting another replica's
-does no harm.
+Every value carries its format and a checksum (`store/framing.py`). A table is a Redis hash of such values,
+whose fields are numbers. A lease is a key that expires. It only avoids duplicate work, so it has no owner:
+renewing or deleting another replica's lease does no harm.
 """
 
 import asyncio
@@ -22,7 +22,7 @@ from batchwell_server.store.health import Health
 
 log = logging.getLogger(__name__)
 
-# What a dead or frozen holder costs those who wait for it.
+# How long other replicas wait if the holder of a lease dies or freezes.
 LEASE_SECONDS = 1.5
 
 _LEASE_MILLISECONDS = int(LEASE_SECONDS * 1000)
@@ -56,7 +56,10 @@ class RedisCache:
         return await self._connection.call(lambda client, name: client.pttl(name), _value_name(key)) != -2
 
     async def get_each(self, keys: Sequence[str]) -> list[memoryview | None]:
-        """In pipelines, but not in a cluster, where only a single command tells which node is away."""
+        """Look up the keys in pipelines.
+
+        A cluster gets separate commands instead, because only those reveal which node is unavailable.
+        """
         names = list(map(_value_name, keys))
 
         def read(client: Client, _: str) -> list[memoryview | None]:
@@ -87,7 +90,7 @@ class RedisCache:
                 return None
             self._room.count(len(value))
             try:
-                # The client sends a view as it is, and would copy bytes into its command.
+                # The client sends a memoryview without copying it, but would copy bytes into its command.
                 return bool(client.set(name, memoryview(wrap(name, value)), px=milliseconds))
             except ReadOnlyError:
                 raise
@@ -109,7 +112,7 @@ class RedisCache:
         return self._connection.is_up and not refused and self._room.fits_window(size)
 
     async def put_table(self, key: str, parts: Iterable[Sequence[bytes]], ttl: float) -> bool:
-        """The values of all parts, numbered through. Gives whether they were stored."""
+        """Store the values of all parts as one table, numbered consecutively. Return whether that worked."""
 
         def put(client: Client, name: str) -> bool | ResponseError:
             first = 0
@@ -137,7 +140,7 @@ class RedisCache:
         return outcome is True
 
     async def get_from_table(self, key: str, numbers: Sequence[int]) -> list[memoryview] | None:
-        """All of them or None."""
+        """Return the values with these numbers, or None if any of them is missing."""
 
         def get(client: Client, name: str) -> list[memoryview] | None:
             stored: Any = client.hmget(name, numbers)
@@ -156,7 +159,10 @@ class RedisCache:
         await self._connection.call(lambda client, name: client.delete(name), _value_name(key))
 
     async def lease(self, key: str) -> bool:
-        """False only while another holds the lease: where Redis can't tell, everyone computes."""
+        """Try to take the lease. Return False only if someone else holds it.
+
+        If Redis can't answer, this returns True, so every replica computes the value itself.
+        """
 
         def is_held(client: Client, name: str) -> bool:
             if client.set(name, b"", nx=True, px=_LEASE_MILLISECONDS):
@@ -168,7 +174,7 @@ class RedisCache:
         return not await self._connection.call(is_held, _lease_name(key))
 
     async def keep_renewing(self, key: str, is_stalled: Callable[[], bool]) -> None:
-        """Until it is cancelled or the work stalls, after which the lease may be another replica's."""
+        """Renew the lease until this is cancelled or the work stalls. Another replica may then take it."""
         while True:
             await asyncio.sleep(LEASE_SECONDS / 4)
             if is_stalled():
@@ -196,7 +202,7 @@ class RedisCache:
 
 
 def _set_fields(client: Client, name: str, first: int, values: Sequence[bytes]) -> None:
-    """HSET of numbered values. The client's own is slower, as it copies each value four times."""
+    """Send an HSET of numbered values. The client's `hset` is slower, as it copies each value four times."""
 
     def bulk(data: bytes, more: int = 0) -> bytes:
         return b"$%d\r\n%b" % (len(data) + more, data)

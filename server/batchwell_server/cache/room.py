@@ -1,6 +1,7 @@
-"""What Redis has room for beside the tokens, which cost far more to make again than anything else in it.
+"""Decides what fits into Redis beside the tokens, which cost far more to recompute than anything else in it.
 
-Redis evicts by age alone. So batches get in only while it is half empty, and are deleted when it fills up.
+Redis evicts by age alone. So batches are written only while it is less than half full, and are deleted when
+it fills up.
 """
 
 import threading
@@ -12,11 +13,12 @@ from batchwell_server.cache.connection import Client, RedisConnection
 
 _BATCHES_GET_IN_BELOW = 1 / 2
 _BATCHES_GO_ABOVE = 3 / 4
-# A window for other replicas goes within a minute of its use. It may take the last room but an eighth, and
-# in a Redis that is full it may push out tokens if it is a very small part of it.
+# A window that is shared with other replicas expires within a minute of its use. So it may fill Redis up to
+# seven eighths. Beyond that it may still be written, and evict tokens, if it is a very small part of the
+# limit.
 _WINDOWS_GET_IN_BELOW = 7 / 8
 _SMALL_PART = 1 / 256
-# The memory is read again after this part of it was written, or after this time.
+# Memory usage is read again after this share of the limit has been written, or after this many seconds.
 _READ_AFTER_PART, _READ_AFTER_SECONDS = 1 / 64, 1
 _DELETED_AT_ONCE = 64
 
@@ -25,12 +27,12 @@ class Room:
     def __init__(self, connection: RedisConnection) -> None:
         self._connection = connection
         self._written, self._read_at = 0, 0.0
-        # At first there may be some from replicas that are gone.
+        # At first, Redis may hold batches from replicas that have stopped.
         self._may_hold_batches = True
 
     @property
     def limit(self) -> int:
-        """The smallest `maxmemory`. 0: none."""
+        """The smallest `maxmemory` of any primary, or 0 if none has a limit."""
         return min(filter(None, self._connection.limits), default=0)
 
     def fits_batches(self, size: int) -> bool:
@@ -40,11 +42,14 @@ class Room:
         return self._fullness_with(size) < _WINDOWS_GET_IN_BELOW or size <= self.limit * _SMALL_PART
 
     def count(self, size: int) -> None:
-        """So many bytes are being written."""
+        """Record that `size` bytes are being written."""
         self._written += size
 
     def update(self, client: Client) -> None:
-        """Before each write, in a thread of the connection."""
+        """Read the memory usage again if that is due, and delete the batches if Redis is filling up.
+
+        Call this before each write, in one of the connection's threads.
+        """
         now = time.monotonic()
         if now - self._read_at > _READ_AFTER_SECONDS or 0 < self.limit * _READ_AFTER_PART < self._written:
             self._written, self._read_at = 0, now
