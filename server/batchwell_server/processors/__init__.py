@@ -1,4 +1,7 @@
-"""Images as a model's own processor has them. A family of models is one file and one line of this table."""
+"""Prepares images in the same way as a model's own processor.
+
+To add a family of models, write one file and add one line to this table.
+"""
 
 from batchwell_server.core.images import Processor
 from batchwell_server.processors.family import Family

@@ -1,4 +1,7 @@
-"""What a family of vision-language models is: how an image becomes tokens, and a batch's further keys."""
+"""The interface of a family of vision-language models: how an image becomes tokens, and a batch's extra keys.
+
+A unit is one entry along the first axis of an image's pixel values: a tile, a patch or the whole image.
+"""
 
 import math
 from abc import ABC, abstractmethod
@@ -25,17 +28,17 @@ class ImageBatch:
 
 
 class Family(ABC):
-    """Making one is quick. Only `plan` and `resize` may import `transformers`, as they run in a worker."""
+    """Constructing one is quick. Only `plan` and `resize` may import `transformers`, as workers run them."""
 
-    # The image processors that it goes with, and the options that a spec may give them.
+    # The image processor classes that this family supports, and the options that a spec may pass to them.
     image_classes: ClassVar[tuple[str, ...]]
     options: ClassVar[tuple[str, ...]]
-    # What the image processor is called with, to give one image's units and no padding.
+    # The keywords that make the image processor return one image's units without padding.
     call_options: ClassVar[dict[str, Any]] = {}
-    # Whether `pixel_values` has an axis for the rows, which are filled up with units of zeros. Then there is
-    # also a `pixel_attention_mask`.
+    # Whether `pixel_values` has an axis for the batch's rows, each padded with units of zeros. If so, the
+    # batch also has a `pixel_attention_mask`.
     pads_rows: ClassVar[bool] = False
-    # Keys of a text batch that its models must not get.
+    # The keys of a text batch that must not be passed to these models.
     unwanted_keys: ClassVar[tuple[str, ...]] = ()
     unwanted_in_flat_rows: ClassVar[tuple[str, ...]] = ()
     # Why its examples can't share a row ("" if they can).
@@ -44,9 +47,9 @@ class Family(ABC):
     # The token that the chat template prints for an image, and the one that stands for the image's features.
     marker: str
     placeholder: str
-    # Of one unit. Its three channels lie one after the other.
+    # The shape of one unit. Its three colour channels are stored one after the other.
     unit_shape: tuple[int, ...]
-    # How often each channel stands in a unit. Its bytes are kept and sent once.
+    # How many times each channel is repeated in a unit. Its bytes are cached and sent only once.
     frames = 1
     # The smallest image that the model takes.
     smallest: ImagePlan
@@ -61,16 +64,16 @@ class Family(ABC):
 
     @abstractmethod
     def configure(self) -> None:
-        """Set the attributes above, or raise a ValueError that says which setting won't do."""
+        """Set the attributes above, or raise a ValueError that names the unsupported setting."""
 
     def plan(self, width: int, height: int) -> ImagePlan:
         """Raises a ValueError for a size that the processor refuses."""
         return self.smallest
 
     def resize(self, image: Any, plan: ImagePlan) -> Array | None:
-        """From Pillow's RGB image to its units as uint8. None leaves it to the image processor.
+        """Convert a Pillow RGB image to its units as uint8, or return None to leave that to the processor.
 
-        That one copies an image between Pillow and numpy at each step, which is slow.
+        The image processor is slow, because it copies the image between Pillow and numpy at each step.
         """
         return None
 
@@ -79,5 +82,5 @@ class Family(ABC):
         return self.placeholder * image.tokens
 
     def further_keys(self, batch: ImageBatch) -> dict[str, Ints]:
-        """The int64 tensors that the model needs beside the text's and the pixels."""
+        """Return the int64 tensors that the model needs in addition to the text tensors and the pixels."""
         return {}

@@ -1,4 +1,4 @@
-"""Idefics3 and SmolVLM: square tiles row by row, and then the whole image as one more."""
+"""Idefics3 and SmolVLM: an image becomes square tiles, row by row, and one more tile of the whole image."""
 
 import math
 from typing import Any, ClassVar
@@ -26,7 +26,7 @@ class Idefics3(Family):
         self.smallest = ImagePlan(units=1, tokens=settings.get("image_seq_len", 169))
 
     def plan(self, width: int, height: int) -> ImagePlan:
-        # The processor's own `get_number_of_image_patches` rounds otherwise than its resizing does.
+        # The processor's own `get_number_of_image_patches` rounds differently from its resizing.
         if not self.processor.image_settings["do_image_splitting"]:
             return self.smallest
         width, height = self._first_size(width, height)
@@ -53,7 +53,7 @@ class Idefics3(Family):
         return units
 
     def _first_size(self, width: int, height: int) -> tuple[int, int]:
-        """Before the sides are rounded up to whole tiles."""
+        """Return the size after the first resize, before the sides are rounded up to whole tiles."""
         from transformers.models.idefics3.image_processing_pil_idefics3 import get_resize_output_image_size
 
         settings = self.processor.image_settings

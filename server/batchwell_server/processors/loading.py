@@ -25,12 +25,12 @@ from batchwell_server.tokenizer.hub import hub_error, pin_commit
 from batchwell_server.tokenizer.loading import load_candidates
 from batchwell_server.tokenizer.vocabulary import Vocabulary
 
-# The width and height of the noise that every processor is tried on.
+# The width and height of the random image that every processor is tested on.
 _TRIAL_SIZE = (97, 31)
 
 
 def load_with_processor(locator: Locator, options: str) -> tuple[Vocabulary, bytes]:
-    """As `load_pickled`. `options` is `Spec.processor`."""
+    """Like `load_pickled`, but also load the model's processor. `options` is `Spec.processor`."""
     candidates = load_candidates(locator)
     vocabulary = candidates.reference.vocabulary
     try:
@@ -60,7 +60,7 @@ def load_with_processor(locator: Locator, options: str) -> tuple[Vocabulary, byt
 
 
 def _reader(locator: Locator) -> Callable[[str], str]:
-    """For the text of one of the model's files, or "" if it has no such file."""
+    """Return a function that reads one of the model's files as text, or returns "" if it doesn't exist."""
     from huggingface_hub import errors, hf_hub_download
 
     if folder := locator.folder:
@@ -106,7 +106,7 @@ def _describe(read: Callable[[str], str], vocabulary: Vocabulary, options: dict[
         )
     for option in options:
         check_choice(f"option of {name}", option, FAMILIES[name].options)
-    if "size" in options:  # Qwen's older spelling would overrule it.
+    if "size" in options:  # Qwen's older min_pixels and max_pixels would override it.
         images = {key: value for key, value in images.items() if key not in ("min_pixels", "max_pixels")}
     image_processor = open_image_processor(image_class, images | options)
     own = {key: value for key, value in settings.items() if isinstance(value, str | int)}
@@ -123,7 +123,7 @@ def _describe(read: Callable[[str], str], vocabulary: Vocabulary, options: dict[
 
 
 def _table(image_processor: Any) -> Any:
-    """By the processor's own arithmetic."""
+    """Compute the pixel value for each byte of each channel, with the processor's own arithmetic."""
     values = np.tile(np.arange(256, dtype=np.uint8).reshape(16, 16), (3, 1, 1))
     if image_processor.do_rescale:
         values = image_processor.rescale(values, image_processor.rescale_factor)
@@ -133,7 +133,10 @@ def _table(image_processor: Any) -> Any:
 
 
 def _try(processor: Processor, image_processor: Any, vocabulary: Vocabulary) -> str:
-    """Refuse a processor whose values the plan and the table don't give. Gives a digest of what it does."""
+    """Test the processor on a random image, and return a digest of its behaviour.
+
+    Raises a ValueError if the plan and the lookup table don't reproduce the processor's own values.
+    """
     from PIL import Image
 
     family = family_of(processor)

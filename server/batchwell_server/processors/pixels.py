@@ -1,4 +1,4 @@
-"""From an image's file to the bytes that its `pixel_values` are looked up from. This runs in a worker."""
+"""Decodes an image file into bytes, from which its `pixel_values` are looked up. This runs in a worker."""
 
 import copy
 from typing import Any
@@ -32,7 +32,7 @@ def plan_image(family: Family, width: int, height: int) -> ImagePlan:
 
 
 def decode_image(processor: Processor, image: StoredImage, plan: ImagePlan, file: File | None) -> bytes | str:
-    """The image's units end to end, or else why it has none."""
+    """Return the bytes of the image's units, concatenated, or a string that says why it can't be used."""
     from PIL import ImageOps
 
     try:
@@ -61,7 +61,7 @@ def decode_image(processor: Processor, image: StoredImage, plan: ImagePlan, file
 
 
 def open_image_processor(image_class: str, settings: Any) -> Any:
-    """Always with the Pillow backend, which needs no torch."""
+    """Create the image processor. It always uses the Pillow backend, which doesn't need torch."""
     import_transformers()
     import transformers
 

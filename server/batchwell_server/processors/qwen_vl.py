@@ -12,9 +12,10 @@ from batchwell_server.processors.family import Family, ImageBatch
 class QwenVl(Family):
     image_classes = ("Qwen2VLImageProcessor",)
     options = ("min_pixels", "max_pixels", "size", "resample")
-    # Unless rows are packed, the model works out its own, and those of a text would keep it from that.
+    # Unless rows are packed, the model computes its own positions. Passing text positions would prevent that.
     unwanted_keys = ("position_ids",)
-    # The model hands these on to its vision tower, whose flash attention has its own. One row needs none.
+    # The model passes these on to its vision tower, whose flash attention has its own values for them. A
+    # batch of one row doesn't need them.
     unwanted_in_flat_rows = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
 
     def configure(self) -> None:
