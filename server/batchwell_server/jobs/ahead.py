@@ -1,4 +1,4 @@
-"""Work on several packets at once, within a bound in bytes, and give them in their order."""
+"""Builds several packets concurrently, within a memory limit, and yields them in order."""
 
 import asyncio
 from collections.abc import AsyncGenerator, Callable, Coroutine
@@ -8,16 +8,17 @@ from typing import Any, TypeVar
 from batchwell_server.jobs.concurrency import abandon
 
 Result = TypeVar("Result")
-# The bytes that its result will take, and what makes that.
+# The size of the result in bytes, and the function that computes the result.
 Work = tuple[int, Callable[[], Coroutine[Any, Any, Result]]]
 
 
 async def work_ahead(
     works: AsyncGenerator[Work[Result]], most: int, most_bytes: int
 ) -> AsyncGenerator[Result]:
-    """Work starts while fewer than `most` results, of fewer than `most_bytes`, are yet to be taken.
+    """Run the work concurrently, and yield the results in order.
 
-    An error comes in its turn, after the results before it.
+    More work starts while the results not yet taken number fewer than `most`, and total less than
+    `most_bytes`. An error is raised in its turn, after the results before it.
     """
     started: asyncio.Queue[tuple[int, asyncio.Task[Result]] | None] = asyncio.Queue()
     sizes: list[int] = []

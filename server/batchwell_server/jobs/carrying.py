@@ -1,4 +1,4 @@
-"""Go on from a saved position, under the fingerprint that a spec and its data have now."""
+"""Adapts a saved position to the current spec and data, whose fingerprint may differ from the saved one."""
 
 import json
 from collections.abc import Mapping
@@ -30,11 +30,11 @@ from batchwell_server.steps.position import (
 from batchwell_server.steps.schedule import period_at
 from batchwell_server.windows.leftover import MOST_CHANGES, Cutting, Given, dump_given, load_given
 
-# What changes which records a window holds, as a source's own keywords do.
+# The entries that change which records a window holds. A source's own keywords do that too.
 _ORDER_ENTRIES = {"order", "order version", "seed", "shuffle", "shuffle_window"}
-# What changes the shares of a mixture.
+# The keywords that change the shares of a mixture.
 _SHARE_KEYWORDS = {"weight", "epochs", "weight_by"}
-# What leaves every row of a window as it was. Any other entry may change them.
+# The entries that leave every row of a window unchanged. Any other entry may change the rows.
 _HARMLESS_ENTRIES = {
     "dense_mask",
     "isolate",
@@ -50,12 +50,12 @@ _HARMLESS_ENTRIES = {
 
 @dataclass(frozen=True)
 class FileNews:
-    """What a source's pin says of its files."""
+    """How a source's present files compare with those in its pin."""
 
     differences: Differences
-    # The open pass, if it began on other files than the present ones.
+    # The current pass, if it began before the files changed.
     earlier: EarlierPass | None
-    # Whether the source can keep its place.
+    # Whether the source can continue from its saved position.
     can_go_on: bool = True
 
     @property
@@ -67,16 +67,19 @@ class FileNews:
 class Carried:
     # None for the start of an epoch.
     position: Position | None
-    # One for each source that loses some of its place.
+    # One warning for each source that can't fully keep its position.
     warnings: list[str]
-    # The sources that go on in their pass, each with the name that it had.
+    # The sources that continue their current pass, as a map from the new name to the old one.
     continued: dict[str, str]
-    # Whether the user has allowed other tokens in the open windows.
+    # Whether the user has allowed the tokens of the current windows to differ from the saved state's.
     trusts_data: bool = False
 
 
 def carry_over(resume: Resume, spec: Spec, new: Mapping[str, str], news: Mapping[str, FileNews]) -> Carried:
-    """The cursor of a source whose files may differ is still that of its window as it was."""
+    """Check that all changes since the state was saved are allowed, and adapt its position to them.
+
+    If a source's files may differ, its cursor still refers to the old version of its window.
+    """
     old = resume.fingerprint
     of_files = {entry_of("data", name): str(one.differences) for name, one in news.items() if one.differences}
     if not resume.position:
@@ -88,7 +91,7 @@ def carry_over(resume: Resume, spec: Spec, new: Mapping[str, str], news: Mapping
     if not (changed or resume.allow_changes or resume.allow):
         return Carried(position, [], {name: name for name in source_names(new)})
     trusts_data = resume.allow_changes or bool({"files", "data", "ignore"}.intersection(resume.allow))
-    # From here on, the files of a source count as changed only if it can't go on among them.
+    # From here on, a source's files count as changed only if the source can't continue with them.
     going_on = {entry_of("data", name) for name, one in news.items() if one.can_go_on}
     files = {entry: new[entry] if entry in going_on else "other files" for entry in of_files}
     adapter = _Adapter(spec, {**old, **files}, new, changed, trusts_data, news)
@@ -96,7 +99,7 @@ def carry_over(resume: Resume, spec: Spec, new: Mapping[str, str], news: Mapping
 
 
 def _check_numbers(resume: Resume, position: Position) -> None:
-    """A state's step and epoch only repeat what its position holds."""
+    """Refuse a state whose "step" or "epoch" disagrees with its position. They are only copies."""
     if resume.HasField("step") and resume.step != position.step:
         raise SpecError(
             f'The state\'s "step" is {resume.step:,}, but its position is before step {position.step:,}. '
@@ -111,7 +114,7 @@ def _check_numbers(resume: Resume, position: Position) -> None:
 
 
 class _Adapter:
-    """Fits a position to a changed spec. Each source keeps as much of its place as still has a meaning."""
+    """Adapts a position to a changed spec. Each source keeps as much of its position as is still valid."""
 
     def __init__(
         self,
@@ -144,7 +147,7 @@ class _Adapter:
         }
         epoch = position.epoch(_has_epochs(self._old))
         if "repeat" in self._old and not _has_epochs(self._old):
-            epoch = 0  # It counted the passes of the slowest source.
+            epoch = 0  # The saved epoch only counted the passes of the slowest source.
         cursors = []
         for source, fresh in zip(spec.sources, start_of(epoch * spec.has_epochs, spec).cursors, strict=True):
             # A source that is read as before under another name has only been renamed.
@@ -165,13 +168,17 @@ class _Adapter:
         return self._with_new_shares(position) if self._has_new_shares else position
 
     def _park(self, source: Parked) -> Parked:
-        """Its pin goes with its name, so a place among earlier files will be taken for one in other data."""
+        """Return what the state keeps of a source that was removed from the mixture.
+
+        The source's pin is not kept. So if its pass began on earlier files, its digest is cleared, and its
+        data counts as changed when it comes back.
+        """
         is_lost = source.name in self._news and self._news[source.name].earlier
         cursor = self._keep_up(source, source.epochs)[0]
         return replace(source, cursor=cursor, digest="" if is_lost else source.digest)
 
     def _with_new_shares(self, position: Position) -> Position:
-        """They count from here, so that no source has arrears to make up."""
+        """Start counting the shares from this position, so that no source has to catch up."""
         credits = tuple(
             epoch_time(cursor.epoch, cursor.reached, source.epochs)
             for cursor, source in zip(position.cursors, self._spec.sources, strict=True)
@@ -204,7 +211,7 @@ class _Adapter:
         return cursor
 
     def _keep_up(self, was: Parked, epochs: float | None) -> tuple[SourceCursor, set[str]]:
-        """The cursor under the spec's new keywords, and those that make its window start again."""
+        """Return the cursor adapted to the new spec, and the keywords that force its window to restart."""
         cursor = was.cursor
         if self._new_order:
             return _restart(was, cursor, cursor.epoch), set()
@@ -216,7 +223,7 @@ class _Adapter:
         causes = self._new_rows
         if sample != new_sample:
             causes = causes | {"epochs"}
-            # The accounts will count all of the open pass at its new share.
+            # From now on the whole current pass is counted at its new share, so correct for that.
             cursor = replace(cursor, passes=cursor.passes + cursor.reached * (sample - new_sample))
         if not causes:
             return cursor, set()
@@ -234,7 +241,7 @@ class _Adapter:
 
 
 def _restart(was: Parked, fresh: SourceCursor, epoch: int) -> SourceCursor:
-    """The start of a pass, with the source's accounts."""
+    """Return a cursor at the start of a pass. It keeps the counts of tokens, examples and passes."""
     old = was.cursor
     passes = old.passes + old.reached * sample_of(old.epoch, was.epochs)
     start = fresh.at_start_of(WindowId(epoch))
@@ -268,7 +275,10 @@ def _digest(fingerprint: Mapping[str, str], source: str) -> str:
 
 
 def _reading(fingerprint: Mapping[str, str], source: str) -> dict[str, str]:
-    """The entries that decide which records a source gives. One loss weight for all of them doesn't."""
+    """Return the entries that decide which records a source yields.
+
+    A constant, nonzero `loss_weight` doesn't affect that, so it is left out.
+    """
     entries = ((key, fingerprint.get(entry_of(key, source))) for key in sorted(SOURCE_KEYWORDS))
     reading = {key: value for key, value in entries if value is not None}
     with suppress(KeyError, ValueError):

@@ -22,7 +22,7 @@ _SAME_AS = {"data": "files", "mixture": "sources"}
 
 
 def check_unchanged(old: Mapping[str, str], new: Mapping[str, str]) -> None:
-    """For a stream that goes on from an earlier one."""
+    """Raise if the fingerprint has changed since the earlier stream that this one continues."""
     if changed := changed_entries(old, new):
         in_data = set(changed) <= {entry_of("data", name) for name in source_names(new)}
         raise (DataError if in_data else SpecError)(
@@ -34,9 +34,10 @@ def check_unchanged(old: Mapping[str, str], new: Mapping[str, str]) -> None:
 def check_allowed(
     resume: Resume, new: Mapping[str, str], tokens: int, of_files: Mapping[str, str]
 ) -> set[str]:
-    """The entries that differ, but for stages that the run has not reached after so many tokens.
+    """Return the entries that differ, and raise if the user has not allowed one of the changes.
 
-    `of_files` says how the files differ, for the "data" entries where a pin shows that they do.
+    Stages that the run has not reached after `tokens` tokens are ignored. `of_files` describes how the files
+    differ, for each "data" entry whose pin shows a difference.
     """
     for name in resume.allow:
         check_choice("name in allow", name, _ALLOWABLE)

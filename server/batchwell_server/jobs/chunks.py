@@ -30,7 +30,7 @@ _PARCELS_PER_WORKER = 8
 
 @dataclass
 class Loading:
-    """The chunks of one pick, as far as they have been loaded."""
+    """The chunks of one pick that have been loaded so far."""
 
     pick: Pick
     key: str
@@ -59,9 +59,10 @@ class Chunks:
     def __init__(self, cache: Cache, workers: WorkerPool) -> None:
         self._cache = cache
         self._workers = workers
-        # Enough to keep the workers busy. More would take leases on chunks that other replicas could do.
+        # Enough calls to keep the workers busy. More would lease chunks that other replicas could tokenize.
         self._at_once = 2 * workers.size + 2
-        # Of long extents: an index from which there is no chunk. A worker would read them whole to tell.
+        # For each long extent whose end is known: the index after its last chunk. Without this, a worker
+        # would read the whole extent to find that a chunk doesn't exist.
         self._ends: Lru[int] = Lru(_KEPT_ENDS)
 
     async def load(self, job: Job, source: JobSource, picks: Sequence[Pick]) -> Content:
@@ -73,7 +74,7 @@ class Chunks:
         return await asyncio.to_thread(_join, loadings)
 
     async def help_with(self, job: Job, source: JobSource, picks: Sequence[Pick]) -> None:
-        """Share the tokenizing with a replica that is loading these, unless it has done the last pick."""
+        """Help another replica tokenize these picks, unless it has already reached the last one."""
         if picks and self._cache.shared:
             last = Loading(picks[-1], source.extent_key(picks[-1].extent), affinity=0)
             if not await self._cache.shared.has(last.chunk_key(last.missing[0])):
@@ -88,7 +89,7 @@ class Chunks:
         turns = asyncio.Semaphore(self._at_once)
 
         def take_cached(loadings: list[Loading]) -> list[Loading]:
-            """Gives those that still miss a chunk."""
+            """Add the cached chunks, and return the loadings that still miss a chunk."""
             hits = 0
             for loading in loadings:
                 for index in loading.missing:
@@ -108,14 +109,17 @@ class Chunks:
                         break
 
         parcels = _parcels(loadings, source, self._workers.size) if take_cached(loadings) else []
-        # First all that nobody else is working on, then the rest.
+        # First do the parcels that nobody else is working on, and then wait for the rest.
         for wait in (False, True):
             await gather(advance(parcel, wait) for parcel in parcels if any(one.missing for one in parcel))
 
     async def _compute(
         self, job: Job, source: JobSource, wanted: list[tuple[Loading, int]], wait: bool
     ) -> bool:
-        """Add the first of these chunks, or more. False if another is computing them and `wait` is off."""
+        """Get at least the first of these chunks, and add them to their loadings.
+
+        Returns False if someone else is computing them and `wait` is False.
+        """
         result, first = "hit", wanted[0][0]
 
         async def encode() -> list[bytes]:
@@ -174,10 +178,10 @@ def _join(loadings: list[Loading]) -> Content:
 
 
 def _parcels(loadings: list[Loading], source: JobSource, workers: int) -> list[list[Loading]]:
-    """Small extents share a lease and a worker's call, until they hold the bytes of a few chunks.
+    """Group small extents into parcels of a few chunks' size. Each shares one lease and one worker call.
 
-    The cache's contents are ignored, so that replicas of one size form the same parcels. Remote files stay
-    apart, as a worker would wait for one after the other.
+    The cache's contents are ignored, so that replicas with equally many workers form the same parcels. Each
+    remote file gets its own parcel, because a worker would wait for them one after the other.
     """
     parcels: list[list[Loading]] = []
     chunk_bytes = source.listing.chunk_bytes

@@ -1,4 +1,4 @@
-"""Run awaitables side by side, and leave none behind."""
+"""Helpers that run awaitables concurrently, and leave no task running afterwards."""
 
 import asyncio
 from collections import Counter
@@ -10,7 +10,7 @@ _Result = TypeVar("_Result")
 
 
 async def gather(awaitables: Iterable[Awaitable[_Result]]) -> list[_Result]:
-    """The results in order. The error raised is that of the first in order, so timing doesn't choose it."""
+    """Return the results in order. If several fail, raise the first in that order, whatever the timing."""
     futures = [asyncio.ensure_future(awaitable) for awaitable in awaitables]
     try:
         return [await future for future in futures]
@@ -36,7 +36,7 @@ class Background:
 
 
 class Turns:
-    """Limits what runs at once. A job always has one turn of its own, so slow jobs can't hold up another."""
+    """Limits how much work runs at once. Each job has one reserved slot, so slow jobs can't block others."""
 
     def __init__(self, *, shared: int, per_job: int) -> None:
         self._shared, self._per_job = shared, per_job
@@ -61,6 +61,6 @@ class Turns:
 
 
 def abandon(future: asyncio.Future[Any]) -> None:
-    """Cancel it if it still runs, and let its error go unreported if it has one."""
+    """Cancel the future if it is still running. If it has failed, keep asyncio from logging the error."""
     if not future.cancel() and not future.cancelled():
         future.exception()

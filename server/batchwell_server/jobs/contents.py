@@ -1,7 +1,7 @@
-"""What the windows of earlier jobs were made of, for a resume after a file has changed.
+"""Records which chunks each window was built from, for resuming after a file has changed.
 
-The rows that a window had given follow from the tokens of all its files, so a resume needs those of the
-changed file as they were. They are still cached, but under keys that only this record knows.
+Which rows a window had delivered depends on the tokens of all its files, so a resume needs the old tokens of
+the changed file. Those are still cached, but their keys can only be found through this record.
 """
 
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ from batchwell_server.windows.tokenized import load_chunk
 
 class _Record(msgspec.Struct, array_like=True):
     chunks: Sequence[ChunkName]
-    # Under "global": the key of the sizes that the order had.
+    # Under order="global": the cache key of the extent sizes that the order used.
     sizes_key: str
 
 
@@ -27,7 +27,7 @@ _sizes_decoder = msgspec.msgpack.Decoder(tuple[ExtentSize, ...])
 
 
 class WindowRecords:
-    """A window is named by its source's `Pin.content_key` and its `WindowFacts.digest`, which a state has."""
+    """Records are keyed by the source's `Pin.content_key` and by `WindowFacts.digest`. A state has both."""
 
     def __init__(self, cache: Cache) -> None:
         self._cache = cache

@@ -1,4 +1,4 @@
-"""What runs in a worker process: read chunks, and have the task encode them."""
+"""The code that runs in a worker process. It reads chunks, and has the task encode them."""
 
 import pickle
 import time
@@ -31,7 +31,7 @@ class Recipe:
 
     name: str
     spec: Spec = field(compare=False)
-    # The pickled `Candidates`, which are too large to travel with every call.
+    # The file with the pickled `Candidates`, which are too large to send with every call.
     candidates_path: Path
 
 
@@ -44,17 +44,17 @@ class Encoded:
 
 
 def prepare_tokenizer(candidates_path: Path) -> str:
-    """Gives the name of the engine that passed the probe."""
+    """Load the tokenizer in this worker, and return the name of the engine that passed the probe."""
     return _tokenizer(candidates_path).engine_name
 
 
 def check_recipe(recipe: Recipe) -> None:
-    """It builds no engine, which a job whose tokens are cached would wait for in vain."""
+    """Run the task's slow checks. No engine is built, since a job whose tokens are cached needs none."""
     _task(recipe).check()
 
 
 def encode_chunks(recipe: Recipe, reading: Reading, wanted: Sequence[tuple[Extent, int]]) -> Encoded:
-    """The chunk of each extent that has the given index, until one lies beyond its extent's end."""
+    """Read and tokenize the chunk of each (extent, index), stopping at one past its extent's end."""
     task, tokenizer = _task(recipe), _tokenizer(recipe.candidates_path)
     started = time.perf_counter()
     chunks = _read_chunks(reading, wanted)
@@ -74,7 +74,7 @@ def encode_chunks(recipe: Recipe, reading: Reading, wanted: Sequence[tuple[Exten
 def tokenize(chunk: Chunk, task: Task[Any], tokenizer: Tokenizer) -> TokenizedChunk:
     examples = task.encode(chunk, tokenizer) if len(chunk) else NO_EXAMPLES
     if tokenizer.is_unigram and len(examples):
-        chunk.counts["corrected.ties"] += 1  # The first release rounded some scores otherwise.
+        chunk.counts["corrected.ties"] += 1  # The first release rounded some scores differently.
     if task.images and len(examples):
         examples = task.images.attach(examples, chunk)
     if chunk.values and len(examples):
@@ -93,13 +93,13 @@ def tokenize(chunk: Chunk, task: Task[Any], tokenizer: Tokenizer) -> TokenizedCh
 def observe_chunks(
     recipe: Recipe, reading: Reading, wanted: Sequence[tuple[Extent, int]]
 ) -> tuple[list[Observation], bool]:
-    """What the task sees in these chunks, and whether the last of them ends its extent."""
+    """Return the task's observations of these chunks, and whether the last chunk ends its extent."""
     task, chunks = _task(recipe), _read_chunks(reading, wanted)
     return sorted(set().union(*map(task.observe, filter(len, chunks)))), chunks[-1].last
 
 
 def locate_first(reading: Reading, extent: Extent) -> str:
-    """Words for the first record of the extent's first chunk, or "" if it has none."""
+    """Describe where the first record of the extent's first chunk is, or return "" if the chunk has none."""
     chunk = read_chunk(extent, 0, reading)
     return chunk.locate(int(chunk.records[0])) if len(chunk) else ""
 

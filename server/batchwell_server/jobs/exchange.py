@@ -1,4 +1,4 @@
-"""Windows in Redis, on their way from the replica that built them to those with the job's other ranks."""
+"""Passes windows through Redis, from the replica that built them to those that serve the other ranks."""
 
 import asyncio
 import time
@@ -17,7 +17,8 @@ from batchwell_server.windows.payload import Schema, dump_rows, load_rows
 if TYPE_CHECKING:
     from batchwell_server.cache.redis import RedisCache
 
-# Its builder renews this while it has the window in use, unless the job took no rows for `_IDLE_SECONDS`.
+# The replica that built a window renews this time while it uses the window, unless the job has taken no rows
+# for `_IDLE_SECONDS`.
 TIME_TO_LIVE = 60
 _IDLE_SECONDS = 900
 _KEPT_JOBS = 4096
@@ -45,13 +46,16 @@ class Exchange:
         self._last_use.put(job_key, time.monotonic(), weight=1)
 
     async def publish(self, job_key: str, key: WindowKey, rows: Rows, is_in_use: Callable[[], bool]) -> bool:
-        """Gives whether the rows are there. Only then may the index follow, under `index_name`."""
+        """Write the rows to Redis, and return whether that worked.
+
+        Only after that may the caller write the index, under `index_name`.
+        """
         if stored := await self._redis.put_table(_rows_name(key), dump_rows(rows), TIME_TO_LIVE):
             self._background.start(self._keep(job_key, key, is_in_use))
         return stored
 
     async def fetch(self, key: WindowKey, schema: Schema, rows: Ints) -> Callable[[], Rows] | None:
-        """A function that decodes these rows, if all are there."""
+        """Fetch these rows, and return a function that decodes them. Return None if any is missing."""
         stored = await self._redis.get_from_table(_rows_name(key), rows.tolist())
         return partial(load_rows, stored, schema) if stored else None
 

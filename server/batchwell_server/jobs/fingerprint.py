@@ -1,12 +1,14 @@
-"""The fingerprint: all that decides a stream's batches, bar their shape, by the keyword that sets it.
+"""The fingerprint lists everything that decides a stream's batches, except their shape, by keyword.
 
 Users keep fingerprints in checkpoints, so no later release may spell an entry differently. A keyword at its
-default has no entry, which lets a release add one. `batch_size` has none, because a state loads under any.
-Nor has `on_error`, so that a run that stopped at a bad record can go on by skipping it. Nor has
-`ignore`, so that a warning can be silenced in the midst of a run. Where it changes tokens, the window's
-digest shows that. Nor has `keep`, which changes no tensor, nor `exclude`, which shows in "data".
+default has no entry, which lets a release add new keywords.
 
-Outside the legacy order, each source also has the entry "listing", which is its pin. That is never
+Some keywords never have an entry. `batch_size` has none, because a state loads under any batch size.
+`on_error` has none, so that a run that stopped at a bad record can continue by skipping it. `ignore` has
+none, so that a warning can be silenced in the middle of a run. If it changes tokens, the window's digest
+reveals that. `keep` changes no tensor, and the effect of `exclude` shows in the "data" entry.
+
+Except under the legacy order, each source also has the entry "listing", which holds its pin. Pins are never
 compared as text.
 """
 
@@ -25,7 +27,7 @@ from batchwell_server.core.spec import SOLE_SOURCE, Source, Spec
 from batchwell_server.sources.extents import Listing
 from batchwell_server.tasks.task import Task
 
-# They change no example and no label of a step, so a run may go on under another parallelism.
+# These keywords change no example or label of a step, so a run may resume with a different parallelism.
 _SHAPE_KEYWORDS = ("batch_size", "shift_labels", "flatten")
 _LONGEST_SHOWN = 48
 _NAMED_FILES = 4
@@ -45,7 +47,7 @@ def take_fingerprint(task: Task[Any], listings: Sequence[Listing]) -> dict[str, 
         **{f"stage after {stage.after_tokens:,} tokens": _describe(stage, spec) for stage in spec.stages},
     }
     fingerprint = {name: _show(value) for name, value in values.items()}
-    # By what it does and not by its name, so that a copy of it resumes.
+    # The tokenizer is identified by its behaviour and not its name, so that a run can resume with a copy.
     fingerprint["tokenizer"] = f"#{task.vocabulary.behaviour_digest[:12]}"
     if processor := task.vocabulary.processor:
         fingerprint[PROCESSOR_SETTINGS] = f"#{processor.behaviour_digest[:12]}"
@@ -66,18 +68,18 @@ def entry_of(keyword: str, source: str) -> str:
 
 
 def split_entry(entry: str) -> tuple[str, str]:
-    """The keyword and the source that `entry_of` took."""
+    """Return the keyword and the source of an entry. This is the inverse of `entry_of`."""
     keyword, parted, source = entry.partition(_OF_SOURCE)
     return keyword, source if parted else SOLE_SOURCE
 
 
 def stage_start(entry: str) -> int | None:
-    """For the entry of a stage, its `after_tokens`."""
+    """Return the `after_tokens` of a stage's entry, or None for any other entry."""
     return int(found[1].replace(",", "")) if (found := _STAGE.fullmatch(entry)) else None
 
 
 def source_names(fingerprint: Mapping[str, str]) -> list[str]:
-    """In the order of a position's cursors."""
+    """Return the names of the sources, in the order of a position's cursors."""
     return sorted(source for keyword, source in map(split_entry, fingerprint) if keyword == "data")
 
 
@@ -87,7 +89,7 @@ def changed_entries(old: Mapping[str, str], new: Mapping[str, str]) -> list[str]
 
 
 def pins_in(fingerprint: Mapping[str, str]) -> dict[str, str]:
-    """By source."""
+    """Return the text of each pin, by the name of its source."""
     entries = {source: entry_of(PIN, source) for source in source_names(fingerprint)}
     return {source: fingerprint[entry] for source, entry in entries.items() if entry in fingerprint}
 
@@ -95,7 +97,7 @@ def pins_in(fingerprint: Mapping[str, str]) -> dict[str, str]:
 def describe_changes(
     old: Mapping[str, str], new: Mapping[str, str], entries: Sequence[str], of_files: Mapping[str, str]
 ) -> str:
-    """`of_files` has better words for some entries."""
+    """Describe how these entries changed. Where `of_files` has a description of an entry, that is used."""
 
     def show(fingerprint: Mapping[str, str], entry: str) -> str:
         return fingerprint.get(entry, '"legacy"' if entry == "order" else "not set")
@@ -116,7 +118,7 @@ def _given(settings: Spec | Source, but: Sequence[str]) -> Iterator[tuple[str, A
 
 
 def _describe(stage: Stage, spec: Spec) -> list[object]:
-    """A source of weight 0 is left out, so that adding one changes no stage that is past."""
+    """Return a stage's weights and ramp. Weights of 0 are omitted, so a new source changes no past stage."""
     weights = zip(spec.sources, stage.weights, strict=True)
     return [{source.name: weight for source, weight in weights if weight}, stage.ramp_tokens]
 

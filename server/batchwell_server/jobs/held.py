@@ -14,7 +14,7 @@ from batchwell_server.windows.index import WindowIndex
 
 log = logging.getLogger(__name__)
 
-# The part of the memory for windows that all local ranks have passed. Ranks elsewhere may lag behind.
+# The share of memory for windows that all local ranks have finished. Other replicas' ranks may lag behind.
 _PASSED_PART = 1 / 12
 _SECONDS_BETWEEN_WARNINGS = 600
 
@@ -29,11 +29,12 @@ class WindowKey(NamedTuple):
 class HeldWindow:
     key: WindowKey
     index: WindowIndex
-    # None: another replica built it, and the rows are in Redis.
+    # None if another replica built the window. The rows are then in Redis.
     rows: Rows | None = None
-    # Whether this replica put it into Redis, and so has to take it out.
+    # Whether this replica wrote the window to Redis, and so has to delete it there.
     published: bool = False
-    # Of a source that is one window. The next epoch's is made of the same, so this keeps it alive.
+    # Set only if the whole source is one window. The next epoch's window is built from the same content, so
+    # this reference keeps it in memory.
     content: Content | None = None
 
     @property
@@ -61,7 +62,7 @@ class HeldWindows:
         self._active.put(window.key, window, window.nbytes)
 
     def release(self, key: WindowKey) -> None:
-        """Every rank on this replica has passed it."""
+        """Mark a window as finished by every rank on this replica."""
         if key in self._active:
             window = self._active[key]
             self._active.discard(key)
@@ -69,7 +70,7 @@ class HeldWindows:
                 self._passed.put(key, window, window.nbytes)
 
     def note_lost(self) -> None:
-        """A window that is in use is not here any more."""
+        """Note that a window in use must be built again. Warn if too little memory is the likely cause."""
         if self._active.weight > self.capacity // 2 and time.monotonic() >= self._next_warning:
             self._next_warning = time.monotonic() + _SECONDS_BETWEEN_WARNINGS
             log.warning(

@@ -27,12 +27,15 @@ from batchwell_server.workers.pool import WorkerPool
 class WantedImage:
     image: StoredImage
     plan: ImagePlan
-    # Its record, in words.
+    # A readable name for the image's record.
     record: str
 
 
 def wanted_images(job: Job, groups: Sequence[tuple[int, Rows]]) -> tuple[list[WantedImage], int]:
-    """Of rows, each group with the index of its source. Also gives the bytes of their pixels in a message."""
+    """Return the images of these rows, and the bytes that their pixels take in a message.
+
+    Each group is the index of a source, and rows from that source.
+    """
     assert job.task.images
     wanted = []
     for source, rows in groups:
@@ -69,11 +72,11 @@ class ImageDecoder:
         return Decoded({key: one for key, one in results.items() if not isinstance(one, str)}, list(causes))
 
     async def _get(self, job: Job, wanted: WantedImage) -> bytes | memoryview | str:
-        """Its pixels, or why it has none."""
+        """Return the image's pixels, or a string that says why it can't be decoded."""
         processor, roots, image = job.task.vocabulary.processor, job.sources[0].reading.images, wanted.image
         assert processor and roots
         try:
-            # Looked up anew, since it may have changed, and its record may come from another replica's cache.
+            # Look the file up again: it may have changed, and another replica may have cached its record.
             file = await asyncio.to_thread(find_image, image.location, roots) if image.location else None
         except Fault as fault:
             return fault.cause

@@ -28,16 +28,16 @@ _decoder = msgspec.msgpack.Decoder(ExtentSize)
 
 @dataclass
 class _SourceIndex:
-    """By the number of a long extent: its size once that is known, and until then the share that was read."""
+    """Tracks each long extent by number: its size once known, and until then the share read so far."""
 
     sizes: dict[int, ExtentSize] = field(default_factory=dict)
     shares: dict[int, float] = field(default_factory=dict)
-    # Of the files, in the extents whose size is known.
+    # The total bytes, in the files, of the extents whose size is known.
     finished_bytes: int = 0
 
 
 class Indexer:
-    """Replicas share the pass extent by extent, and it goes on where it stopped, since sizes are cached."""
+    """Runs the first pass. Sizes are cached per extent, so replicas share the work and can resume it."""
 
     def __init__(self, cache: Cache, chunks: Chunks, workers: int) -> None:
         self._cache = cache
@@ -48,7 +48,7 @@ class Indexer:
         self._shared: Memo[None] = Memo(0)
 
     async def open(self, job: Job, source: JobSource, cursor: SourceCursor) -> OrderedSource:
-        """Under "global", this waits for the source's pass."""
+        """Return the source with its order. Under "global", this waits until the source has been indexed."""
 
         async def make() -> tuple[Order, str]:
             known, sizes_key = None, ""
@@ -69,7 +69,7 @@ class Indexer:
         return OrderedSource(job, source, order, f"{source.windows_key}-{salt}-{halvings}", sizes_key)
 
     async def index(self, job: Job) -> AsyncGenerator[float]:
-        """Do the pass for every source. While it has work, this gives its progress now and then, below 1."""
+        """Index every source. While work remains, yield the progress now and then, as a share below 1."""
         if not needs_indexing(job.spec):
             return
         total = sum(extent.size for source in job.sources for _, extent in source.listing.long_extents)
@@ -85,7 +85,7 @@ class Indexer:
             abandon(done)
 
     def stored_bytes(self, job: Job) -> int:
-        """What the tokens of the extents that were indexed take."""
+        """Return the bytes that the tokens of the indexed extents take in the cache."""
         return sum(size.stored_bytes for source in job.sources for size in self._index(source).sizes.values())
 
     def _index(self, source: JobSource) -> _SourceIndex:
@@ -126,7 +126,7 @@ class Indexer:
                 if values := await self._cache.get_or_compute([_name(source, number)], compute, wait):
                     self._note(source, number, values[0])
 
-        # First all that no other replica is working on, then the rest.
+        # First do the extents that no other replica is working on, and then wait for the rest.
         for wait in (False, True):
             await self._look_up(source)
             numbers = iter(self._unknown(source))

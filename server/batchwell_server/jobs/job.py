@@ -33,20 +33,21 @@ _NAMED_FILES = 10_000
 class JobSource:
     listing: Listing
     reading: Reading
-    # By `File.single_chunk`. The sizes of chunks matter only in the other files, so all orders share these.
+    # The cache keys of the reading settings, by `File.single_chunk`. Chunk sizes don't affect a file of one
+    # chunk, so all orders share the key for such files.
     reading_keys: dict[bool, str]
     windows_key: str
     epochs: float | None
-    # None under the legacy order, and with too many files.
+    # None under the legacy order, or if the job has too many files.
     pin: Pin | None
-    # Its `content_key`.
+    # The pin's `content_key`, or "" if there is no pin.
     files_key: str
-    # By a cursor's salt and halvings, each with its `OrderedSource.sizes_key`.
+    # The orders by a cursor's salt and halvings. Each comes with its `OrderedSource.sizes_key`.
     orders: Memo[tuple[Order, str]] = field(default_factory=lambda: Memo(_KEPT_ORDERS))
 
     def extent_key(self, extent: Extent) -> str:
         key = keys.extent_key(self.reading_keys[extent.file.single_chunk], extent)
-        # Two links to one data file, as in the hub's cache, each have their own images beside them.
+        # Two links to one data file, as in the hub's cache, may have different images beside them.
         return digest(key, extent.file.name) if self.reading.images else key
 
 
@@ -55,7 +56,7 @@ class Job:
     task: Task[Any]
     layout: Layout
     recipe: Recipe
-    # Held so that the recipe's file stays.
+    # This reference keeps the file at `recipe.candidates_path` from being deleted.
     tokenizer: LoadedTokenizer
     sources: Sequence[JobSource]
     resolution: Resolution
@@ -69,14 +70,14 @@ class Job:
 
 @dataclass(frozen=True)
 class OrderedSource:
-    """A source of a job, in the order that a position's cursor has it in."""
+    """A source of a job, together with the order that its cursor selects."""
 
     job: Job
     source: JobSource
     order: Order
     # With a `WindowId`, this names a window.
     key: str
-    # Under "global": where the cache has the sizes that the order knows.
+    # Under "global": the cache key of the extent sizes that the order uses.
     sizes_key: str = ""
 
 
@@ -87,7 +88,7 @@ def make_job(
     pins: Sequence[Pin] | None,
     images: ImageRoots | None = None,
 ) -> Job:
-    """`pins` are those of a job under way."""
+    """Build the job. Pass `pins` for a job that has already started, or None to pin the listed files."""
     vocabulary = tokenizer.vocabulary
     task = make_task(spec, vocabulary)
     layout = choose_layout(task)

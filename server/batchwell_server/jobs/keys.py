@@ -17,16 +17,16 @@ from batchwell_server.sources.pin import EarlierPass
 from batchwell_server.sources.sniff import guess
 from batchwell_server.tasks.task import Task
 
-# Of tokenized chunks: how files are read, what tasks encode, and the stored form.
+# The version of tokenized chunks. It covers how files are read, what tasks encode, and the stored form.
 TOKENS_VERSION = 8
-# Of all that is made from them: orders, windows, packets and surveys.
+# The version of everything that is made from the chunks: orders, windows, packets and surveys.
 BATCHES_VERSION = 9
-# Of decoded images.
+# The version of decoded images.
 PIXELS_VERSION = 2
 
 
 def tokens_key(task: Task[Any]) -> str:
-    """All that decides what a record becomes. The tokenizer's digest has the version of `transformers`."""
+    """Hash all that decides a record's examples. The tokenizer's digest covers the `transformers` version."""
     settings = (task.spec.task, task.token_settings(), task.fingerprint())
     return digest(TOKENS_VERSION, _library_versions(), task.vocabulary.content_digest, *settings)
 
@@ -41,9 +41,9 @@ def extent_key(reading_key: str, extent: Extent) -> str:
 
 
 def windows_key(task: Task[Any], source: Source, listing: Listing, earlier: EarlierPass | None) -> str:
-    """With a cursor's salt, halvings and `WindowId`, this names a window.
+    """Return the key that names a window, together with a cursor's salt, halvings and `WindowId`.
 
-    Unlike a fingerprint, it holds every value whole, and the versions of the files.
+    Unlike a fingerprint, it covers every value in full, and the versions of the files.
     """
     spec = replace(task.spec, sources=(replace(source, name="", weight=1),), batch_size=0)
     spec = replace(spec, weight_by="rows", stages=(), max_tokens=0)
@@ -53,7 +53,7 @@ def windows_key(task: Task[Any], source: Source, listing: Listing, earlier: Earl
 
 
 def _identity(file: File) -> tuple[object, ...]:
-    """The path is in it, since files that were written together can have the same size and times."""
+    """Identify a file. The path is included, as files written together can share their size and times."""
     index = _identity(file.index) if file.index else ()
     return file.url, file.size, file.version, guess(file.name), file.single_chunk, *index
 

@@ -1,8 +1,9 @@
-"""What runs in the loader process: describe a tokenizer, or find the description that an earlier run made.
+"""The code that runs in the loader process. It describes a tokenizer, or finds a saved description of it.
 
-Importing `transformers` and loading a tokenizer take most of a server's start. So descriptions are kept on
-this machine, beside the hub's downloads. One is used only while all that it was made from is unchanged: the
-tokenizer's files, the installed packages, and the code that ran. Any fault with these files is a miss.
+Importing `transformers` and loading a tokenizer take most of a server's start-up time. So descriptions are
+kept on this machine, beside the hub's downloads. A description is used only while everything that it was made
+from is unchanged: the tokenizer's files, the installed packages, and the code that ran. Any problem with the
+saved files counts as a miss.
 """
 
 import glob
@@ -62,7 +63,7 @@ def load_pickled(locator: Locator) -> tuple[Vocabulary, bytes]:
 
 
 def file_versions(folder: Path) -> list[FileVersion]:
-    """Of the files that a tokenizer in this folder may be loaded from."""
+    """Return the version of each file that a tokenizer in this folder may be loaded from."""
     files = [path for pattern in ("*", f"{EXTRA_TEMPLATES}*") for path in folder.glob(pattern)]
     return _versions(str(path) for path in sorted(files) if path.is_file())
 
@@ -76,7 +77,8 @@ def _describe_once(locator: Locator) -> Description:
             return entry.description
 
     description = describe(locator, location)
-    # Loading may download further files, so they get a new key. Any other change came too late to be read.
+    # Loading may download more files, so the key is computed again. If nothing could be downloaded, a
+    # different key means that a file changed during loading, and the description is not saved.
     key_now = _key(locator, location)
     if key_now == key or not (locator.folder or location.is_offline):
         with suppress(OSError):

@@ -31,7 +31,7 @@ TOKENIZER_ENGINES = Counter("batchwell_tokenizer_loads", "Tokenizers that worker
 
 MAX_JOBS = 64
 MAX_SOURCES = 32
-# The label of what is beyond those.
+# The label shared by a job's sources beyond the first `MAX_SOURCES`.
 OTHER = "other"
 
 _BY_JOB = {
@@ -45,15 +45,15 @@ _BY_SOURCE = {
 
 
 def job_id(job_key: str) -> str:
-    """As the log and `batchwell status` name a job."""
+    """Return the short id that the log and `batchwell status` show for a job."""
     return job_key[:8]
 
 
 class JobCounters:
-    """Of the latest `MAX_JOBS` jobs, since a replica that runs for months sees any number."""
+    """Counters for the latest `MAX_JOBS` jobs only, since a replica that runs for months sees any number."""
 
     def __init__(self) -> None:
-        # By job, the one used longest ago first. Then by source (None: the job as a whole), then by metric.
+        # Keyed by job (least recently used first), then by source (None for the whole job), then by metric.
         self._jobs: OrderedDict[str, dict[str | None, dict[str, float]]] = OrderedDict()
 
     def add(self, name: str, job_key: str, amount: float, source: str | None = None) -> None:
@@ -83,7 +83,7 @@ _Result = TypeVar("_Result")
 
 
 def timed(stage: str, function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
-    """The function, adding its time to the stage's."""
+    """Wrap the function, so that its running time is added to the stage's total."""
 
     def run(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
         started = time.perf_counter()

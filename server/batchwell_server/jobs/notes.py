@@ -1,4 +1,4 @@
-"""The notes of single records, for a person who looks at the first batches. No batch carries them."""
+"""Finds the notes on individual records, for a user who inspects the first batches. Batches carry none."""
 
 import asyncio
 from collections.abc import Sequence
@@ -16,7 +16,10 @@ from batchwell_server.windows.window import build_window
 async def find_notes(
     job: Job, start: Position, records: Sequence[Record], chunks: Chunks, indexer: Indexer
 ) -> list[Notes]:
-    """One for each record. A source's windows are built again, from `start` to the last of them."""
+    """Return the notes of each record.
+
+    This rebuilds a source's windows from `start` on, until all of its requested records have been found.
+    """
     found = [Notes() for _ in records]
     for named, source, cursor in zip(job.spec.sources, job.sources, start.cursors, strict=True):
         own = [

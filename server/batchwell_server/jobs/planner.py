@@ -39,7 +39,7 @@ class Planning:
 
 
 class Planner:
-    """For one job and world size. It loads the indexes that `plan_packet` needs, and looks ahead."""
+    """Plans the packets of one job and world size. It loads the window indexes, and prefetches later ones."""
 
     def __init__(self, planning: Planning, world_size: int) -> None:
         self._planning = planning
@@ -57,7 +57,7 @@ class Planner:
         plans, key = self._planning.plans, (sources[0].job.key, self._world_size, start)
         shared = await plans.get(key, lambda: self._plan(sources, start))
         if shared.released and not all(map(self._windows.held.find, shared.used_up)):
-            # This stream is far behind the others, so it needs windows built ahead of its own.
+            # This stream is far behind the others. Plan again, so that its windows are prefetched.
             plans.discard(key)
             return await plans.get(key, lambda: self._plan(sources, start))
         return shared
@@ -88,7 +88,7 @@ class Planner:
             self._add_at_hand(sources, walks, needs)
         plan = plan_packet(position, walks, spec, self._world_size, packet_steps)
 
-        # The trainer waits for an epoch's short first packet, which building a window would hold up.
+        # The trainer is waiting for an epoch's short first packet, and prefetching would delay it.
         is_awaited = not position.step and plan.end and len(plan.steps) < packet_steps
         used_up = []
         for source, walk, rows in zip(sources, walks, needs, strict=True):
@@ -101,7 +101,10 @@ class Planner:
     def _add_at_hand(
         self, sources: Sequence[OrderedSource], walks: list[Walk], needs: list[int]
     ) -> list[int]:
-        """Give each walk the built windows for its `needs` in rows. Return the sources that lack one."""
+        """Give each walk the windows that are in memory, until it has its `needs` in rows.
+
+        Returns the sources that need a window that isn't in memory.
+        """
         lacking = []
         for source, walk, rows in zip(sources, walks, needs, strict=True):
             while at := walk.missing(rows):
@@ -114,7 +117,7 @@ class Planner:
     async def _wait_for(self, source: OrderedSource, walk: Walk, rows: int, memory_per_byte: float) -> None:
         while at := walk.missing(rows):
             if walk.windows and self.shares_windows:
-                self._look_ahead(source, walk, rows, memory_per_byte)  # A step may need many.
+                self._look_ahead(source, walk, rows, memory_per_byte)  # One step may need many windows.
             walk.add(await self._windows.index(source, at, self._spread_test()))
 
     def _look_ahead(self, source: OrderedSource, walk: Walk, rows: int, memory_per_byte: float) -> None:
@@ -122,7 +125,7 @@ class Planner:
             open_at=walk.cursor.at,
             open_window=walk.windows[0] if walk.windows else None,
             rows=rows,
-            # About one for each replica, so that all have work.
+            # Prefetch about one window per replica, so that every replica has work.
             windows=-(-self._world_size // max(len(self.streams), 1)) if self.shares_windows else 1,
             memory_bytes=int(memory_per_byte * source.order.window_bytes),
             is_spread=self._spread_test(),
@@ -140,7 +143,10 @@ class Planner:
         await self.prefetcher.wait(seconds=time.monotonic() - started)
 
     def _spread_test(self) -> IsSpread:
-        """Ranks that connect later count. Those that leave are ignored, as all leave at an epoch's end."""
+        """Return a function that tells whether other replicas serve some of the job's ranks.
+
+        Ranks that connect later count. Those that leave are ignored, as all leave at an epoch's end.
+        """
         streams, world_size = self.streams, self._world_size
         was_spread = self._is_spread()
         return lambda: was_spread and len(streams) < world_size

@@ -11,17 +11,19 @@ from batchwell_server.jobs.windows import IsSpread, Windows
 from batchwell_server.orders.order import WindowId
 from batchwell_server.windows.index import WindowIndex
 
-# Of one source. Thousands of ranks would want more for a whole packet, but each is lost if the job stops.
+# The limit per source. Thousands of ranks would need more windows for a whole packet, but prefetched windows
+# are wasted if the job stops.
 _MOST_WINDOWS_AHEAD = 16
-# At windows that other replicas are building.
+# How often to poll for windows that other replicas are building.
 _SECONDS_BETWEEN_LOOKS = 0.1
 
 
 class Goal(NamedTuple):
-    # The open window, and its index if the planner had that.
+    # The current window, and its index if the planner had it.
     open_at: WindowId
     open_window: WindowIndex | None
-    # What to have ready after it: both so many rows and so many windows, within so much memory.
+    # What to prefetch after the current window: at least `rows` rows and `windows` windows, as far as
+    # `memory_bytes` allows.
     rows: int
     windows: int
     memory_bytes: int
@@ -29,9 +31,10 @@ class Goal(NamedTuple):
 
 
 class Prefetcher:
-    """For one job. A source's windows are built one by one and in order, as its open files are read in order.
+    """Prefetches windows for one job.
 
-    One that another replica is building is passed over for the next, which is how replicas share the work.
+    A source's windows are built one at a time and in order, because its open files are read in order. A
+    window that another replica is building is skipped for the next one, which is how replicas share the work.
     """
 
     def __init__(self, windows: Windows, background: Background) -> None:
@@ -48,7 +51,7 @@ class Prefetcher:
             task.add_done_callback(lambda _: self._tasks.pop(source.key))
 
     async def wait(self, seconds: float) -> None:
-        """Until every goal is reached, or for `seconds`."""
+        """Wait until every goal is reached, but for at most `seconds`."""
         if self._tasks:
             await asyncio.wait(self._tasks.values(), timeout=seconds)
 
@@ -57,9 +60,9 @@ class Prefetcher:
             task.cancel()
 
     async def _pursue(self, source: OrderedSource) -> None:
-        # Where memory is short, a window could otherwise be built and evicted for ever.
+        # Get each window only once. If memory is short, it could otherwise be built and evicted for ever.
         got: set[WindowId] = set()
-        with suppress(Exception):  # The stream meets the error in its turn.
+        with suppress(Exception):  # The stream reports the error when it reaches that window.
             while lacking := [at for at in self._lacking(source) if at not in got]:
                 if at := await self._get_one(source, lacking):
                     got = {at, *(earlier for earlier in got if self._is_ahead(source, earlier))}
@@ -67,7 +70,7 @@ class Prefetcher:
                     await asyncio.sleep(_SECONDS_BETWEEN_LOOKS)
 
     async def _get_one(self, source: OrderedSource, windows: list[WindowId]) -> WindowId | None:
-        """The first that no other replica is at."""
+        """Get the first of these windows that no other replica is building, and return its id, if any."""
         for at in windows:
             if await self._windows.try_index(source, at, self._goals[source.key].is_spread) is not None:
                 return at
@@ -78,9 +81,10 @@ class Prefetcher:
         return (at.epoch, at.group, at.window) >= (open_at.epoch, open_at.group, open_at.window)
 
     def _lacking(self, source: OrderedSource) -> Iterator[WindowId]:
-        """The windows up to the goal that are not at hand, as far as they can be named yet.
+        """Yield the windows up to the goal that are not in memory, as far as their ids are known yet.
 
-        Of an epoch that the stream won't go on into, only the first is wanted, for the next stream.
+        If the stream ends with this epoch, only the first window of the next epoch is wanted, for the next
+        stream.
         """
         goal = self._goals[source.key]
         if (typical := goal.open_window) is None:

@@ -1,4 +1,4 @@
-"""Load a state: check it against the present files, and keep its place among them if they have changed."""
+"""Loads a state. It is checked against the present files, and its position is adapted if they changed."""
 
 import asyncio
 from collections.abc import Mapping
@@ -38,7 +38,7 @@ class Resumed:
 
 
 class Resumer:
-    """Every rank loads the same state, so those that overlap share the work."""
+    """Every rank loads the same state, so concurrent requests share the work."""
 
     def __init__(self, resolver: Resolver, indexer: Indexer, chunks: Chunks, contents: WindowRecords) -> None:
         self._resolver = resolver
@@ -134,7 +134,10 @@ class Resumer:
     async def _settle(
         self, job: Job, source: JobSource, cursor: SourceCursor, old: Pin
     ) -> SourceCursor | None:
-        """The cursor in the window as it is now. None if it can't be told what the window has given."""
+        """Return the cursor adapted to the window's present content.
+
+        Returns None if there is no way to tell which examples the window has already delivered.
+        """
         at, start = cursor.at, cursor.at_start_of(cursor.at)
         if not (cursor.row or cursor.given):
             return start
@@ -144,11 +147,11 @@ class Resumer:
         def is_as_it_was() -> bool:
             try:
                 window = build_window(content, job.task, job.layout, order, at)
-            except SpecError:  # A layout in `given` doesn't fit it.
+            except SpecError:  # A layout in `given` doesn't match the present content.
                 return False
             if cursor.digest or cursor.row:
                 return cursor.digest == window.index.facts.digest
-            return bool(_digests(cursor))  # Building it has checked them.
+            return bool(_digests(cursor))  # Building the window has checked these digests.
 
         if await asyncio.to_thread(is_as_it_was):
             return cursor if cursor.row else start
@@ -175,7 +178,7 @@ class Resumer:
 
 
 def _digests(cursor: SourceCursor) -> list[int]:
-    """Those that the open window has had."""
+    """Return the digests that the cursor has recorded for its current window."""
     return list(filter(None, [cursor.digest, *(one.digest for one in load_given(cursor.given))]))
 
 

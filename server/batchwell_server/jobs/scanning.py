@@ -1,4 +1,4 @@
-"""The look at the data that some tasks need before their first batch, as to find the names of all labels."""
+"""Scans the data before the first batch, for tasks that need to find something such as all label names."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -20,7 +20,7 @@ from batchwell_server.sources.extents import Extent
 from batchwell_server.tasks.task import Observation
 from batchwell_server.workers.pool import WorkerPool
 
-# Neither depends on the server, so that every replica has seen the same when its task has seen enough.
+# These are the same on every server, so all replicas have read the same data when the task ends the scan.
 _CALLS_AT_ONCE = 8
 _CHUNKS_PER_CALL = 16
 
@@ -29,7 +29,7 @@ _decoder = msgspec.msgpack.Decoder(tuple[list[Observation], bool])
 
 @dataclass(frozen=True)
 class _Call:
-    """The one chunk of each of some small extents, or the next chunks of a long one."""
+    """One call to a worker. It reads several extents of one chunk each, or the next chunks of a long one."""
 
     extents: Sequence[Extent]
     chunks: range
@@ -37,7 +37,11 @@ class _Call:
 
 
 def spec_to_scan(spec: Spec) -> Spec:
-    """Both sides of a split must find the same. A bad record is left for the stream to report."""
+    """Return the spec to scan the data with.
+
+    It has no split, since both sides of a split must get the same options. It skips bad records, which are
+    left for the stream to report.
+    """
     sources = tuple(replace(one, split="", validation_share=0.0, keep=()) for one in spec.sources)
     return replace(spec, sources=sources, on_error="skip")
 
@@ -50,7 +54,7 @@ class Scanner:
         self._workers = workers
 
     async def find_options(self, job: Job) -> dict[str, Any]:
-        """The options that follow from the data: from each source's first chunk, if that is enough."""
+        """Return the task options that follow from the data. Each source's first chunk may be enough."""
         seen: dict[str, set[Observation]] = defaultdict(set)
         sources = {named.name: source for named, source in zip(job.spec.sources, job.sources, strict=True)}
         for name, source in sources.items():
@@ -71,7 +75,10 @@ class Scanner:
         return job.task.settle(seen, complete=True) or {}
 
     async def with_first_record(self, error: DataError, job: Job) -> DataError:
-        """The scan passes over bad records. This reads as the job does, so it may raise the real cause."""
+        """Return the error with the location of the first record added.
+
+        The scan skips bad records. This reads with the job's own settings, so it may raise the real cause.
+        """
         for source in job.sources:
             for _, extent in source.listing.extents(np.arange(min(_count(source), 1))):
                 if first := await self._workers.run(locate_first, source.reading, extent, job=job.key):

@@ -1,4 +1,4 @@
-"""Find the position of a later step from the windows' indexes, without a token."""
+"""Finds the position of a later step from the windows' indexes, which hold no tokens."""
 
 import asyncio
 from collections.abc import Sequence
@@ -12,12 +12,12 @@ from batchwell_server.steps.position import Position
 from batchwell_server.steps.stepper import Stepper
 from batchwell_server.steps.walk import Walk
 
-# A mixture draws them again whenever it finds a window missing, so they are a part of one window's.
+# A mixture draws a leap's rows again whenever a window is missing, so a leap is only part of a window.
 _ROWS_PER_LEAP = 1024
 
 
 class Seeker:
-    """Every rank of a job asks for the same step, so those that overlap share the work."""
+    """Every rank of a job asks for the same step, so concurrent requests share the work."""
 
     def __init__(self, windows: Windows) -> None:
         self._windows = windows

@@ -27,17 +27,17 @@ from batchwell_server.steps.position import load_position, start_of
 from batchwell_server.windows.content import Content
 from batchwell_server.windows.window import build_window
 
-# Windows that are being surveyed at once, beyond one of each job.
+# The number of windows that may be surveyed at once, in addition to one per job.
 _AT_ONCE = 4
 _THREADS = 2
-# Where the order "global" has to index first, that is about this much of the work.
+# If the order "global" has to index first, that is about this share of the work.
 _INDEXING_SHARE = 0.8
-# A source is read to its end sooner than be estimated from more than this share of it.
+# If a sample would be more than this share of a source, the source is read to its end instead.
 _LARGEST_SAMPLE = 0.5
 
 
 class Surveys:
-    """Every rank of a job asks for the same survey, so those that overlap share one pass."""
+    """Every rank of a job asks for the same survey, so concurrent requests share one pass."""
 
     def __init__(self, cache: Cache, chunks: Chunks, indexer: Indexer) -> None:
         self._cache = cache
@@ -49,7 +49,7 @@ class Surveys:
         self._threads = ThreadPoolExecutor(_THREADS, "survey")
 
     async def reports(self, job: Job, request: SurveyRequest) -> AsyncGenerator[SurveyResponse]:
-        """The totals as they grow, and then the exact ones. Other callers get the same objects."""
+        """Yield the running totals, and then the final ones. Concurrent callers get the same objects."""
         asked = (request.world_size, request.epoch, request.compare_layouts, request.sample_tokens)
         key = f"survey:{digest(job.key, *asked)}"
         if request.totals_only and (known := (await self._cache.get_each([key]))[0]) is not None:
@@ -114,7 +114,8 @@ class _Tally:
         self._counts: Counter[str] = Counter()
         self._lengths: Counter[int] = Counter()
         self._cache_bytes = 0
-        # By counter, the first record that it counts: in words, and in the source that is under way.
+        # The first record of each counter. `_firsts` has readable names for the finished sources, and
+        # `_origins` has origin numbers for the current source.
         self._firsts: dict[str, str] = {}
         self._origins: dict[str, int] = {}
         self._in_last_row = 0
@@ -123,7 +124,7 @@ class _Tally:
         self._source = SourceTotals()
 
     def add(self, content: Content, order: Order, at: WindowId) -> WindowId:
-        """Gives the next window."""
+        """Add the window to the totals, and return the id of the next window."""
         self._cache_bytes += content.stored_bytes
         for totals in self._totals.values():
             window = build_window(content, self._task, totals.layout, order, at)
@@ -146,7 +147,7 @@ class _Tally:
     def has_sample(self, order: Order, at: WindowId) -> bool:
         """Whether enough of the source has been read, before this window."""
         is_little_left = order.time(at, order.progress(at)) - self._epoch > _LARGEST_SAMPLE
-        # The start of a source is no sample of it, unless it is shuffled.
+        # The start of a source is a fair sample only if the source is shuffled.
         is_enough = self._task.spec.shuffle and 0 < self._sample_tokens <= self._source.tokens
         return is_enough and not is_little_left
 

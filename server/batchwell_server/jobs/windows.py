@@ -1,8 +1,8 @@
-"""Get a window's index, and some of its rows.
+"""Gets a window's index, and selected rows of it.
 
-A replica that serves all ranks of a job builds every window, and keeps it to itself. Where the ranks are
-spread, whoever takes a window's lease builds it and puts it into Redis. The others fetch its index, and later
-only the rows of their own ranks. Whatever is not found there is built again.
+A replica that serves all ranks of a job builds every window, and doesn't share it. If the ranks are spread
+over several replicas, the one that takes a window's lease builds it and writes it to Redis. The others fetch
+its index, and later only the rows of their own ranks. Anything that is missing from Redis is built again.
 """
 
 import asyncio
@@ -36,7 +36,8 @@ _BUILDING = 6
 _BUILDING_PER_JOB = 3
 _THREADS = 2
 _KEPT_HELPED = 1024
-# A source of one window with fewer bytes may be passed thousands of times, and is quick to lay out again.
+# If a source is a single window with fewer bytes than this, its index is not cached for seeks. Such a source
+# may have thousands of passes, and is quick to lay out again.
 _WORTH_AN_INDEX = 1 << 20
 
 Result = TypeVar("Result")
@@ -66,7 +67,7 @@ class Windows:
         return bool(self._exchange and self._exchange.has_room())
 
     def find(self, source: OrderedSource, at: WindowId) -> WindowIndex | None:
-        """The index, if it is at hand."""
+        """Return the window's index if it is in memory."""
         held = self.held.find(WindowKey(source.key, at))
         return held.index if held else None
 
@@ -77,7 +78,7 @@ class Windows:
         return index
 
     async def index_alone(self, source: OrderedSource, at: WindowId) -> WindowIndex:
-        """For a seek, which wants none of its rows."""
+        """Return the window's index for a seek, which needs none of the rows."""
         if (index := self.find(source, at)) is not None:
             return index
         key = WindowKey(source.key, at)
@@ -88,7 +89,7 @@ class Windows:
         return index
 
     async def try_index(self, source: OrderedSource, at: WindowId, is_spread: IsSpread) -> WindowIndex | None:
-        """None while another replica is building the window."""
+        """Return the window's index, or None while another replica is building the window."""
         key = WindowKey(source.key, at)
         held = self.held.find(key) or await self._attempts.get(
             key, lambda: self._attempt(source, at, is_spread)
@@ -98,7 +99,7 @@ class Windows:
     async def rows(
         self, wanted: Sequence[tuple[OrderedSource, WindowIndex, Ints]]
     ) -> list[Callable[[], Rows]]:
-        """For these rows of each window, a function that gives them. Call it in a thread."""
+        """For each window, return a function that returns the wanted rows. Call those in a thread."""
         if wanted and self._exchange:
             self._exchange.note_use(wanted[0][0].job.key)
         held = [self._held_rows(source, index) for source, index, _ in wanted]
@@ -107,7 +108,7 @@ class Windows:
         makers = [partial(rows.take, wanted[n][2]) if rows else fetched[n] for n, rows in enumerate(held)]
         if all(makers):
             return list(filter(None, makers))
-        # Memory may be short, so no whole window stays in it for the sake of these few rows.
+        # Memory may be short, so copy the rows. Otherwise these few rows would keep whole windows in memory.
         found = [make().compact() if make else None for make in makers]
         del held, makers
         for number, (source, index, rows) in enumerate(wanted):
@@ -145,7 +146,7 @@ class Windows:
             nonlocal built
             built = await self._build(source, at)
             assert built.rows
-            # The ranks of a new job come one by one, and by now all may be here.
+            # The ranks of a new job connect one by one, and by now all may be on this replica.
             if not is_spread():
                 return []
             self.held.add(replace(built, published=True))
@@ -216,5 +217,5 @@ class Windows:
 
 
 def _lasting_name(key: WindowKey) -> str:
-    """Of an index that is kept for seeks. Unlike `index_name`, it doesn't say that the rows are there too."""
+    """Return the key of an index kept for seeks. Unlike `index_name`, it doesn't imply cached rows."""
     return f"seek:{digest(key)}"
