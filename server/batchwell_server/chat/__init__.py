@@ -1,11 +1,14 @@
-"""Conversations to the text that `apply_chat_template` gives, and the spans that the assistant wrote.
+"""Render conversations as `apply_chat_template` does, and find the spans that the assistant wrote.
 
-`chat.Chat` is the way in. docs/templates.md describes the method. Below it:
+`chat.Chat` is the entry point, and docs/templates.md describes the method. It uses these modules:
 
-- `choice` picks a `template`, which `probe` tries out to learn its `dialect` and the `edges` of its replies.
-- `tracing` renders in the `sandbox`. `loss` makes spans of the trace, under the `checks`, less the untrained
-  `pieces` of a message. `omissions` finds what else of a record the text lacks.
+- `choice` picks a `template`. `probe` renders test conversations with it, to learn which message format it
+  expects (`dialect`) and how its replies start and end (`edges`).
+- `tracing` renders in the `sandbox`, and records what each turn printed. `loss` turns that trace into spans,
+  verifies them with `checks`, and removes the untrained `pieces` of a message. `omissions` finds the other
+  parts of a record that are missing from the text.
 - `inference` puts a single reply after its generation prompt.
-- For speed, `plans` runs the template once for each of the `outlines`, on `placeholders`. `watching` sees
-  that the result holds for any text, and `bulk` fills many conversations into one plan.
+- For speed, `plans` runs the template once per conversation structure (`outlines`), with `placeholders` for
+  the texts. `watching` ensures that the result is valid for any text, and `bulk` fills many conversations
+  into one plan.
 """

@@ -1,7 +1,8 @@
-"""Render all conversations of one outline at once, with spans that are found and checked only for its plan.
+"""Render all conversations that share an outline at once. Spans are found and checked only once, on its plan.
 
-What the checks find for placeholders, they would find for any texts. So a plan that passes them with nothing
-to note speaks for its conversations, but for those in which a text could move the edge of a reply.
+The checks give the same result for placeholders as for any real texts. So if a plan passes them without a
+note, it is valid for all of its conversations, except those in which a text could move the edge of a reply.
+`plans.py` defines outlines and plans.
 """
 
 from collections import defaultdict
@@ -21,16 +22,17 @@ from batchwell_server.chat.template import ChatTemplate
 class _PlannedLoss(NamedTuple):
     # The plan's text, with its trained spans.
     stencil: Stencil
-    # It doesn't hold for a text that starts with one of the first, or ends in one of the second.
+    # The spans are not valid for a text that starts with a character of the first set, or ends with one of
+    # the second.
     decisive_ends: tuple[set[str], set[str]]
 
 
 def render_in_bulk(
     template: ChatTemplate, train_on: str, conversations: Iterable[tuple[int, list[Message], int]]
 ) -> Iterator[tuple[int, str, list[Span]]]:
-    """The number, text and trained spans of the conversations that a plan speaks for.
+    """Yield the number, text and trained spans of each conversation for which a plan is valid.
 
-    Each is given by its number, its messages and the index of the first message of its response.
+    Each item of `conversations` is a number, the messages, and the index of the response's first message.
     """
     groups: dict[tuple[Outline, int], list[tuple[int, list[Message], list[str]]]] = defaultdict(list)
     for number, messages, first in conversations:
@@ -46,7 +48,7 @@ def render_in_bulk(
 
 @lru_cache(maxsize=1024)
 def _plan_loss(template: ChatTemplate, plan: RenderPlan, train_on: str, first: int) -> _PlannedLoss | None:
-    # What a weight leaves out of the whole text is found by comparing texts.
+    # The text that a weight excludes is found by comparing two renderings, and a plan has only one.
     if train_on == "all" and any("weight" in message for message in plan.messages):
         return None
     try:
@@ -62,7 +64,7 @@ def _no_rendering(_: list[Message]) -> str:
 
 
 def _holds_for(plan: RenderPlan, loss: _PlannedLoss, fillings: Sequence[list[str]]) -> list[bool]:
-    """A filling is the texts of one conversation."""
+    """Whether the plan and its spans are valid for each filling, which is the texts of one conversation."""
     holds = [True] * len(fillings)
     firsts, lasts = loss.decisive_ends
     for column in zip(*fillings, strict=True):

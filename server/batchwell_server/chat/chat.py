@@ -1,4 +1,4 @@
-"""Records to text and spans, and those to tokens: what the tasks on conversations share."""
+"""Render records as text with spans, and tokenize that text. All tasks on conversations share this."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -25,7 +25,7 @@ from batchwell_server.sources.weights import factor_of
 from batchwell_server.tokenizer.tokenizer import Tokenizer
 from batchwell_server.tokenizer.vocabulary import Vocabulary
 
-# A column's value: the words of one turn, or messages.
+# A column's value: the text of one turn, or a list of messages.
 Turns = str | list[Message]
 
 # A prompt, a response, a system message, tools and arguments.
@@ -53,7 +53,7 @@ class Chat:
             )
         if chat_template is False and vocabulary.special_id("eos") is None:
             raise SpecError(f"{vocabulary.name} has no eos token to end a response. Pass a chat_template.")
-        # Whether prompt and response are joined as they are.
+        # Whether prompt and response are concatenated without a template.
         self.joins = chat_template is False
         self.fingerprint = self._choice.fingerprint()
         self.trains_all = train_on == "all"
@@ -81,9 +81,10 @@ class Chat:
         tools: Tools = None,
         arguments: Arguments = None,
     ) -> Rendered:
-        """Spans are in the response only, so a whole conversation is a response to the prompt `[]`.
+        """Return the conversation's text and its trained spans.
 
-        It raises `Rejected` rather than give spans that can't be trusted.
+        Unless train_on="all", spans are in the response only. So pass a whole conversation as the response to
+        the prompt `[]`. Raises `Rejected` if the spans can't be trusted.
         """
         if self.joins:
             return self._join(prompt, response)
@@ -100,7 +101,10 @@ class Chat:
         return expand_markers(rendered, messages, self._family)
 
     def render_most(self, records: Iterable[Conversation]) -> dict[int, Rendered]:
-        """By index, what `render` gives for the records that can be rendered together, which is quicker."""
+        """Render records in bulk where possible, which is faster than calling `render` for each.
+
+        Returns the same results as `render`, by the record's index. The other records are left out.
+        """
         if self.joins:
             return {}
         plain: list[tuple[int, list[Message], int]] = []
@@ -151,9 +155,10 @@ class Chat:
         *,
         max_replies: int,
     ) -> list[AnsweredPrompt]:
-        """For each trained reply its prompt, alone and with the reply. With no such reply, one with no span.
+        """Return the prompt of each trained reply, both alone and followed by the reply.
 
-        A reply that opens a conversation answers nothing, so it is only context.
+        If no reply is trained, the result is a single item with no spans. A reply that opens a conversation
+        answers nothing, so it is only context.
         """
         if self.joins:
             return [AnsweredPrompt(self.render_prompt(prompt), self.render(prompt, response))]
@@ -188,7 +193,7 @@ class Chat:
         tools: Tools = None,
         arguments: Arguments = None,
     ) -> Rendered:
-        """As `render` under train_on="all", less the completion's turns that are not the assistant's."""
+        """Like `render` with train_on="all", but of the completion only the assistant's turns are trained."""
         whole = self.render(prompt, completion, system, tools, arguments)
         if isinstance(completion, str) or all(one["role"] == "assistant" for one in completion):
             return whole
@@ -199,7 +204,7 @@ class Chat:
             others = Rendered(trace.text, find_other_turns(template, trace, messages, first))
             spans = without(whole.spans, expand_markers(others, messages, self._family).spans)
         except (SpecError, Rejected):
-            # Where a template's turns can't be traced, at least their words can be found.
+            # If the template's turns can't be traced, weight 0 still excludes the other messages' content.
             silent = [one if one["role"] == "assistant" else one | {"weight": 0} for one in completion]
             spans = self.render(prompt, silent, system, tools, arguments).spans
         return Rendered(whole.text, spans, whole.literal, [*whole.notes, "corrected.turns"])
@@ -209,13 +214,13 @@ class Chat:
         return not (self.joins or self.trains_all) and self._choice.template().edges.is_corrected
 
     def stops_in_pieces(self, tokenizer: Tokenizer) -> bool:
-        """Whether the tokenizer spells the template's stop in several tokens, so that no id ends a reply."""
+        """Whether the template's stop string takes several tokens, so that no single id ends a reply."""
         if self.joins or not (ending := (template := self._choice.template()).ending):
             return False
         return not template.is_control_token_in(ending) and int(tokenizer.encode([ending]).lengths[0]) > 1
 
     def encode(self, rendered: Sequence[Rendered], tokenizer: Tokenizer, *, prompts: bool = False) -> Tokens:
-        """The ids of each, with a `trained` column unless they are `prompts`."""
+        """Tokenize the rendered texts. The result has a `trained` column unless they are `prompts`."""
         texts, literal = [one.text for one in rendered], [one.literal for one in rendered]
         tokens = tokenizer.encode_spans(texts, [one.spans for one in rendered], literal)
         if self.joins:
@@ -258,7 +263,7 @@ class Chat:
     def _join(self, prompt: Turns, response: Turns) -> Rendered:
         if not (isinstance(prompt, str) and isinstance(response, str)):
             raise Rejected("needs_template", "it holds messages, which chat_template=False can't join")
-        # `encode` adds the eos, and some corpora spell it out.
+        # `encode` adds the eos, so remove one that the data already ends with.
         text = prompt + response.removesuffix(self._vocabulary.special_tokens["eos_token"])
         start = 0 if self._train_on == "all" else len(prompt)
         quotes = self._quotes.find(text)

@@ -1,4 +1,4 @@
-"""The check of every conversation: each reply is inside its spans, and each other message outside them."""
+"""Checks for every conversation: each reply must be inside its spans, and other messages outside them."""
 
 import re
 from collections import Counter
@@ -19,7 +19,7 @@ class Reply:
 
 
 def group_messages(messages: list[Message], turns: int) -> list[list[int]]:
-    """The messages of each of the assistant's turns."""
+    """Return the indices of the messages that make up each assistant turn."""
     groups = [[index] for index, message in enumerate(messages) if message["role"] == "assistant"]
     if len(groups) == turns:
         return groups
@@ -60,11 +60,11 @@ def check_reply(text: str, reply: Reply, messages: list[Message]) -> bool:
 
 
 def check_context(text: str, spans: list[Span], messages: list[Message]) -> None:
-    """Reject a conversation with a message of another role that is printed only in `spans`, or not at all."""
+    """Reject the conversation if a message that is not a reply is printed only in `spans`, or not at all."""
     context = ""
     opening = searchable(text[: spans[0][0]] if spans else text)
     for index, message in enumerate(messages):
-        # Most messages stand, as they are, before the first span.
+        # Most messages appear unchanged before the first span.
         if message["role"] == "assistant" or message["content"] in opening:
             continue
         context = context or searchable(
@@ -75,7 +75,7 @@ def check_context(text: str, spans: list[Span], messages: list[Message]) -> None
 
 
 def check_printed(text: str, messages: list[Message]) -> bool:
-    """Both checks for a text that has no spans. Returns whether all of the replies are there."""
+    """Run both checks on a text that has no spans. Returns whether every reply is printed in full."""
     check_context(text, [], messages)
     replies = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
     return check_reply(text, Reply(replies, [(0, len(text))]), messages)
@@ -86,7 +86,11 @@ def is_printed(content: str, text: str) -> bool:
 
 
 def _share_found(content: str, text: str) -> float:
-    """1, 0.5 or 0. Templates trim, escape and rearrange, so the first and the last words stand for all."""
+    """Estimate how much of `content` is in `text`, as 1, 0.5 or 0.
+
+    Templates trim, escape and rearrange content. So if there is no exact match, only the first and the last
+    run of words are looked for.
+    """
     if content in text or content.strip() in text:
         return 1
     words = [run for run in _TAG_OR_WORDS.findall(content) if run]

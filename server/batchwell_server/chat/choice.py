@@ -1,4 +1,4 @@
-"""Which template a conversation gets, as the options and the tokenizer have it."""
+"""Choose a conversation's template, from the task's options and the tokenizer's templates."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -16,7 +16,7 @@ _MAX_SETTINGS = 64
 
 
 class TemplateChoice:
-    """Making one is quick. A template compiles at its first use, and a missing one is refused only then."""
+    """Cheap to create. A template is compiled, or reported as missing, only when it is first used."""
 
     def __init__(
         self, vocabulary: Vocabulary, chat_template: str | bool, arguments: Mapping[str, Any]
@@ -30,14 +30,14 @@ class TemplateChoice:
         self._compiled: dict[tuple[str, bytes], ChatTemplate] = {}
 
     def fingerprint(self) -> dict[str, str]:
-        """The text of each template that may be used. Empty where there is none."""
+        """The text of each template that may be used. Empty if no template is used."""
         return {f"{name} chat template": jinja for name, jinja in self._jinja.items()}
 
     def unread_arguments(self) -> list[str]:
         """The keys of `template_args` that no template of this choice reads."""
         unread = self._arguments
         for name in self._jinja:
-            # A template that is broken says so when a record needs it.
+            # A broken template raises its error later, when a record needs it.
             with suppress(SpecError):
                 unread = [key for key in unread if not self._template(name, {}).reads(key)]
         return unread
@@ -46,9 +46,10 @@ class TemplateChoice:
         return self.choose(tools, arguments)[0]
 
     def choose(self, tools: Tools, arguments: Arguments) -> tuple[ChatTemplate, Arguments]:
-        """The template for a record, and those of the record's arguments that it must still be passed.
+        """Return the template for a record, and the record's arguments that still have to be passed to it.
 
-        A switch, such as `enable_thinking`, may move the edges of a reply, so each setting is probed apart.
+        A switch is an argument such as `enable_thinking`. It may move the edges of a reply, so each
+        combination of switches gets its own `ChatTemplate`, which is probed separately.
         """
         with_tools = tools or self._variables.get("tools") or (arguments and arguments.get("tools"))
         name = "tool_use" if with_tools and "tool_use" in self._jinja else "default"
@@ -107,5 +108,5 @@ def _choose_jinja(vocabulary: Vocabulary, chat_template: str | bool) -> dict[str
 
 @lru_cache(maxsize=16)
 def _compile(jinja: str, variables: bytes, added_tokens: tuple[str, ...]) -> ChatTemplate:
-    """Tasks come and go, while a template keeps its probe and its plans."""
+    """Cached, so that a template's probe results and plans outlive the task that first used it."""
     return ChatTemplate(jinja, msgspec.json.decode(variables), added_tokens)

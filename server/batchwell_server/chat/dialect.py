@@ -1,4 +1,4 @@
-"""The forms that templates want their messages in."""
+"""Convert messages to the format that a template expects, which is called its dialect."""
 
 import json
 from dataclasses import dataclass
@@ -20,7 +20,8 @@ class Dialect:
     json_arguments: bool = False
     # A message that only calls tools has `content: ""`, instead of no content.
     empty_content: bool = False
-    # Every call has an id, and every result its call's id and name. Formats such as ShareGPT have neither.
+    # Every tool call has an id, and every result has its call's id and name. Formats such as ShareGPT have
+    # neither.
     linked: bool = False
     # Reasoning as a part of the content, `{"type": "thinking", "thinking": ...}`, and not beside it.
     reasoning_part: bool = False
@@ -53,13 +54,16 @@ class Dialect:
             if self.json_arguments:
                 message["tool_calls"] = [_with_json_arguments(call) for call in calls]
         else:
-            # Templates ask whether the key is there, and then take its first call.
+            # Templates test whether the key is present and then read the first call, so drop an empty list.
             message.pop("tool_calls", None)
         return message
 
 
 def _link(messages: list[Message]) -> None:
-    """Supply what is missing. Results with no id answer the calls before them, in order."""
+    """Add the missing ids and names of tool calls and results.
+
+    Results with no id are matched, in order, to the calls before them.
+    """
     numbers = count(1)
     waiting: list[dict[str, Any]] = []
     for message in messages:

@@ -1,4 +1,4 @@
-"""From what a turn printed to what the model would have to write: less its header, up to its stop token."""
+"""Trim a printed turn to what the model has to write: from after its header through its stop token."""
 
 import re
 from dataclasses import dataclass
@@ -16,17 +16,18 @@ _LONGEST_STOP = 256
 class Edges:
     """How a template starts and ends a reply, as the probe found it."""
 
-    # What the generation prompt supplies of a turn, longest first: with and without what it fills in for
-    # the model, such as "<think>\n". Empty where the header is printed by the turn before.
+    # The starts of a turn that the generation prompt supplies, longest first: with and without any text that
+    # it prefills for the model, such as "<think>\n". Empty if the previous turn prints the header.
     headers: tuple[str, ...]
     headers_after_tool: tuple[str, ...]
-    # Whether the first release found other headers, so that it may have kept other examples after a cut.
+    # Whether the first release found different headers, and so may have kept different examples after a cut.
     is_corrected: bool
-    # Whether tags mark the replies. Then only a header is taken off them.
+    # Whether `{% generation %}` tags mark the replies. If so, only a header is trimmed from them.
     tagged: bool
     # Whether a turn prints its own stop token. If not, the control token after it ends it.
     closed: bool
-    # What a turn prints after its words, through its stop token: in the midst of a conversation, and last.
+    # What a turn prints after its content, up to and including its stop token. `stop` is for the middle of a
+    # conversation, and `last_stop` for its last turn.
     stop: str
     last_stop: str
     # What follows the stop token, in the last turn and in others.
@@ -37,7 +38,7 @@ class Edges:
     control_token: re.Pattern[str]
 
     def trim(self, trace: Trace, ranges: list[Span], previous_role: str) -> list[Span]:
-        """The spans of the turn that printed these ranges. The first turn has the `previous_role` ""."""
+        """Return the spans of the turn that printed `ranges`. `previous_role` is "" for the first turn."""
         if not ranges:
             return []
         text = trace.text
@@ -47,14 +48,18 @@ class Edges:
             return [(start, stop), *ranges[1:]] if start < stop else ranges[1:]
         spans = []
         for next_start, next_stop in ranges[1:]:
-            # The token that opens a tool's result is how the model asks for it.
+            # The model asks for a tool's result by writing the token that opens it, so include that token.
             spans.append((start, self._through_control_token(text, stop, next_start)))
             start, stop = next_start, next_stop
         stop = self._find_stop(text, start, stop, last=stop >= trace.end)
         return [*spans, (start, stop)] if start < stop else spans
 
     def split_after_eos(self, text: str, spans: list[Span]) -> list[Span]:
-        """Some templates print a reply's calls and its words as two turns, the second even if it is empty."""
+        """Remove from the spans the header of any second turn that follows an eos inside a reply.
+
+        Some templates print a reply's tool calls and its content as two turns, even if the content is empty.
+        An empty second turn is removed whole.
+        """
         if self.tagged or not (self.eos and self.headers):
             return spans
         if not any(self.eos in text[start : stop - 1] for start, stop in spans):
@@ -69,7 +74,7 @@ class Edges:
         return re.compile(rf"(?<={eos})\s*(?:{headers})(?:\s*{eos})?")
 
     def stops(self, trace: Trace, end: int, is_last: bool) -> bool:
-        """Whether a reply that ends here, and that may be the last message, has a token to stop on."""
+        """Whether the reply that ends at `end` has a stop token. `is_last` says if it is the last message."""
         if self.last_stop and trace.text.endswith(self.last_stop, 0, end):
             return True
         words = trace.text[max(end - _LONGEST_STOP, 0) : end].rstrip()
@@ -83,10 +88,11 @@ class Edges:
         return any(token.end() == len(words) for token in self.control_token.finditer(words))
 
     def decisive_ends(self, trace: Trace) -> tuple[set[str], set[str]] | None:
-        """The first and the last characters by which a text could move what `trim` finds for placeholders.
+        """The first and the last characters with which a real text could change the spans of a plan.
 
-        `trim` matches strings at the edges of a turn, so a match gets into a text only through one of its
-        ends. None where it would look further: for a control token, or past a text for a header.
+        `trim` matches strings at the edges of a turn, so a match can reach into a text only through the
+        text's first or last character. Returns None if `trim` would look further: for a control token, or
+        past a text for a header.
         """
         for ranges in () if self.tagged else trace.turns:
             lead = constants_of(trace.text[slice(*ranges[0])])[0]
@@ -105,7 +111,7 @@ class Edges:
         for header in headers:
             if text.startswith(header, start, stop):
                 return start + len(header)
-        # The turn may go on from an earlier one, or have its header from the one before.
+        # The turn may continue an earlier one, or the previous turn may have printed its header.
         if self.tagged or previous_role in ("assistant", "tool") or (previous_role and not headers):
             return start
         # A first turn may print more, such as a default system prompt.

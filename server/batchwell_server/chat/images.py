@@ -1,4 +1,4 @@
-"""A rendered conversation with each image's marker expanded, as a processor does it before tokenizing."""
+"""Expand each image's marker in a rendered conversation, as a processor does before it tokenizes."""
 
 import re
 from bisect import bisect_right

@@ -1,6 +1,6 @@
-"""One reply as the model meets it at inference: after the generation prompt of the messages before it.
+"""Render one reply as the model sees it at inference: after the generation prompt for the earlier messages.
 
-Mostly a conversation's text starts with that prompt. Where it doesn't, the template has rewritten the earlier
+A conversation's text usually starts with that prompt. If it doesn't, the template has rewritten the earlier
 turns, or its prompt opens or closes the reasoning in a way that a finished turn doesn't show.
 """
 
@@ -21,14 +21,17 @@ _LONGEST_TAG = 64
 
 class AnsweredPrompt(NamedTuple):
     prompt: Rendered
-    # The prompt with its reply, which is all that is trained.
+    # The prompt followed by its reply. Only the reply is trained.
     whole: Rendered
     # The reply's loss weight.
     weight: float = 1
 
 
 def after_prompt(prompt: Rendered, reply: Message, render: Callable[[Message], Rendered]) -> Rendered:
-    """The prompt, and then what the model has to write. `render` gives the conversation up to a reply."""
+    """Return the prompt followed by what the model has to write.
+
+    `render` takes a reply, and renders the conversation that ends with it.
+    """
     whole = render(reply)
     if prompt.text.rstrip().endswith(_OPEN) and _is_closed_twice(reply, whole):
         reasoning, content = _split_reasoning(reply)
@@ -56,7 +59,10 @@ def _is_closed_twice(reply: Message, whole: Rendered) -> bool:
 
 
 def _in_open_reasoning(prompt: Rendered, reply: Message, whole: Rendered) -> Rendered:
-    """The model has to close the block before it answers, even where the template prints no reasoning."""
+    """Join a reply to a prompt that has opened a reasoning block.
+
+    The model has to close the block before it answers, even if the template prints no reasoning.
+    """
     start = whole.spans[0][0]
     written = whole.text[start:]
     if _CLOSE in written:
@@ -71,7 +77,7 @@ def _in_open_reasoning(prompt: Rendered, reply: Message, whole: Rendered) -> Ren
 
 
 def _split_reasoning(reply: Message) -> tuple[str, str]:
-    """Its reasoning, from a field or from the start of its content, and the rest of its content."""
+    """Return the reply's reasoning (from a field, or the start of its content) and the remaining content."""
     reasoning, closed, words = reply["content"].rpartition(_CLOSE)
     if closed and UNTRAINED in reply and untrained_of(reply).content:
         raise Rejected("untraceable", "a reply holds its reasoning inline, and parts of different weight")

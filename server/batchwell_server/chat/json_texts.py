@@ -1,4 +1,4 @@
-"""What `tojson` prints of a value that holds placeholders, computed for each conversation."""
+"""Compute, for each conversation, what `tojson` prints for a value that contains placeholders."""
 
 from collections.abc import Callable, Sequence
 from json import JSONEncoder
@@ -7,13 +7,13 @@ from typing import Any
 
 from batchwell_server.chat.placeholders import NONCE, HiddenObject, Revealing, Stencil
 
-# Wider layouts are left to the sandbox's budget.
+# A larger indent or separator gets no plan, so that the sandbox's budget limits the output.
 _MAX_PADDING = 8
 
 
 class JsonText:
     def __init__(self, value: Any, encoder: JSONEncoder, values: int) -> None:
-        """Only placeholders with numbers below `values` may be in it, so JSON is never nested in JSON."""
+        """`value` may only hold placeholders numbered below `values`, so JSON is never nested in JSON."""
         padding = (encoder.indent or 0, encoder.item_separator, encoder.key_separator)
         if any((one if isinstance(one, int) else len(one)) > _MAX_PADDING for one in padding):
             raise Revealing
@@ -26,7 +26,7 @@ class JsonText:
         return self._encoder.encode(self._restore(values))
 
     def _restorer(self, value: Any) -> Callable[[Sequence[Any]], Any]:
-        """A function that makes the value from a conversation's values."""
+        """Return a function that rebuilds `value` with a conversation's values in place of placeholders."""
         if isinstance(value, HiddenObject):
             self.copies += 1
             return itemgetter(value.number)

@@ -11,14 +11,14 @@ from batchwell_server.chat.template import ChatTemplate
 from batchwell_server.chat.tracing import Trace
 from batchwell_server.sources.weights import UNTRAINED
 
-# Gives the text of other messages, with the same tools and arguments.
+# Renders a different list of messages with the same tools and arguments.
 Rerender = Callable[[list[Message]], str]
 
 
 def find_loss(
     template: ChatTemplate, trace: Trace, messages: list[Message], render: Rerender, train_on: str, first: int
 ) -> tuple[list[Span], list[str]]:
-    """The trained spans, and what to note of them. The response starts at message `first`."""
+    """Return the trained spans and the notes to count. The response starts at message `first`."""
     if train_on == "all":
         spans, notes = _train_all(template, trace, messages, render)
     else:
@@ -32,7 +32,7 @@ def find_loss(
 
 
 def find_other_turns(template: ChatTemplate, trace: Trace, messages: list[Message], first: int) -> list[Span]:
-    """From message `first` on, what stands between the replies wherever another role speaks."""
+    """Return the ranges between replies in which another role speaks, from message `first` on."""
     found, end, last = [], 0, first - 1
     for reply in template.replies(trace, messages):
         if reply.messages[-1] >= first and reply.spans:
@@ -47,9 +47,9 @@ def find_other_turns(template: ChatTemplate, trace: Trace, messages: list[Messag
 
 
 def template_notes(template: ChatTemplate, messages: list[Message]) -> list[str]:
-    """A note with a dot is a whole key of `Chunk.counts`."""
+    """Return notes about how the template treats these messages. See `Rendered.notes`."""
     notes = []
-    # The check of every message passes one whose first or last words are also elsewhere in the text.
+    # `check_context` misses a dropped message if its first or last words also occur elsewhere in the text.
     if messages[0]["role"] == "system" and messages[0]["content"].strip() and not template.prints_system:
         notes.append("system_unprinted")
     if template.reasoning_is_a_part and any(map(reasoning_of, messages)):
@@ -93,7 +93,10 @@ def _train_replies(
 
 
 def _stops(template: ChatTemplate, trace: Trace, reply: Reply, messages: list[Message]) -> bool:
-    """A reply needs no stop if another goes on from it, as after the results that it prints in its midst."""
+    """Whether the reply ends with a stop token, or needs none.
+
+    It needs none if another reply continues it, as happens after tool results that are printed inside it.
+    """
     following = reply.messages[-1] + 1
     is_last = following == len(messages)
     if not reply.spans or (not is_last and (messages[following]["role"] == "assistant" or reply.spans[1:])):
@@ -112,7 +115,7 @@ def _untrained_pieces(trace: Trace, reply: Reply, messages: list[Message], rende
 def _train_all(
     template: ChatTemplate, trace: Trace, messages: list[Message], render: Rerender
 ) -> tuple[list[Span], list[str]]:
-    """The whole text but for its messages, and pieces of them, of weight 0."""
+    """Train on the whole text, except for the messages and parts of messages that have weight 0."""
     notes = [] if check_printed(trace.text, messages) else ["reply_shortened"]
     if messages[-1]["role"] == "assistant" and template.ending == "":
         notes.append("no_stop_token")

@@ -1,4 +1,4 @@
-"""Messages as `sources.chunk` gives them, and the verdict on a conversation that can't be used."""
+"""Messages as `sources.chunk` returns them, and the exception for a conversation that can't be used."""
 
 from typing import Any
 

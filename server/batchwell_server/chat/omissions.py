@@ -1,4 +1,4 @@
-"""What a template leaves out of a conversation, beyond the messages and calls that `checks` insists on."""
+"""Find what a template omits from a conversation, besides the messages and calls that `checks` requires."""
 
 from collections.abc import Container, Iterator, Mapping
 from functools import lru_cache
@@ -15,9 +15,9 @@ _ACCOUNTED = frozenset(("role", "content", UNTRAINED))
 
 
 class Omission(NamedTuple):
-    # Inside its column, such as ".tool_calls.id".
+    # The field's path inside its column, such as ".tool_calls.id".
     path: str
-    # What it looks like, if it is worth a warning. None: its name tells.
+    # The kind of warning that it deserves, or "" for no warning. If None, the field's name decides.
     kind: str | None = None
     # A note to count for the record.
     note: str = ""
@@ -35,9 +35,10 @@ def omitted_of_message(
     weighs: bool = False,
     known: Container[Omission] = (),
 ) -> Iterator[Omission]:
-    """`trains_others` is whether a weight of 1 is honoured on a message that is no reply.
+    """Yield the fields of a message that had no effect on the rendered text or on its loss.
 
-    It takes a search of the whole text to find something missing, so what is `known` already is not sought.
+    `trains_others` says whether a weight of 1 is honoured on a message that is not a reply. Finding that
+    something is missing takes a search of the whole text, so the `known` omissions are not searched for.
     """
     for key, value in message.items():
         if key in _ACCOUNTED:
@@ -61,7 +62,7 @@ def _omitted_key(key: str) -> Omission:
 def omitted_reasoning(
     template: ChatTemplate, text: str, reasoning: str, path: str = "", known: Container[Omission] = ()
 ) -> Iterator[Omission]:
-    """Many templates drop that of earlier turns on purpose."""
+    """Report reasoning that is not printed. Many templates drop the reasoning of earlier turns on purpose."""
     omission = Omission(path, "", "" if template.prints_reasoning else "reasoning_unprinted")
     if omission not in known and not is_printed(reasoning, text):
         yield omission
@@ -107,12 +108,12 @@ def _is_used(template: ChatTemplate, text: str, key: str, value: Any) -> bool:
 
 
 def _is_printed_or_spelled(template: ChatTemplate, text: str, value: Any) -> bool:
-    """A template prints a value, or acts on it: on a flag, or on a word that it spells out itself."""
+    """Whether the template prints the value or may act on it, as on a flag or a string in its own source."""
     return (type(value) is str and value in template.words) or not any(_unprinted(text, value, "."))
 
 
 def _unprinted(text: str, value: Any, path: str) -> Iterator[str]:
-    """The path, to two levels, of each string in the value that the text lacks."""
+    """Yield the path, at most two levels deep, of each string in `value` that is missing from `text`."""
     if type(value) is str:
         if value not in text and not is_printed(value, text):
             yield path

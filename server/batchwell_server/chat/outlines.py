@@ -12,7 +12,7 @@ from batchwell_server.chat.placeholders import HiddenObject, placeholder
 from batchwell_server.sources.parts import REASONING_FIELDS
 
 _TEXT_KEYS = frozenset(("content", "text", *REASONING_FIELDS, "name", "id", "tool_call_id", "arguments"))
-# Templates search replies for these, so they stay in the outline.
+# Templates search replies for these tags, so the tags stay in the outline.
 _THINK_TAGS = re.compile("(</?think>)")
 _MAX_THINK_TAGS = 2
 
@@ -46,7 +46,7 @@ class TakenApart:
         return "".join(parts)
 
     def _hide_text(self, text: str) -> str:
-        """The white space at its ends stays."""
+        """Replace the text with a placeholder, but keep its leading and trailing white space."""
         if not (stripped := text.strip()):
             return text
         hidden = placeholder(len(self.values))
@@ -54,7 +54,7 @@ class TakenApart:
         return hidden if stripped is text else text.replace(stripped, hidden, 1)
 
     def _hide_object(self, value: Any) -> Any:
-        # An empty object is false, and tracing takes one with a role for a message.
+        # These can't be hidden: an empty dict is falsy, and tracing treats a dict with a role as a message.
         if type(value) is not dict or not value or "role" in value:
             return value
         self.objects.append(HiddenObject(len(self.values)))

@@ -19,7 +19,7 @@ _LONGEST_TAG = 100
 def find_untrained(
     text: str, messages: list[Message], index: int, spans: list[Span], render: Callable[[list[Message]], str]
 ) -> list[Span]:
-    """For message `index`, which was printed inside `spans`."""
+    """Return the ranges of the untrained pieces of message `index`, which was printed inside `spans`."""
 
     def render_with(**fields: object) -> str:
         return render([*messages[:index], {**messages[index], **fields}, *messages[index + 1 :]])
@@ -40,7 +40,11 @@ def find_untrained(
 
 
 def _find_calls(text: str, message: Message, end: int, render_with: Callable[..., str]) -> Iterator[Span]:
-    """A call starts where the text departs from one with only the calls before it. The last has the stop."""
+    """Return the range of each untrained tool call.
+
+    A call starts where the text first differs from a rendering with only the earlier calls. The last call's
+    range includes the stop token.
+    """
     calls = message["tool_calls"]
 
     if message["content"].strip() and len(calls) - 1 in message[UNTRAINED].calls:
@@ -52,7 +56,7 @@ def _find_calls(text: str, message: Message, end: int, render_with: Callable[...
         if number == len(calls):
             return end
         start = len(common_start(text, render_with(tool_calls=calls[:number])))
-        # "<tool_call>" starts as "<|im_end|>" does.
+        # The texts may first differ inside a tag, since "<tool_call>" and "<|im_end|>" both start with "<".
         tags = _TAG.finditer(text, max(start - _LONGEST_TAG, 0), start + _LONGEST_TAG)
         return next((tag.start() for tag in tags if tag.start() < start < tag.end()), start)
 

@@ -15,9 +15,9 @@ import numpy as np
 
 from batchwell_server.chat.spans import Span
 
-# No template or record can hold it. It changes no result.
+# Random, so that no template or record can contain it. Its value affects no result.
 NONCE = secrets.token_hex(16)
-# Escaping for HTML or by `repr` would change the text too. They damage these marks, which shows.
+# HTML escaping and `repr` would change the real text too. They damage these marks, so they are detected.
 _PLACEHOLDER = re.compile(f"\ue000&{NONCE}([0-9]+)\ue001")
 
 
@@ -49,12 +49,12 @@ class HiddenObject(Mapping[str, Any]):
 
 @lru_cache(maxsize=1024)
 def placeholder(number: int) -> str:
-    """All are equally long, so that a search for the word in one can't find it in another."""
+    """All placeholders have the same length, so that a search for the word in one can't match in another."""
     return f"\ue000&{NONCE}{number:03}\ue001"
 
 
 def constants_of(text: str) -> list[str]:
-    """What stands before, between and after the placeholders.
+    """Return the text before, between and after the placeholders.
 
     >>> constants_of(f"<a>{placeholder(7)}{placeholder(0)}.")
     ['<a>', '', '.']
@@ -94,7 +94,7 @@ class Stencil:
         return "".join(pieces), [(offsets[start], offsets[stop]) for start, stop in self._spans]
 
     def fill_all(self, fillings: Sequence[Sequence[str]]) -> tuple[list[str], list[list[Span]]]:
-        """`fill` for each list of texts, a piece at a time."""
+        """Like `fill` for each list of texts, but it handles one piece of all of them at a time."""
         columns = list(zip(*fillings, strict=True))
         pieces: list[Sequence[str]] = [[piece] * len(fillings) for piece in self._pieces or [""]]
         lengths = np.array([[0], *([len(piece)] for piece in self._pieces)]).repeat(len(fillings), axis=1)

@@ -1,7 +1,8 @@
 """Render a conversation without Jinja, by filling its texts into the plan of its outline.
 
-An outline is all of a conversation but its texts: the roles, the other fields, and the white space at the
-ends of each text. Its plan is what the template prints for placeholders, and gives the trace of Jinja itself.
+An outline is everything in a conversation except its texts: the roles, the other fields, and the white space
+at the ends of each text. Its plan is what the template prints with placeholders for the texts. Filling in the
+plan gives the same trace as running Jinja.
 """
 
 from collections.abc import Callable, Hashable
@@ -23,32 +24,32 @@ _TEXT_FIELDS = frozenset(("content", *REASONING_FIELDS))
 _MAX_OUTLINES = 512
 _MAX_MESSAGES = 64
 _MAX_VALUES = 192
-# In characters: of a whole outline, and of one field in `bulk`.
+# The most characters in a whole outline, and in one field of an outline for `bulk`.
 _MAX_OUTLINE, _MAX_CONSTANT = 16 << 10, 64
-# A template that prints a text more often is left to the sandbox's budget.
+# A template that prints the texts more often gets no plan, so that the sandbox's budget limits it.
 _MAX_COPIES = 4
 
 Outline = tuple[Any, ...]
 
 
 class RenderPlan:
-    """`messages` have placeholders for texts. `trace` is theirs, as the `sandbox` has just rendered it."""
+    """`messages` have placeholders for their texts, and `sandbox` has just rendered them as `trace`."""
 
     def __init__(self, messages: list[Message], trace: Trace, sandbox: WatchingSandbox) -> None:
         self.messages = messages
         self.trace = trace
-        # Each searched text, what was sought in it, and how often that may be found.
+        # Each text that the template searched, the string it looked for, and how often that must occur.
         self.guards = [(Stencil(text), sought, text.count(sought)) for text, sought in sandbox.guards]
         self.json_texts = sandbox.json_texts
         self._stencil = Stencil(trace.text, [*chain(*trace.turns), (0, trace.end)])
 
     @property
     def copies(self) -> int:
-        """How often it prints a value."""
+        """How many values the plan prints, counting repeats."""
         return len(self._stencil.numbers) + sum(one.copies for one in self.json_texts)
 
     def fill(self, values: list[Any]) -> Trace | None:
-        """The trace for these values, or None if a guard is against them or Jinja might fail on them."""
+        """Return the trace for these values, or None if they fail a guard or Jinja might fail on them."""
         try:
             texts = values + [one.fill(values) for one in self.json_texts]
         except Exception:  # As in `Tracer.run`, which will name the cause.
@@ -73,7 +74,7 @@ class RenderPlanner:
         self._plans: dict[Hashable, RenderPlan | None] = {}
 
     def trace(self, messages: list[Message], tools: Tools = None) -> Trace | None:
-        """The trace, or None where it takes Jinja."""
+        """Return the trace from a plan, or None if the conversation has to be rendered with Jinja."""
         if len(messages) > _MAX_MESSAGES:
             return None
         variables = self._variables(messages)
@@ -88,7 +89,7 @@ class RenderPlanner:
         return plan.fill(apart.values) if plan else None
 
     def plan(self, outline: Outline, messages: list[Message]) -> RenderPlan | None:
-        """For `bulk`: the plan of the outline that `take_apart` gave for these messages, if it has one."""
+        """Return the plan, if any, of the outline that `take_apart` returned for `messages`. For `bulk`."""
         if outline not in self._plans:
             if len(messages) > _MAX_MESSAGES or not all(map(_is_small, messages)):
                 return None
@@ -146,7 +147,7 @@ def take_apart(messages: list[Message]) -> tuple[Outline, list[str]]:
 
 
 def _is_small(message: Message) -> bool:
-    """Whether all of it but its texts is numbers and short strings."""
+    """Whether the message holds only numbers and short strings, apart from its texts."""
     return all(
         len(value) - len(value.strip()) * (name in _TEXT_FIELDS) <= _MAX_CONSTANT
         if type(value) is str

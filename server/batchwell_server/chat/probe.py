@@ -1,4 +1,4 @@
-"""Try a template on conversations with a unique word in every field: what it wants, and how it prints."""
+"""Learn which format a template expects and how it prints, from conversations with unique words."""
 
 import re
 from collections.abc import Callable
@@ -17,7 +17,7 @@ from batchwell_server.chat.tracing import Trace
 Render = Callable[[list[Message], Tools, bool], Trace]
 RenderIn = Callable[[Dialect, list[Message], Tools, bool], Trace]
 
-# The words of the assistant, and those of all others.
+# In the test conversations, the assistant's words start with "Qwritten", and all others with "Qread".
 _WRITTEN = re.compile(r"Qwritten[a-z]+")
 _READ = re.compile(r"Qread[a-z]+")
 
@@ -55,7 +55,7 @@ _UNIT = re.compile(r"(?:<[^<>\s]*>|\[[^\[\]\s]*\]|\w+)\s*|.", re.DOTALL)
 
 
 def find_dialect(render: RenderIn, tools: Tools) -> Dialect:
-    """The first form in which the template prints every word, and no Python object."""
+    """Return the first dialect in which the template prints every word, and no repr of a Python object."""
     dialect = _find_dialect_of_calls(render, tools)
     for candidate in (dialect, replace(dialect, reasoning_part=True)):
         with suppress(Rejected):
@@ -90,13 +90,16 @@ def _find_dialect_of_calls(render: RenderIn, tools: Tools) -> Dialect:
 
 
 def find_ending(render: Render, control_token: re.Pattern[str], eos: str) -> str | None:
-    """What stops a last reply, up to its stop token. It needs no spans. None if the reply is not printed."""
+    """Return the text that ends the last reply, through its stop token, or None if the reply is not printed.
+
+    This also works for a template whose spans can't be found.
+    """
     trace = render(TALK[2:], None, False)
     words, found, after = trace.text.rpartition(TALK[3]["content"])
     in_turn = after[: max(trace.end - len(words + found), 0)]
     if in_turn.strip():
         return _through_stop_token(in_turn, control_token, eos).strip()
-    # A template may print the next turn's header, which stops nothing, or go on with text of its own.
+    # What follows may be the next turn's header, which doesn't end the reply, or the template's own text.
     prompt = _generation_prompt(render, TALK[2:3], None).strip()
     return ("" if after.strip() == prompt else after.strip()) if found else None
 
@@ -107,7 +110,8 @@ def find_edges(render: Render, control_token: re.Pattern[str], eos: str, tagged:
         how = "have tags around each reply" if tagged else "print the replies one by one from a loop"
         raise Rejected("untraceable", f"the chat template doesn't {how}")
     turns = [trace.text[reply[0][0] : reply[-1][1]] for reply in trace.turns]
-    # A prompt may close the reasoning that a reply fills. Only such a reply shows the bare header then.
+    # The generation prompt may close a reasoning block that a reply would fill. In that case only a reply
+    # with reasoning shows the header by itself.
     samples = [trace]
     with suppress(Rejected):
         samples.append(render(REASONED_TALK, None, False))
@@ -138,7 +142,7 @@ def find_edges(render: Render, control_token: re.Pattern[str], eos: str, tagged:
 
 
 def check_words(text: str, replies: list[Reply]) -> None:
-    """Reject a probe's spans unless each of its words is on the right side of their edges."""
+    """Reject a test conversation unless the assistant's words are in the spans, and all others outside."""
     spans = [span for reply in replies for span in reply.spans]
     if any(_READ.search(text, *span) for span in spans):
         raise Rejected("untraceable", "the chat template prints other messages as a part of a reply")
@@ -147,7 +151,7 @@ def check_words(text: str, replies: list[Reply]) -> None:
 
 
 def _generation_prompt(render: Render, messages: list[Message], tools: Tools) -> str:
-    """What follows the last turn. Some templates print it from within their loop, and some always."""
+    """Return the text after the last turn. Some templates print it inside their loop, and some always do."""
     plain, prompted = render(messages, tools, False), render(messages, tools, True)
     if prompted.text.startswith(plain.text) and prompted.end > len(plain.text):
         return prompted.text[len(plain.text) :]
@@ -157,7 +161,10 @@ def _generation_prompt(render: Render, messages: list[Message], tools: Tools) ->
 def _find_headers(
     prompt: str, trace: Trace, samples: list[Trace], look_further: bool = True
 ) -> tuple[str, ...] | None:
-    """What the prompt supplies of the samples' turns. None if it doesn't lead to the trace's last reply."""
+    """Return the headers: the starts of the samples' turns that the generation prompt supplies.
+
+    Returns None if the prompt doesn't lead to the last reply of `trace`.
+    """
     text, start = trace.text, trace.turns[-1][0][0]
     lead = _WRITTEN.split(text[start:])[0]
     # The turn before may have printed some of the prompt, or all of it.
@@ -201,7 +208,10 @@ def _longest_first(*headers: str) -> tuple[str, ...]:
 
 
 def _named_header(turns: list[str]) -> tuple[str, ...]:
-    """For a template with no fitting generation prompt: all before the words, if it names the role."""
+    """Return all text before a reply's content as the header, provided that it names the assistant.
+
+    This is the fallback for a template whose generation prompt doesn't match its replies.
+    """
     header = common_start(*(_WRITTEN.split(turn)[0] for turn in turns))
     if "assistant" not in header.lower():
         raise Rejected(
@@ -211,7 +221,7 @@ def _named_header(turns: list[str]) -> tuple[str, ...]:
 
 
 def _shared_start(prompt: str, turn: str) -> str:
-    """The start of both, in whole units.
+    """Return the common prefix of both, in whole `_UNIT`s.
 
     >>> _shared_start("<|bot|>\\n<think>\\n", "<|bot|>\\n<think></think>Hi")
     '<|bot|>\\n'
@@ -221,7 +231,11 @@ def _shared_start(prompt: str, turn: str) -> str:
 
 
 def _through_stop_token(closing: str, control_token: re.Pattern[str], eos: str) -> str:
-    """The stop token is eos where the turn has one, else its last control token, else all that it prints."""
+    """Return `closing` up to and including its stop token.
+
+    That is eos if it has one, or else its last control token. With neither, all of `closing` is kept except
+    trailing white space.
+    """
     if eos and eos in closing:
         return closing[: closing.index(eos) + len(eos)]
     stops = [token.end() for token in control_token.finditer(closing)]

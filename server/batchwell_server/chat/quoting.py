@@ -1,4 +1,4 @@
-"""Special tokens that a record spells out in its own text."""
+"""Find quotes: special tokens that a record spells out in its own text."""
 
 from typing import Any
 
@@ -23,7 +23,7 @@ class Quotes:
         self._in_json = any_of(_encode(token)[1:-1] for token in special)
 
     def occur_in(self, messages: list[Message], others: Any) -> bool:
-        """`others` is whatever else the template gets of the record."""
+        """Whether the record quotes a special token. `others` holds its other inputs to the template."""
         for message in messages:
             if (
                 self._occur_in_value(message)
@@ -37,7 +37,11 @@ class Quotes:
         return [token.span() for token in self._special.finditer(text)]
 
     def locate(self, text: str, blotted: str) -> list[Span]:
-        """Where the quotes are in the rendered text: the tokens that go when the record's are blotted out."""
+        """Return where the record's quotes are in the rendered `text`.
+
+        `blotted` is the rendering of the record after `blot`. The special tokens that it lacks are the
+        quotes.
+        """
         found = self.find(text)
         if len(blotted) == len(text):
             return [(start, stop) for start, stop in found if blotted[start:stop] != text[start:stop]]
@@ -50,9 +54,9 @@ class Quotes:
         )
 
     def _occur_in_value(self, value: Any) -> bool:
-        """Whether a string, or any in these lists and dicts, quotes one."""
+        """Whether a string, or any string in these nested lists and dicts, contains a special token."""
         try:
-            # One search of all of it rules out nearly every value.
+            # A single search of the value's JSON rules out nearly every value.
             is_possible = self._in_json.search(_encode(value)) is not None
         except (TypeError, ValueError, OverflowError):
             is_possible = True

@@ -1,12 +1,12 @@
 """Look for each message of a very long conversation in its text, without starting from the top each time."""
 
 _LONG_TEXT = 1 << 16
-# A message's fields may be printed in another order, so a search starts this far before the last find.
+# A message's fields may be printed in another order, so a search starts this far before the last match.
 _NEARBY = 1 << 12
 
 
 class _LongText(str):
-    """`in` gives the same answer as for any string, but searches on from its last find."""
+    """`in` gives the same answer as for any string, but starts searching near its previous match."""
 
     _found_at = 0
 

@@ -10,16 +10,16 @@ Span = tuple[int, int]
 
 class Rendered(msgspec.Struct, frozen=True):
     text: str
-    # What is trained.
+    # The ranges that are trained.
     spans: list[Span]
     # Where special tokens stay plain text.
     literal: list[Span] = msgspec.field(default_factory=list)
-    # What to count for it, each under "noted." unless it has a dot.
+    # Keys to count in `Chunk.counts`. A note without a dot gets the prefix "noted.".
     notes: list[str] = msgspec.field(default_factory=list)
 
 
 def gaps(spans: list[Span], length: int) -> list[Span]:
-    """All of a text but its sorted spans.
+    """Return the ranges of a text that its sorted spans don't cover.
 
     >>> gaps([(0, 2), (4, 6)], 9)
     [(2, 4), (6, 9)]

@@ -17,7 +17,7 @@ from batchwell_server.chat.tracing import Trace, Tracer
 from batchwell_server.core.sandbox import Sandbox
 from batchwell_server.tokenizer.engine import any_of
 
-# What the task sets itself.
+# The template variables that the task sets itself.
 OWN_VARIABLES = frozenset(("messages", "add_generation_prompt"))
 
 _HOW_TO_TAG = (
@@ -52,7 +52,7 @@ class ChatTemplate:
         return planned or self._run(self._dialect, messages, tools, prompt, arguments)
 
     def reads(self, variable: str) -> bool:
-        """Whether it makes any use of a variable that a user or a record may set."""
+        """Whether the template uses this variable, and it is one that a user or a record may set."""
         return variable in self._tracer.names and variable not in OWN_VARIABLES
 
     @property
@@ -69,12 +69,12 @@ class ChatTemplate:
 
     @cached_property
     def prints_reasoning(self) -> bool:
-        """That of a last reply."""
+        """Whether the template prints the reasoning of the last reply."""
         return self._prints(probe.THOUGHT, probe.REASONED_TALK)
 
     @cached_property
     def ending(self) -> str | None:
-        """What follows the words of a last reply to stop it. None where a trial can't tell."""
+        """The text that follows the last reply's content and ends it. None if the probe can't tell."""
         with suppress(Rejected):
             return probe.find_ending(self._try, self._control_token, self._eos)
         return None
@@ -83,7 +83,7 @@ class ChatTemplate:
         return bool(self._control_token.search(text) or (self._eos and self._eos in text))
 
     def replies(self, trace: Trace, messages: list[Message]) -> list[Reply]:
-        """What the model would have to write, turn by turn."""
+        """Return each assistant turn, with the spans that the model would have to write."""
         if self._tool_fault and any(one["role"] == "tool" or one.get("tool_calls") for one in messages):
             raise Rejected(
                 "untraceable", f"{self._tool_fault} (docs/templates.md says how to tag a template)"
@@ -92,7 +92,7 @@ class ChatTemplate:
 
     @cached_property
     def edges(self) -> Edges:
-        """Asking for them refuses a template whose spans can't be trusted."""
+        """How the template starts and ends a reply. Raises `SpecError` if its spans can't be trusted."""
         try:
             edges = probe.find_edges(self._try, self._control_token, self._eos, self._tracer.tagged)
             for messages in (probe.TALK[:2], probe.TALK):
@@ -111,7 +111,7 @@ class ChatTemplate:
         try:
             trace = self._try(probe.TOOL_TALK, probe.TOOLS, False)
         except Rejected:
-            return ""  # The template says so itself, or the check of each record does.
+            return ""  # Each record with tools then fails in the template, or is checked by itself.
         try:
             probe.check_words(trace.text, _find_replies(trace, probe.TOOL_TALK, self.edges))
         except Rejected as fault:
@@ -119,7 +119,7 @@ class ChatTemplate:
         return ""
 
     def _find_dialect(self) -> tuple[Dialect, Tools]:
-        """And the tools for its probes, since a template that is meant for tools may fail without any."""
+        """Return the dialect, and the tools to probe with. A template for tools may fail without any."""
         faults = []
         for tools in (None, probe.TOOLS):
             try:
@@ -132,7 +132,10 @@ class ChatTemplate:
         )
 
     def _prints(self, word: str, messages: list[Message], tools: Tools = None) -> bool:
-        """One that fails on the trial says so itself, or is not to be judged by it."""
+        """Whether the template prints `word` for these test messages.
+
+        A failure counts as True. Either the template also fails on real records, or the test doesn't suit it.
+        """
         with suppress(Rejected):
             return word in self._try(messages, tools, False).text
         return True

@@ -22,8 +22,8 @@ from batchwell_server.core.sandbox import Budget, GenerationTag, Sandbox, budget
 @dataclass(slots=True)
 class Trace:
     text: str
-    # For each turn of the assistant: what it printed or, where the template has tags, what it tagged.
-    # A turn has several ranges where it prints another message in its midst, such as a tool's result.
+    # For each assistant turn, the ranges that it printed, or that it tagged if the template has tags. A turn
+    # has several ranges if another message, such as a tool's result, is printed inside it.
     turns: list[list[Span]]
     # Where the last turn of any role ends. The generation prompt follows.
     end: int
@@ -37,7 +37,8 @@ class Tracer:
         try:
             tree = sandbox.parse(jinja)
             self.tagged = any(map(GenerationTag.made, tree.find_all(nodes.CallBlock)))
-            # The variables that it may read, and the keys and constants that it spells out.
+            # `names` are the variables that the template may read. `words` are the attribute names and string
+            # constants in its source.
             self.names = {name.name for name in tree.find_all(nodes.Name) if name.ctx == "load"}
             self.words = {node.attr for node in tree.find_all(nodes.Getattr)}
             self.words |= {node.value for node in tree.find_all(nodes.Const) if isinstance(node.value, str)}
@@ -75,10 +76,11 @@ class Tracer:
 class _Log:
     """What a rendering has printed. It counts in pieces of text, not in characters."""
 
-    # The ids of the results that stand in an assistant's `tool_responses`. They are no words of its own.
+    # The `id()` of each result in an assistant's `tool_responses`. The assistant didn't write these.
     results: set[int]
     pieces: list[str] = field(default_factory=list)
-    # Pieces printed so far, the depth of the loop, and the role of its new item if that is a message.
+    # For each hook of a loop: the number of pieces printed so far, the loop's depth, and the role of its new
+    # item if that is a message.
     entries: list[tuple[int, int, Any]] = field(default_factory=list)
     tags: list[Span] = field(default_factory=list)
     open_tag: int = 0
@@ -107,7 +109,7 @@ class _Log:
         return [turn for turn in turns if not all(self._blank(*span) for span in turn)], end
 
     def tags_of(self, turns: list[list[Span]]) -> list[list[Span]]:
-        """The tags by turn. One that follows a turn, as around a final eos, belongs to that turn."""
+        """Group the tags by turn. A tag that follows a turn, as around a final eos, belongs to that turn."""
         tags = [(start, stop) for start, stop in self.tags if any(self.pieces[start:stop])]
         if not turns:
             return [[tag] for tag in tags]
@@ -171,7 +173,7 @@ class _Hooks(NodeTransformer):
         return [_hook("open tag", nodes.Const(None)), node, _hook("close tag", nodes.Const(None))]
 
     def visit_Macro(self, node: nodes.Node, depth: int) -> Any:
-        """Its output is gathered before it is printed, so hooks in it would learn nothing."""
+        """Add no hooks. The node's output is buffered before it is printed, so they would learn nothing."""
         return node
 
     visit_AssignBlock = visit_FilterBlock = visit_Macro

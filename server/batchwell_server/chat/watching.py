@@ -59,11 +59,11 @@ class WatchingSandbox(Sandbox):
         }
 
     def start(self, values: int) -> None:
-        """Before a rendering, whose placeholders have numbers below `values`."""
+        """Reset the sandbox before a rendering whose placeholders are numbered below `values`."""
         self._values = values
-        # Texts with placeholders, each with a constant that filling them in must not add.
+        # Pairs of a text with placeholders and a constant. Filling in the text must add no match of it.
         self.guards: set[tuple[str, str]] = set()
-        # Their placeholders have the numbers from `values` on.
+        # The placeholders of these JSON texts are numbered from `values` on.
         self.json_texts: list[JsonText] = []
 
     def load(self, tree: nodes.Template) -> Template:
@@ -159,7 +159,7 @@ class WatchingSandbox(Sandbox):
 
 
 class _Watches(NodeTransformer):
-    """Send through filters what Jinja compiles to plain Python."""
+    """Route through filters the operations that Jinja compiles to plain Python, so that they are watched."""
 
     def visit_Compare(self, node: nodes.Compare) -> nodes.Node:
         left, (first, *further) = node.expr, node.ops
