@@ -1,4 +1,4 @@
-"""All that a worker needs to run a tokenizer with one engine."""
+"""Everything that a worker needs to run a tokenizer with one engine."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -8,7 +8,7 @@ from batchwell_server.tokenizer.vocabulary import Vocabulary
 
 @dataclass(frozen=True, kw_only=True)
 class Locator:
-    """All that it takes to load a tokenizer."""
+    """Everything that is needed to load a tokenizer."""
 
     name: str
     # None for a tokenizer on the hub.
@@ -23,6 +23,7 @@ class TokenizerBundle:
     locator: Locator
     # One of `tokenizer.ENGINES`.
     engine: str
-    # The reference's `tokenizer.json`, with no padding, truncation or post-processor. The engine "python"
-    # loads the tokenizer again from `locator` instead, and this is the digest of what it must find there.
+    # The `tokenizer.json` of the reference (the `transformers` tokenizer), with no padding, truncation or
+    # post-processor. The engine "python" reloads the tokenizer from `locator` instead, and for it this is the
+    # expected digest of the tokenizer's files.
     content: str = field(repr=False)

@@ -1,7 +1,7 @@
 """Keeps a tokenizer's own settings from naming files elsewhere on the server.
 
-`transformers` hands those settings to the tokenizer's class, which opens some of them as paths. A tokenizer
-is loaded from an empty working folder, so only a path that is absolute or climbs can reach anything.
+`transformers` passes those settings to the tokenizer's class, which opens some of them as paths. A tokenizer
+is loaded from an empty working folder, so only a path that is absolute or contains ".." can reach anything.
 """
 
 import json
@@ -18,9 +18,9 @@ _TEXTS = ("_token", "_tokens", "_tokens_decoder", "chat_template", "response_sch
 
 
 def confine(name: str, find: Callable[[str], str | None]) -> dict[str, None]:
-    """Refuse settings that lead outside, and return the overrides that blank the harmless ones.
+    """Refuse settings that point outside the folder, and return overrides that clear the harmless ones.
 
-    `find` gives the path of one of the tokenizer's files, if it has it.
+    `find` returns the path of one of the tokenizer's files, or None if there is no such file.
     """
 
     def read(file: str) -> Any:

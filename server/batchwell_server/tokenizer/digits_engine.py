@@ -1,9 +1,10 @@
 """GPT-2's split after `Digits` (as in StarCoder), at the speed of GPT-2's split alone.
 
-`Digits` sets every numeral apart, and `fastokens` has no fast path for it. It can be left out when no token
-joins an ASCII digit to anything. GPT-2's pattern already ends a word at a number, and what it adds to one
-(more digits, a space) no merge can use. One difference is left: the pattern splits the last character off
-white space before a digit, so the text is cut there, as `Digits` would. Other numerals go to `tokenizers`.
+`Digits` makes every numeral a word of its own, and `fastokens` has no fast path for it. It can be left out if
+no token joins an ASCII digit to anything. GPT-2's pattern already ends a word at a number, and no merge can
+use what the pattern adds to a digit (more digits, or a space). One difference remains: the pattern splits the
+last character off the white space before a digit. So the text is cut before that digit, as `Digits` would cut
+it. Texts with other numerals go to `tokenizers`.
 """
 
 import re
@@ -72,7 +73,7 @@ def _cut(text: str) -> list[str]:
 
 @cache
 def _other_numerals() -> re.Pattern[str]:
-    """What any version of Unicode may call a number. Past U+FFFF, that is all but the emoji."""
+    """Match whatever any Unicode version may class as a number. Above U+FFFF, that is all but the emoji."""
     known = (chr(code) for code in range(0x80, 0x10000))
     doubtful = "".join(char for char in known if unicodedata.category(char) in ("Nd", "Nl", "No", "Cn"))
     return re.compile(f"[{doubtful}\U00010000-\U0001f1e5\U0001fb00-\U0010ffff]")

@@ -17,15 +17,15 @@ Spans = Sequence[tuple[int, int]]
 
 
 class Engine(Protocol):
-    """Gives the reference's ids for any text. They may be of any unsigned type."""
+    """Returns the same ids as `transformers` for any text. The ids may be of any unsigned type."""
 
     def encode(self, texts: Sequence[str]) -> Tokens: ...
 
     def encode_spans(self, texts: Sequence[str], spans: Sequence[Spans]) -> Tokens:
-        """With a `trained` column: the tokens that overlap a span."""
+        """Like `encode`, with a `trained` column that marks the tokens that overlap a span."""
 
     def encode_quoting(self, text: str, spans: Spans, literal: Spans) -> Tokens:
-        """The same for one text, whose special tokens inside `literal` stay plain text."""
+        """Like `encode_spans` for one text, but special tokens inside `literal` stay plain text."""
 
 
 def from_lists(ids: Sequence[Sequence[int]]) -> Tokens:
@@ -34,7 +34,7 @@ def from_lists(ids: Sequence[Sequence[int]]) -> Tokens:
 
 
 def lay_end_to_end(spans: Sequence[Spans], sizes: Ints) -> Ints:
-    """The spans of texts of these sizes as ranges `[N, 2]` of the joined text, without the empty ones.
+    """Convert each text's spans to ranges `[N, 2]` of the concatenated texts, and drop the empty ones.
 
     >>> lay_end_to_end([[(1, 3)], [(0, 0), (2, 9)]], np.array([5, 4])).tolist()
     [[1, 3], [7, 9]]
@@ -48,18 +48,18 @@ def lay_end_to_end(spans: Sequence[Spans], sizes: Ints) -> Ints:
 
 
 def inside(start: int, stop: int, spans: Spans) -> bool:
-    """Of spans that don't overlap."""
+    """Whether the range lies inside one of the spans, which must not overlap."""
     begun = bisect_right(spans, start, key=itemgetter(0))
     return begun > 0 and stop <= spans[begun - 1][1]
 
 
 def replace_sequences(tokens: Tokens, which: Sequence[int], others: Tokens) -> Tokens:
-    """`tokens`, with `others` in the places `which`."""
+    """Return `tokens` with the sequences at the indices `which` replaced by `others`."""
     order = np.arange(len(tokens))
     order[list(which)] = len(tokens) + np.arange(len(others))
     return concatenate([tokens, others]).take(order).compact()
 
 
 def any_of(tokens: Iterable[str]) -> re.Pattern[str]:
-    """Finds the longest of these tokens that starts first, as tokenizers do."""
+    """Return a pattern that matches the earliest of these tokens, longest first, as tokenizers do."""
     return re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)")

@@ -1,4 +1,4 @@
-"""`fastokens`, for the texts on which it can be trusted. `tokenizers` takes the others."""
+"""Encode with `fastokens` the texts on which it can be trusted, and all others with `tokenizers`."""
 
 import os
 import re
@@ -15,11 +15,12 @@ from batchwell_server.tokenizer.engine import Spans, replace_sequences
 from batchwell_server.tokenizer.offsets import Offsets
 from batchwell_server.tokenizer.tokenizers_engine import TokenizersEngine
 
-# Where the regular expressions of `fastokens` (PCRE2) and of `tokenizers` (Oniguruma) disagree: one character
-# that is white space only to the first, and the classes that are not defined by one Unicode property.
+# The regular expressions of `fastokens` (PCRE2) and of `tokenizers` (Oniguruma) disagree on one character,
+# which is white space only to PCRE2, and on the classes that are not defined by one Unicode property.
 _DISPUTED_CHARACTER = "\u180e"
 _DISPUTED_CLASS = re.compile(r"\\[wWbBhHRX]|\[:\^?[a-z]+:\]")
-# And, where a split ignores case, the long s and the Kelvin sign, which are an s and a k only to the second.
+# If a split ignores case, they also disagree on the long s and the Kelvin sign. Only Oniguruma treats those
+# as an s and a k.
 _FOLDED_S, _FOLDED_K = "\u017f", "\u212a"
 
 
@@ -30,7 +31,7 @@ class FastEngine:
         return not _DISPUTED_CLASS.search(components)
 
     def __init__(self, bundle: TokenizerBundle) -> None:
-        # There is one worker a core already. A second thread spins, and fills a word cache of its own.
+        # There is already one worker per core. A second thread would spin, and fill its own word cache.
         os.environ.setdefault("FASTOKENS_BPE_THREADS", "1")
         os.environ.setdefault("RAYON_NUM_THREADS", "1")
         import fastokens
@@ -68,7 +69,10 @@ class FastEngine:
         return self._fallback.encode_quoting(text, spans, literal)
 
     def _simplify(self, definition: str) -> str:
-        """What `fastokens` is to run. With the next two methods, a subclass makes up for the difference."""
+        """Return the definition that `fastokens` runs.
+
+        A subclass that changes it makes up for the difference in `_trusts` and `_run`.
+        """
         return definition
 
     def _trusts(self, text: str) -> bool:

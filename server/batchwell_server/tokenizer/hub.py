@@ -1,4 +1,4 @@
-"""Tokenizers on the Hugging Face hub: which commit a name stands for, and why the hub didn't give it."""
+"""Resolve the name of a tokenizer on the Hugging Face hub to a commit, and explain the hub's errors."""
 
 import os
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ from typing import Any
 from batchwell.errors import BatchwellError, SpecError, UnavailableError
 
 _HUB_SECONDS = 10
-# The answers of a hub that works, but has no such model for this server.
+# The HTTP statuses of a hub that works, but has no such model for this server.
 _REFUSALS = (400, 401, 403, 404)
 
 SETTINGS_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
@@ -40,7 +40,7 @@ class Location:
 
 
 def pin_commit(name: str) -> Location:
-    """The commit that the name stands for now. If the hub is down, the one that its local cache has."""
+    """Resolve the name to its current commit or, if the hub is down, to the commit in the local cache."""
     from huggingface_hub import HfApi, constants
     from huggingface_hub.file_download import repo_folder_name
     from huggingface_hub.utils import validate_repo_id
@@ -65,7 +65,7 @@ def pin_commit(name: str) -> Location:
 
 
 def download_optional_files(location: Location) -> None:
-    """`transformers` takes a file that it fails to download for absent, and makes do without it."""
+    """Download optional files here, since `transformers` would treat a failed download as a missing file."""
     from huggingface_hub import errors, hf_hub_download
 
     names = [*SETTINGS_FILES, "config.json", "chat_template.jinja", *location.extra_templates]

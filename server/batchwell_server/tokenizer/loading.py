@@ -27,13 +27,13 @@ _ROBERTA_FAMILY = (
 
 @dataclass(frozen=True, kw_only=True)
 class Description:
-    """All that is taken from `transformers` about one tokenizer. It is plain data."""
+    """Everything that is read from `transformers` about one tokenizer, as plain data."""
 
     vocabulary: Vocabulary
     # See `Reference`.
     files_digest: str
-    # Its `tokenizer.json`, the engines that may run that with the fastest first, and the reference's ids for
-    # the texts of the probe. All are empty for a tokenizer that only its own Python can run.
+    # The tokenizer's `tokenizer.json`, the engines that may run it (fastest first), and the reference's ids
+    # for the probe's texts. All are empty for a tokenizer that only its own Python code can run.
     definition: str = ""
     engines: tuple[str, ...] = ()
     expected: dict[str, list[int]] = field(default_factory=dict)
@@ -70,7 +70,7 @@ def describe(locator: Locator, location: Location | None = None) -> Description:
 
 
 def _definition(tokenizer: Any, name: str) -> str | None:
-    """The `tokenizer.json` behind the reference, unless its class has a hand in the encoding."""
+    """Return the reference's `tokenizer.json`, or None if it has none or its class overrides the encoding."""
     own_classes = [
         cls for cls in type(tokenizer).__mro__ if not cls.__module__.startswith("transformers.tok")
     ]
@@ -153,7 +153,10 @@ def _affixes(reference: Reference, name: str) -> tuple[tuple[int, ...], tuple[in
 
 
 def _pattern(reference: Reference, texts: tuple[str, ...]) -> Pattern:
-    """Empty where the tokenizer fails on these texts, or does more than put its own tokens around them."""
+    """Return the tokens that the tokenizer puts around these texts, as a `Pattern`.
+
+    It is empty if the tokenizer fails on the texts, or does more than add tokens around them.
+    """
     try:
         encoded = reference.tokenizer(*texts, return_token_type_ids=True, verbose=False)
         rest = list(zip(encoded["input_ids"], encoded["token_type_ids"], strict=True))

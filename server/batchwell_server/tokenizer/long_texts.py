@@ -1,7 +1,8 @@
 """Tokenize a very long text in parts, since an engine takes many times a text's size in memory.
 
-No rule says where every tokenizer may be cut. So a part is encoded together with the end of the one before,
-and a cut stands only if both give the same tokens there. Otherwise the text is encoded whole.
+No rule says where a text may be cut for every tokenizer. So each part is encoded together with the end of the
+previous part, and a cut is accepted only if both give the same tokens there. Otherwise the text is encoded
+whole.
 """
 
 import re
@@ -19,26 +20,30 @@ from batchwell_server.tokenizer.engine import Spans, replace_sequences
 
 # Sizes are in characters.
 _LONG_TEXT = 1 << 20
-# What is encoded on either side of a cut. Most lengths of a token divide it, which suits repeated letters.
+# How much is encoded on either side of a cut. It is a multiple of most token lengths, which helps in a run of
+# one repeated letter.
 _CONTEXT = 1680
 _PART = 150 * _CONTEXT
-# How many tokens before a cut must come out alike.
+# How many tokens before a cut must be equal in both encodings.
 _AGREEING_TOKENS = 16
 _TRIED_CUTS = 16
 
 _WORD_END = re.compile(r"\w(?=\W)")
-# Under BPE, a word's tokens are right if each two neighbours are. Runs of digits or spaces are split by rules
-# that look further.
+# Under BPE, a word's tokens are right if every adjacent pair is, so a word may be cut between letters. Runs
+# of digits or spaces are split by rules that look further.
 _INSIDE_WORD = re.compile("[A-Za-z](?=[A-Za-z])")
 
-# Gives the one sequence of the text's characters from a start up to a stop.
+# Encodes the text's characters from a start up to a stop, as one sequence.
 EncodeRange = Callable[[int, int], Tokens]
 
 
 def encode_texts(
     encode: Callable[..., Tokens], texts: Sequence[str], *ranges: Sequence[Spans], is_bpe: bool = False
 ) -> Tokens:
-    """What `encode(texts, *ranges)` gives. Each of `ranges` has the spans of every text, or is empty."""
+    """Return `encode(texts, *ranges)`, but encode very long texts in parts.
+
+    Each of `ranges` has the spans of every text, or is empty.
+    """
     if max(map(len, texts), default=0) <= _LONG_TEXT:
         return encode(texts, *ranges)
 
@@ -78,7 +83,7 @@ def _encode_in_parts(text: str, encode: EncodeRange, places: Sequence[re.Pattern
 def _find_cuts(
     text: str, least: int, encode: EncodeRange, places: Sequence[re.Pattern[str]]
 ) -> Iterator[tuple[int, Array]]:
-    """The places from `least` on that no token crosses, each with the ids of the context before it."""
+    """Yield each position from `least` on that no token crosses, with the ids of the context before it."""
     for start, pattern in product(range(least, len(text) - _CONTEXT, _PART), places):
         for found in islice(pattern.finditer(text, start - 1, start + _PART), _TRIED_CUTS):
             cut = found.end()
@@ -89,7 +94,7 @@ def _find_cuts(
 
 
 def _within(spans: Spans, start: int, stop: int) -> Spans:
-    """The spans as those of the text from `start` up to `stop`.
+    """Clip the spans to `text[start:stop]`, and make them relative to `start`.
 
     >>> _within([(0, 2), (3, 6), (7, 8), (9, 12)], 4, 10)
     [(0, 2), (3, 4), (5, 6)]

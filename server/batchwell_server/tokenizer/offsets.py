@@ -1,6 +1,6 @@
 """Which tokens overlap a span, for an engine that gives no offsets.
 
-Where the tokens spell their text byte for byte, their widths tell where each one lies.
+If the tokens spell their text byte for byte, their lengths in bytes tell where each one lies.
 """
 
 import re
@@ -47,18 +47,23 @@ class Offsets:
         self._spellings = Tokens.of(widths, bytes=np.frombuffer(b"".join(spellings), np.uint8))
         definition = msgspec.json.decode(bundle.content, type=_Definition)
         self._adds_nothing = _adds_nothing_to_ascii(definition, bundle.vocabulary, spellings)
-        # The space that such a token swallows may be put back as the next word's prefix, and so move unseen.
+        # A token with `lstrip` or `rstrip` swallows a space, which may come back as the next word's prefix.
+        # The space has then moved, although the tokens still spell the text.
         stripping = (token for token in definition.added_tokens if token["lstrip"] or token["rstrip"])
         self._swallowing = [] if self._adds_nothing else [token["content"] for token in stripping]
 
     def mark(self, tokens: Tokens, texts: Sequence[str], spans: Sequence[Spans]) -> tuple[Bools, list[int]]:
-        """The `trained` column, and the texts for which it is void as their tokens don't spell them."""
+        """Return the `trained` column, and the indices of the texts for which it is not valid.
+
+        Those are the texts whose tokens don't spell them exactly.
+        """
         ids = tokens.flat("ids")
         offsets = np.zeros(len(ids) + 1, np.int64)
         self._spellings.lengths.take(ids).cumsum(out=offsets[1:])
         sizes = np.diff(offsets[tokens.lengths.cumsum()], prepend=0)
 
-        # Tokens that can only leave bytes out spell their text if they are as long as it is.
+        # If the tokenizer can drop bytes but never add any, equal lengths prove that the tokens spell the
+        # text.
         is_ascii = np.fromiter(map(str.isascii, texts), bool)
         certain = self._adds_nothing & is_ascii & (sizes == np.fromiter(map(len, texts), np.int64))
         doubted = np.flatnonzero(~certain)
@@ -75,7 +80,7 @@ class Offsets:
 
 
 def _adds_nothing_to_ascii(definition: _Definition, vocabulary: Vocabulary, spellings: list[bytes]) -> bool:
-    """Whether it is a byte-level BPE whose tokens spell no more of an ASCII text than they stand for."""
+    """Whether this is a byte-level BPE whose tokens never spell bytes that an ASCII text doesn't have."""
     model = definition.model
     components = msgspec.json.encode([definition.normalizer, definition.pre_tokenizer]).decode()
     others = [kind for kind in re.findall(r'"type":"(\w+)"', components) if kind not in _HARMLESS_COMPONENTS]

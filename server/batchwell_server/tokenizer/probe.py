@@ -31,30 +31,33 @@ _SAMPLED = 50
 
 @dataclass(frozen=True, kw_only=True)
 class Candidates:
-    """The ways to run one tokenizer. A worker probes the very engine that it will use."""
+    """The ways to run one tokenizer. Each worker probes the same engine instance that it will use."""
 
     # The fastest first.
     bundles: Sequence[TokenizerBundle] = ()
     # The reference's ids for each text of the probe.
     expected: Mapping[str, list[int]] = field(default_factory=dict, repr=False)
-    # It needs no probe.
+    # The fallback, which runs `transformers` itself and so needs no probe.
     reference: TokenizerBundle
 
     def choose(self) -> Tokenizer:
-        """The first that passes the probe."""
+        """Return the first candidate that passes the probe, or else the reference."""
         return next(filter(self._passes, map(Tokenizer, self.bundles)), Tokenizer(self.reference))
 
     def _passes(self, tokenizer: Tokenizer) -> bool:
         try:
             return tokenizer.encode(list(self.expected)).tolist() == list(self.expected.values())
         except (MemoryError, OSError, KeyboardInterrupt, SystemExit):
-            raise  # The worker's trouble, which must not make it choose otherwise than the rest.
-        except BaseException:  # How an engine refuses a tokenizer is its own affair, even by a Rust panic.
+            raise  # A problem of this worker must not make it choose a different engine than the others.
+        except BaseException:  # An engine may refuse a tokenizer in any way, even with a Rust panic.
             return False
 
 
 def texts(definition: dict[str, Any]) -> list[str]:
-    """Ordinary text, odd text, random mixtures, and in all company the tokens that no merge makes."""
+    """Return the probe's texts: ordinary text, edge cases, random mixtures, and tokens that no merge makes.
+
+    A sample of those tokens, which include the added ones, is put into several different contexts.
+    """
     added, model = [token["content"] for token in definition["added_tokens"]], definition["model"]
     merged = set(map("".join, model.get("merges", ())))
     unmerged = [token for token in model["vocab"] if token not in merged and len(token) > 1] if merged else []

@@ -1,4 +1,4 @@
-"""The reference itself, for tokenizers that only their own Python code can run. They give no offsets."""
+"""Run the `transformers` tokenizer itself, if only its own Python code can run it. It gives no offsets."""
 
 from collections.abc import Callable, Sequence
 
@@ -36,7 +36,7 @@ class PythonEngine:
         return from_lists(ids).with_columns(trained=np.concatenate([np.zeros(0, bool), *trained]))
 
     def encode_quoting(self, text: str, spans: Spans, literal: Spans) -> Tokens:
-        """These tokenizers encode the text between added tokens piece by piece anyway."""
+        """Encode the text between added tokens piece by piece, as these tokenizers do anyway."""
         tokenizer = self._reference.tokenizer
         added = {str(token): token for token in tokenizer.added_tokens_decoder.values()}
 
@@ -62,11 +62,11 @@ class PythonEngine:
         """Find each edge of a span by encoding the text before it."""
 
         def around(edge: int) -> tuple[int, int]:
-            """How many tokens end by this character, and how many start before it."""
+            """Return how many tokens end at or before this position, and how many start before it."""
             head = ids if edge >= len(text) else encode(text[:edge])
             shared = min(len(head), len(ids))
             shared = next((index for index in range(shared) if head[index] != ids[index]), shared)
-            # What is left of the head was tokenized differently in the whole text: compare by width.
+            # The rest of `head` was tokenized differently in the whole text, so compare lengths in bytes.
             rest = self._widths[head[shared:]].sum()
             stops = np.cumsum(self._widths[ids[shared:]])
             ended = int(np.searchsorted(stops, rest, "right"))

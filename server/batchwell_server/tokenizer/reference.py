@@ -32,7 +32,7 @@ class Reference:
     tokenizer: Any
     # From its model's config.json, or "" if it comes without one.
     model_type: str
-    # Of its files and its code.
+    # A digest of the tokenizer's files and code.
     files_digest: str
 
     def encode(self, text: str, **options: bool) -> list[int]:
@@ -70,7 +70,7 @@ def locate(locator: Locator) -> Location:
 
 
 def open_reference(locator: Locator, location: Location | None = None) -> Reference:
-    """It changes the working folder for a moment, so no other thread should depend on that."""
+    """Load the tokenizer. This briefly changes the working folder, so no other thread should depend on it."""
     import_transformers()
     from transformers import AutoTokenizer
     from transformers.utils import cached_file

@@ -1,4 +1,4 @@
-"""The bytes of text that each token stands for, read from the marks in its name."""
+"""Work out which bytes of text each token stands for, from the marks in its name, such as "Ġ" or "##"."""
 
 import re
 from collections.abc import Callable
@@ -21,7 +21,7 @@ def byte_level_name(token: bytes) -> str:
 
 
 def spell(vocabulary: Vocabulary) -> list[bytes]:
-    """Each id's bytes, with a space where its name marks the edge of a word."""
+    """Return the bytes of each id, with a space where the token's name marks a word boundary."""
     read = _style(vocabulary)
     spellings = [b""] * vocabulary.size
     for token, index in vocabulary.ids.items():
@@ -30,7 +30,7 @@ def spell(vocabulary: Vocabulary) -> list[bytes]:
 
 
 def _style(vocabulary: Vocabulary) -> Callable[[str], bytes]:
-    """The way of marking words that most tokens show."""
+    """Return the function that decodes a token's name, for the kind of word mark that most tokens have."""
     names = "\0" + "\0".join(vocabulary.ids) + "\0"
     styles: dict[str, Callable[[str], bytes]] = {
         "\0Ġ": lambda token: token.translate(_BYTE_OF_NAME).encode("latin-1", "replace"),

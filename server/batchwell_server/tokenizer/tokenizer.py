@@ -24,7 +24,7 @@ ENGINES: dict[str, Callable[[TokenizerBundle], Engine]] = {
 
 
 class Tokenizer:
-    """Gives the ids of the `transformers` tokenizer with no special tokens added, end to end in one array."""
+    """Returns the ids of the `transformers` tokenizer with no special tokens added, in one flat array."""
 
     def __init__(self, bundle: TokenizerBundle) -> None:
         self.vocabulary = bundle.vocabulary
@@ -37,7 +37,7 @@ class Tokenizer:
     def encode_spans(
         self, texts: Sequence[str], spans: Sequence[Spans], literal: Sequence[Spans] = ()
     ) -> Tokens:
-        """With a `trained` column: the tokens that overlap one of their text's `spans`.
+        """Like `encode`, with a `trained` column that marks the tokens that overlap their text's `spans`.
 
         A special token that lies inside one of its text's `literal` ranges stays plain text.
         Both are sorted (start, stop) ranges of characters.
@@ -48,7 +48,7 @@ class Tokenizer:
         self, encode: Callable[..., Tokens], texts: Sequence[str], *ranges: Sequence[Spans]
     ) -> Tokens:
         if isinstance(self._engine, PythonEngine):
-            # Its tokens may depend on text far away. SentencePiece's rounding of a running score does.
+            # Its tokens may depend on distant text, as when SentencePiece rounds a running score.
             return encode(texts, *ranges)
         return encode_texts(encode, texts, *ranges, is_bpe=self._is_bpe)
 
@@ -60,7 +60,7 @@ class Tokenizer:
         return self._narrow(tokens)
 
     def mark_words(self, tokens: Tokens) -> Tokens:
-        """With a `word_start` column. `words.py` says what a word is."""
+        """Add a `word_start` column. `words.py` says what a word is."""
         return tokens.with_columns(word_start=self._words.starts(tokens))
 
     def _narrow(self, tokens: Tokens) -> Tokens:
@@ -72,7 +72,7 @@ class Tokenizer:
 
     @property
     def _is_bpe(self) -> bool:
-        """For certain, since `fastokens` runs no other model."""
+        """True only if the model is certainly BPE. `fastokens` runs no other model."""
         return isinstance(self._engine, FastEngine)
 
     @cached_property

@@ -15,7 +15,7 @@ from batchwell_server.core.tokens import Tokens
 from batchwell_server.tokenizer.bundle import TokenizerBundle
 from batchwell_server.tokenizer.engine import Spans, from_lists, inside, lay_end_to_end
 
-# Occurs in no text, and never reaches a result.
+# A temporary token for `encode_quoting`. It occurs in no text, and never reaches a result.
 _STAND_IN = f"\ufdd0{secrets.token_hex(16)}\ufdd0"
 
 
@@ -83,12 +83,12 @@ class TokenizersEngine:
 
 
 def _build(definition: str) -> Any:
-    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # There is one worker a core already.
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # There is already one worker per core.
     import tokenizers
 
     backend = tokenizers.Tokenizer.from_str(definition)
     if isinstance(backend.model, tokenizers.models.Unigram):
-        # Its JSON parser may change a score's last bit, which decides ties, as in a row of dashes.
+        # The library's JSON parser may change a score's last bit, which decides ties, as in a row of dashes.
         model = msgspec.json.decode(definition)["model"]
         pieces = list(map(tuple, model["vocab"]))
         backend.model = tokenizers.models.Unigram(pieces, model["unk_id"], model["byte_fallback"])

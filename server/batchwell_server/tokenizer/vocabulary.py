@@ -1,4 +1,4 @@
-"""What the stages need to know of a tokenizer without running it."""
+"""What the other stages need to know about a tokenizer without running it."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -7,18 +7,19 @@ from batchwell_server.core.images import Processor
 
 # In a `Pattern`, the id that stands for a text's own tokens.
 TEXT = -1
-# What a tokenizer makes of its texts, as ids with their token types: BERT's for one is 101, TEXT, 102.
+# How a tokenizer wraps its texts in special tokens, as pairs of id and token type. For one text, BERT's ids
+# are 101, TEXT, 102.
 Pattern = tuple[tuple[int, int], ...]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Vocabulary:
-    # As the spec names it, for messages.
+    # The name that the spec gives, for use in messages.
     name: str
-    # Of everything that can change an id. For cache keys.
+    # A digest of everything that can change an id. It is used in cache keys.
     content_digest: str
-    # Of the tokens and of the ids of some fixed texts. For fingerprints: unlike a serialized tokenizer,
-    # it stays the same when a library is upgraded.
+    # A digest of the tokens, and of the ids of some fixed texts. It is used in fingerprints because, unlike a
+    # serialized tokenizer, it stays the same when a library is upgraded.
     behaviour_digest: str
     # The full length, added tokens included.
     size: int
@@ -33,18 +34,18 @@ class Vocabulary:
     suffix: tuple[int, ...]
     # By name: "default", and perhaps "tool_use". Empty when it has none.
     chat_templates: Mapping[str, str] = field(repr=False)
-    # The first position of its model family: the pad id + 1 for RoBERTa's, else 0.
+    # The first position id in its model family: the pad id + 1 for the RoBERTa family, and otherwise 0.
     position_offset: int
-    # Whether it encodes a decoder's targets in a way of their own, as translation models' tokenizers do.
+    # Whether it encodes a decoder's targets differently from inputs, as translation models' tokenizers do.
     own_target_mode: bool = False
     # The ids of some fixed texts, for a trainer to compare its own tokenizer with.
     samples: Mapping[str, list[int]] = field(default_factory=dict, repr=False)
-    # For one text and for a pair. The second is empty if the tokenizer takes no pair.
+    # The patterns for one text and for a pair of texts. `pair` is empty if the tokenizer takes no pair.
     single: Pattern = ((TEXT, 0),)
     pair: Pattern = ()
     # Whether it gives its model `token_type_ids`.
     has_token_types: bool = False
-    # Only for a spec that asks for it.
+    # The image processor. It is set only if the spec asks for one.
     processor: Processor | None = None
 
     def special_id(self, role: str) -> int | None:

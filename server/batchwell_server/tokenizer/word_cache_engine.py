@@ -22,7 +22,8 @@ from batchwell_server.tokenizer.engine import replace_sequences
 from batchwell_server.tokenizer.tokenizers_engine import TokenizersEngine
 from batchwell_server.tokenizer.vocabulary import Vocabulary
 
-# The cache is emptied when it is larger than this. An entry takes about so much besides its word and ids.
+# The cache is emptied when it exceeds `_CACHE_BYTES`. An entry takes about `_ENTRY_BYTES` in addition to its
+# word and ids.
 _CACHE_BYTES = 64 << 20
 _ENTRY_BYTES = 80
 # Cached in place of the ids of a word that may depend on its neighbours. No vocabulary is this large.
@@ -60,7 +61,8 @@ class WordCacheEngine(TokenizersEngine):
         return (
             _splits_at_white_space(_steps(definition["pre_tokenizer"]))
             and all(map(_keeps_words_apart, normalizers))
-            # The first deletes characters, so a word's own first one would not tell whether it joins a space.
+            # `BertNormalizer` deletes characters, so a word's first character would not tell whether
+            # `Precompiled` joins it to a space.
             and not {"BertNormalizer", "Precompiled"} <= {step["type"] for step in normalizers}
             and all(map(_is_inside_one_word, definition["added_tokens"]))
         )
@@ -98,17 +100,17 @@ class WordCacheEngine(TokenizersEngine):
         return tokens
 
     def _spaced(self, text: str) -> bytes:
-        """In UTF-8, with a space between every two words."""
+        """Return the text in UTF-8, with a space between every two words."""
         spaced = text.encode().replace(b"\n", b" ")
         for mark in self._marks:
             spaced = spaced.replace(mark, b" %b " % mark)
         return spaced
 
     def _encode_plain(self, words: list[str]) -> Tokens:
-        """`tokenizers` is slow to start a text, so it gets several words in each.
+        """Encode words that match `_PLAIN`, several per text, since `tokenizers` has a high cost per text.
 
-        Every plain word begins with a starting token, unless it holds an added one. So if there are no more
-        starting tokens than words, each begins a word.
+        Every plain word begins with a token that `_is_starting` marks, unless it contains an added token. So
+        if there are no more such tokens than words, each of them begins a word.
         """
         if self._is_starting is None:
             return super().encode(words)
@@ -134,8 +136,8 @@ class WordCacheEngine(TokenizersEngine):
 def _split(texts: list[bytes]) -> tuple[list[str], Ints, Ints]:
     """The distinct words, the index of each word among them, and each text's number of words.
 
-    Arrow does this without making a Python object of every word. It gets buffers, as a list would make it
-    import pandas.
+    Arrow does this without making a Python object of every word. It is passed buffers, because a list would
+    make it import pandas.
     """
     import pyarrow as pa
     from pyarrow.compute import split_pattern
@@ -147,7 +149,10 @@ def _split(texts: list[bytes]) -> tuple[list[str], Ints, Ints]:
 
 
 def _integers(array: Any) -> Ints:
-    """Of an Arrow array. `to_numpy` imports pandas, and Arrow has deprecated the DLPack of NumPy 2.0."""
+    """View an Arrow array of integers as a NumPy array.
+
+    `to_numpy` would import pandas, and Arrow has deprecated the version of DLPack that NumPy 2.0 uses.
+    """
     size = array.type.byte_width
     return np.frombuffer(array.buffers()[1], f"i{size}", len(array), size * array.offset)
 
@@ -168,7 +173,7 @@ def _separable_marks(definition: _WordRules) -> list[bytes]:
 
 
 def _starting_tokens(definition: _WordRules, vocabulary: Vocabulary) -> Bools | None:
-    """Which ids start a word. None where a plain word may have none, being dropped or unknown."""
+    """Mark the ids that start a word. None if a plain word may lack one, by being dropped or unknown."""
     spaces = [step["replacement"] for step in _steps(definition.pre_tokenizer) if step["type"] == "Metaspace"]
     if definition.model.type == "WordPiece" and _separable_marks(definition):
         ids = [index for token, index in vocabulary.ids.items() if not token.startswith("##")]
@@ -213,7 +218,10 @@ def _keeps_words_apart(normalizer: dict[str, Any]) -> bool:
 
 
 def _is_inside_one_word(token: dict[str, Any]) -> bool:
-    """A normalizer may put spaces into a token that it applies to, as BERT's does around Chinese."""
+    """Whether the added token is sure to contain no white space, even after normalization.
+
+    A normalizer may insert spaces, as BERT's does around Chinese characters.
+    """
     if token["normalized"]:
         return bool(_VISIBLE_ASCII.fullmatch(token["content"]))
     return not re.search(r"\s", token["content"])

@@ -20,7 +20,8 @@ _TAIL_BYTES = bytes(range(0x80, 0xC0))
 class Words:
     def __init__(self, vocabulary: Vocabulary) -> None:
         spellings = spell(vocabulary)
-        # The characters that begin in each token. One that it leaves unfinished gets the highest ending.
+        # The characters that begin in each token. An incomplete last one is filled up with the highest
+        # continuation bytes.
         texts = [(spelling + b"\xbf" * 3).decode(errors="ignore") for spelling in spellings]
         self._has_character = np.array([bool(text) for text in texts])
         self._inside_character = np.array(
