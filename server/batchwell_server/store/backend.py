@@ -13,10 +13,10 @@ class Backend(Protocol):
     batch_size: int
 
     def read(self, key: str) -> bytes | None:
-        """None if there is no such entry. Marks it as recently used."""
+        """Return the entry and mark it as recently used, or return None if there is no such entry."""
 
     def write(self, key: str, data: bytes) -> None:
-        """A reader sees all of the entry or none of it."""
+        """Write the entry atomically: a reader sees all of it or none of it."""
 
     def touch(self, key: str) -> bool:
         """Whether the entry is there. Marks it as recently used."""
@@ -25,7 +25,7 @@ class Backend(Protocol):
         """False only if no entry's key is in this group."""
 
     def explain(self, error: Exception) -> str:
-        """The cause and the remedy, with no secret."""
+        """Describe the error's cause and its remedy, without revealing any secret."""
 
     def finish(self) -> None:
         """Wait for any work in the background."""

@@ -33,7 +33,7 @@ class CircuitBreaker:
         self._refused_bytes = 0
 
     async def read(self, call: Callable[[], Result]) -> Result | None:
-        """None if the store can't be read."""
+        """Return the result of `call`, or None if the store can't be read."""
         async with self._readers:
             if not self.readable:
                 return None

@@ -65,7 +65,7 @@ class FolderBackend:
             raise
 
     def write(self, key: str, data: bytes) -> None:
-        # An entry near the bound would evict every other.
+        # An entry that is nearly as large as the store would evict all others.
         if self._evictor and len(data) > self._evictor.size_bytes // 4:
             return
         if time.monotonic() >= self._next_cleanup:
@@ -142,7 +142,7 @@ class FolderBackend:
                     os.unlink(path)
 
     def _make_folders(self, path: str) -> None:
-        """`os.makedirs` would set the mode of the last one only."""
+        """Create the folder and its parents. `os.makedirs` would set the mode of the last one only."""
         if not os.path.isdir(path):
             self._make_folders(os.path.dirname(path))
             with suppress(FileExistsError):

@@ -6,5 +6,5 @@ from typing import NamedTuple
 class Health(NamedTuple):
     readable: bool
     writable: bool
-    # How many failed their checksum, since the replica started.
+    # How many values have failed their checksum since the replica started.
     damaged_values: int

@@ -32,7 +32,7 @@ _LARGE_GROUP = 8
 
 
 class Store:
-    """For one event loop. No method raises: a value that can't be read is a miss."""
+    """Use it from one event loop. No method raises: a value that can't be read is a miss."""
 
     def __init__(self, backend: Backend, capacity: int) -> None:
         self.capacity = capacity
@@ -57,11 +57,11 @@ class Store:
         return [found[key] for key in keys]
 
     async def put(self, key: str, value: bytes | memoryview) -> None:
-        """Returns once the value is queued, and from then on `get_each` finds it. Waits for room."""
+        """Queue the value for writing, waiting for room if needed. Once it is queued, `get_each` finds it."""
         await self._queue.put(key, bytes(value))
 
     def backfill(self, key: str, value: bytes | memoryview) -> None:
-        """Write a value unless it is there, and mark it as recently used. Dropped if the queue is full."""
+        """Write a missing value, or mark a stored one as recently used. Skipped if the queue is full."""
         self._queue.offer(key, value)
 
     async def flush(self) -> bool:
@@ -109,7 +109,7 @@ class Store:
 
 
 def open_store(location: str, size_bytes: int | None, *, private: bool = False) -> Store:
-    """Touches neither disk nor network. A `private` folder is closed to all but its owner."""
+    """Create a store without touching disk or network. Only its owner can access a `private` folder."""
     scheme = scheme_of(location)
     # No error quotes the location, as a URL may hold a password.
     if "::" in location and "://" in location:

@@ -26,7 +26,8 @@ class WriteQueue:
     def __init__(self, backend: Backend, breaker: CircuitBreaker) -> None:
         self._backend = backend
         self._breaker = breaker
-        # An entry leaves `_waiting` when a writer takes it, and `_unwritten` when that has finished.
+        # An entry leaves `_waiting` when a writer takes it, and leaves `_unwritten` when the write has
+        # finished.
         self._waiting: deque[_Write] = deque()
         self._unwritten: dict[str, _Write] = {}
         self._bytes = 0
@@ -57,7 +58,7 @@ class WriteQueue:
             self._add(_Write(key, bytes(value), replace=False))
 
     async def drain(self) -> None:
-        """Wait for what is queued now. With others adding to it, the queue may never be empty."""
+        """Wait only for the writes that are queued now, since other tasks may keep adding more."""
         for write in list(self._unwritten.values()):
             while self._unwritten.get(write.key) is write:
                 await self._progress.wait()
