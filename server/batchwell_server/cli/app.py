@@ -28,7 +28,7 @@ app.command(hidden=True)(private)
 
 
 def main(loader: Child | None = None) -> None:
-    """The commands that serve find `loader` in their context."""
+    """Run the command line. The commands that start a server find `loader` in their Typer context."""
     try:
         app(prog_name="batchwell", obj=loader)
     except BatchwellError as error:

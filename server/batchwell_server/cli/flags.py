@@ -68,7 +68,7 @@ _FIELDS = Spec.DESCRIPTOR.fields_by_name
 
 
 def spec_flags() -> Iterator[Parameter]:
-    """A flag that is left out is None."""
+    """Yield a parameter for each flag. Its value is None if the flag is not passed."""
     for name, field in _FIELDS.items():
         if field.message_type is Task.DESCRIPTOR:
             yield _flag(name, str, "NAME")

@@ -1,4 +1,4 @@
-"""`batchwell preview`, `stats` and `warm`. Each imports its work late, so that the others start quickly."""
+"""`batchwell preview`, `stats` and `warm`. Each imports its code late, so that the others start quickly."""
 
 import json
 from pathlib import Path

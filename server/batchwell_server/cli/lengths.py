@@ -27,7 +27,7 @@ def percentiles(lengths: Mapping[int, int]) -> dict[str, int]:
 
 
 def histogram(lengths: Mapping[int, int], most_bins: int) -> list[Bin]:
-    """Bins from 1 to the longest. Their width is a power of two, so that one ends at a usual `max_length`.
+    """Bin the lengths from 1 up. The width is a power of two, so that a bin ends at a usual `max_length`.
 
     >>> histogram({3: 9, 8: 1}, 3)
     [Bin(shortest=1, longest=4, examples=9), Bin(shortest=5, longest=8, examples=1)]

@@ -1,4 +1,4 @@
-"""A survey, with its progress on stderr: a bar in a terminal, and else a line now and then."""
+"""Run a survey and show its progress on stderr: as a bar in a terminal, or else as occasional lines."""
 
 import time
 from collections.abc import Callable

@@ -18,7 +18,7 @@ from batchwell_server.core.spec import MAX_SPEC_BYTES
 
 _TAG = "tag:yaml.org,2002:"
 _WHOLE = r"[-+]?(0|[1-9](_?[0-9])*)"
-# What a value without quotes can be, in order. Any other is a string.
+# The types that an unquoted value can have, in the order they are tried. Any other value is a string.
 _TYPES: dict[str, tuple[re.Pattern[str], Callable[[str], Any]]] = {
     f"{_TAG}{name}": (re.compile(rf"({pattern})\Z"), convert)
     for name, pattern, convert in (
@@ -41,7 +41,7 @@ for _tag, (_pattern, _) in _TYPES.items():
 
 
 def read_spec_file(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """The file's keywords, checked for their names and types. It need not hold all that a spec requires."""
+    """Return the file's keywords, with names and types checked. Required keywords may still be missing."""
     try:
         with Path(path).open("rb") as file:
             content = file.read(MAX_SPEC_BYTES + 1)
@@ -80,7 +80,7 @@ class _Reader:
         self._values = 0
 
     def mapping(self, node: yaml.MappingNode) -> dict[str, Any]:
-        """Keys are always strings. `<<: *name` brings in another mapping's entries, where none is given."""
+        """Read a mapping. Keys are always strings, and `<<: *name` adds another's entries as defaults."""
         entries: dict[str, Any] = {}
         for key, value in node.value:
             if not isinstance(key, yaml.ScalarNode):

@@ -22,7 +22,7 @@ _REQUIRED = {"data": "chats.jsonl", "tokenizer": "openai-community/gpt2", "task"
 @dataclass(frozen=True, kw_only=True)
 class Target:
     spec: Spec
-    # None: a private server.
+    # None means that a private server is started.
     address: str | None
     # The other keywords of `Connection`.
     access: dict[str, Any]

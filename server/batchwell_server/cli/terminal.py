@@ -1,4 +1,4 @@
-"""Writing to a terminal, in which nothing from the data may act as markup or as an escape."""
+"""Write to a terminal so that nothing from the data can act as markup or as an escape sequence."""
 
 import io
 import sys

@@ -1,4 +1,4 @@
-"""A batch's images, each as one piece in the place of its tokens, with a thumbnail of what the model gets."""
+"""Show each image of a batch as one piece in place of its tokens, with a thumbnail of what the model gets."""
 
 import base64
 import io
@@ -30,7 +30,7 @@ def read_images(places: Sequence[ImagePlace], tensors: Mapping[str, Any]) -> lis
         units, first = pixels.data[first : first + place.units], first + place.units
         if "image_grid_thw" in tensors:
             channels = _from_patches(units, tensors["image_grid_thw"][number], len(columns))
-        else:  # Of tiles, the last is the whole image.
+        else:  # The image is tiled, and its last tile is the whole image.
             channels = units[-1].reshape(pixels.shape[-3:])
         words = f"[image {place.width}x{place.height}, {count(len(columns), 'token')}]"
         shown.append(ShownImage(place.row, columns, words, _thumbnail(channels)))
@@ -49,7 +49,7 @@ def with_images(pieces: Sequence[Piece], images: Sequence[ShownImage]) -> Sequen
 
 
 def _from_patches(patches: Array, grid: Array, tokens: int) -> Array:
-    """They come in square blocks, one for each token."""
+    """Reassemble an image from its patches, which come in square blocks, one block per token."""
     _, rows, columns = grid.tolist()
     block, side = math.isqrt(len(patches) // tokens), math.isqrt(patches.shape[-1])
     blocks = patches.reshape(rows // block, columns // block, block, block, 3, side, side)

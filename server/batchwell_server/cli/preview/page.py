@@ -13,7 +13,7 @@ from batchwell_server.cli.preview.sample import Preview
 from batchwell_server.cli.terminal import count, printable
 
 _MAX_BINS = 48
-# The picture of a wider mask shows only every n-th query.
+# If a mask is wider than this, its picture shows only every n-th query.
 _MAX_QUERIES = 512
 
 
@@ -46,7 +46,7 @@ def _show(text: str) -> str:
 
 
 def _positions_of(piece: Piece, line: Line) -> str:
-    """Such as "7", "7 8" for two tokens that share a character, or "7:1" for two rows of positions."""
+    """Format a piece's positions: "7", "7 8" if two tokens share a character, or "7:1" for two rows."""
     columns = line.positions[:, piece.column : piece.column + len(piece.ids)].T.tolist()
     columns = columns[:1] if piece.thumbnail else columns
     return " ".join(":".join(map(str, column)) for column in columns)

@@ -9,7 +9,7 @@ from batchwell_server.tensors.grid import IGNORED_LABEL
 
 @dataclass(frozen=True, kw_only=True)
 class Piece:
-    """One token, or the few that share a character."""
+    """One token, or several tokens that share the bytes of one character."""
 
     column: int
     ids: tuple[int, ...]
@@ -60,7 +60,7 @@ def read_pieces(ids: list[int], labels: Sequence[int], column: int, decoding: De
 
 
 def _continues(last: Piece, piece: Piece) -> bool:
-    """Whether `piece` continues a character of `last`. One split between two kinds is shown as bytes."""
+    """Whether `piece` continues a character of `last`. A character that spans two kinds is shown as bytes."""
     inside_character = piece.spelling[0] >> 6 == 0b10
     return inside_character and last.kind == piece.kind != "masked" and not last.target
 

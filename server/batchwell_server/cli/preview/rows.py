@@ -21,13 +21,13 @@ Tensors = Mapping[str, Any]
 
 @dataclass(frozen=True)
 class Segment:
-    """An example's columns of a line, or those of its padding."""
+    """The columns of a line that one example, or one stretch of padding, takes up."""
 
     columns: range
     # Padding has no origin and no pieces.
     origin: str = ""
     pieces: Sequence[Piece] = ()
-    # What deserves a look in its record, in words.
+    # Remarks about its record that the user should look at.
     notes: Sequence[str] = ()
 
     @property
@@ -44,7 +44,7 @@ class Line:
     segments: Sequence[Segment]
     # `[1,L]`, or `[2,L]` for a model with two rows of positions.
     positions: Ints
-    # `[2,L]`: the first key that each query sees, and the one at which it stops.
+    # `[2,L]`: for each query, the start and the stop of the range of keys that it attends to.
     visible_keys: Ints
 
     @property
@@ -58,11 +58,11 @@ class Line:
 
 @dataclass(frozen=True)
 class Row:
-    # Several for an encoder's input and its labels, for a preference pair, or for the texts to embed.
+    # A row has several lines for an encoder's input and its labels, a preference pair, or texts to embed.
     lines: Sequence[Line]
-    # The answer in the data, for a prompt.
+    # If the row is a prompt to generate from: the answer that the data has for it.
     reference: str
-    # By key, what the batch has for the row as a whole, in words: its class, or its margin.
+    # The batch's values for the row as a whole, such as its class or its margin, as text and by key.
     values: Mapping[str, str]
 
 
@@ -74,7 +74,7 @@ def read_rows(
     notes: Mapping[str, Sequence[str]],
     images: Sequence[ShownImage] = (),
 ) -> list[Row]:
-    """`notes` are by `name_origin`."""
+    """Decode the rows of one batch. The keys of `notes` come from `name_origin`."""
     if "tokens" in tensors:
         tensors = _from_megatron(tensors)
     count, references = contents.step(batch).rows, contents.references(batch)
@@ -110,7 +110,7 @@ def _with_images(line: Line, row: int, images: Sequence[ShownImage]) -> Line:
 
 
 def _from_megatron(tensors: Tensors) -> Tensors:
-    """Megatron's batch under the names that `read_rows` knows. Its labels stay shifted."""
+    """Rename Megatron's tensors to the keys that `read_rows` knows. The labels stay shifted."""
     renamed = {
         "input_ids": tensors["tokens"],
         "labels": np.where(tensors["loss_mask"] > 0, tensors["labels"], IGNORED_LABEL),
@@ -123,7 +123,7 @@ def _from_megatron(tensors: Tensors) -> Tensors:
 def _lines_of(
     tensors: Tensors, row: int, count: int, decoding: DecodeResponse
 ) -> Iterator[tuple[str, Tensors, int]]:
-    """Each line's name, its tensors under their usual keys, and its index in them."""
+    """Yield each line's name, its tensors under their usual keys, and its row index in those tensors."""
     for prefix in (key.removesuffix("input_ids") for key in tensors if key.endswith("input_ids")):
         own = {key.removeprefix(prefix): value for key, value in tensors.items() if key.startswith(prefix)}
         if len(own["input_ids"]) == 2 * count:
@@ -177,7 +177,7 @@ def _read_input(
 
 
 def _read_labels(labels: Ints, origin: Origin, decoding: DecodeResponse) -> Line:
-    """The model makes its decoder's input from them, and reads that causally."""
+    """Make a line of the labels. The model builds its decoder's input from them, and reads it causally."""
     segment = _segment(range(np.count_nonzero(labels != IGNORED_LABEL)), origin, labels, labels, decoding)
     columns = np.arange(len(labels))
     return Line(
@@ -194,7 +194,7 @@ def _segment(columns: range, origin: Origin, ids: Ints, labels: Ints, decoding: 
 
 
 def has_label_ids(labels: Ints) -> bool:
-    """Whether they are a label for each token, and not for the whole row."""
+    """Whether there is a label per token, as opposed to labels for the whole row."""
     return labels.ndim == 2 and labels.dtype.kind == "i"
 
 
@@ -214,7 +214,7 @@ def _with_padding(segments: Sequence[Segment], width: int) -> Iterator[Segment]:
 
 
 def _labels(tensors: Tensors, index: int, decoding: DecodeResponse) -> Ints:
-    """Those of a row of `input_ids` that enter the loss."""
+    """Return the labels of one row of `input_ids`, with `IGNORED_LABEL` where no loss is computed."""
     labels: Ints = np.full_like(tensors["input_ids"][index], IGNORED_LABEL)
     if "completion_mask" in tensors:
         labels = np.where(tensors["completion_mask"][index], tensors["input_ids"][index], labels)

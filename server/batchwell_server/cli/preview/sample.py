@@ -22,14 +22,15 @@ from batchwell_server.cli.preview.rows import Row, has_label_ids, name_origin, r
 from batchwell_server.cli.stats.advice import explain, meaning_of
 from batchwell_server.cli.terminal import count, printable
 
-# For the histogram, batches are fetched until one of these is reached, unless that would decode images.
+# For the histogram, batches are fetched until either limit is reached. A spec with images fetches no extra
+# batches, since their images would have to be decoded.
 _ENOUGH_EXAMPLES, _ENOUGH_TOKENS = 2000, 4_000_000
 
 
 @dataclass(frozen=True)
 class ShownBatch:
     step: Step
-    # None where the job has only one.
+    # None if the job has only one rank.
     rank: int | None
     # Each key, with its type and shape or its plain value.
     tensors: dict[str, str]
@@ -49,9 +50,9 @@ class ShownBatch:
 class Preview:
     spec: Spec
     batches: list[ShownBatch]
-    # Of the examples in all the batches that were fetched, as they lie in `input_ids`.
+    # The number of examples of each length in `input_ids`, over all the batches that were fetched.
     lengths: Counter[int]
-    # For the windows that the batches come from: each field that nothing read, and advice.
+    # The fields that nothing read, and advice. Both cover the windows that the batches come from.
     unused: list[str]
     advice: list[str]
 

@@ -1,4 +1,4 @@
-"""What each counter means, and what to do where much is lost."""
+"""Explain what each counter means, and give advice if much of the data is lost."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -13,7 +13,7 @@ _DRAWBACKS = {"concat": " (but it cuts examples at the ends of rows)"}
 
 class Reason(NamedTuple):
     meaning: str = ""
-    # For the many kinds of record that on_error="skip" leaves out.
+    # The default suits the many kinds of record that on_error="skip" leaves out.
     remedy: str = 'Run with on_error="raise" to see the first, with its file and cause.'
 
 
@@ -84,7 +84,7 @@ def advise(
 
 
 def explain(counters: Mapping[str, int], firsts: Mapping[str, str]) -> Iterator[str]:
-    """The notes, and the unused fields that deserve a warning, each with its remedy."""
+    """Describe the notes, and the unused fields that deserve a warning, each with its remedy."""
     for key, problem, remedy in (*find_notes(counters), *find_suspects(counters)):
         first = f" (first: {firsts[key]})" if key in firsts else ""
         yield f"{problem[0].upper()}{problem[1:]}{first}. {remedy}"

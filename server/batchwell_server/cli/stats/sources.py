@@ -13,7 +13,7 @@ _MANY_PASSES = 4
 
 
 def describe_sources(spec: Spec, surveyed: Mapping[str, SourceTotals]) -> dict[str, dict[str, Any]]:
-    """The keys are those of `batchwell stats --json`."""
+    """Return each source's size and planned use, under the keys of `batchwell stats --json`."""
     totals = [surveyed[source.name] for source in spec.sources]
     sizes = [one.tokens / one.passes if one.tokens else 0 for one in totals]
     row_tokens = [one.tokens / max(one.rows, 1) for one in totals]
@@ -44,7 +44,7 @@ def describe_sources(spec: Spec, surveyed: Mapping[str, SourceTotals]) -> dict[s
 
 
 def planned_steps(sources: Mapping[str, Mapping[str, Any]], step_rows: int) -> int | None:
-    """An estimate for the whole run, or None for an endless one."""
+    """Estimate the steps of the whole training run. Returns None if it is endless."""
     rows = [source["planned_rows"] for source in sources.values() if source["planned_rows"] is not None]
     return math.ceil(sum(rows) / step_rows) if rows else None
 

@@ -42,7 +42,7 @@ def print_report(report: Report, spec: Spec) -> None:
 
 def _table(alignments: str, lines: Iterable[Sequence[str | Text]]) -> Table:
     rows = list(lines)
-    # For a last column that is empty, rich would take a character from the first, and break its words.
+    # If the last column is empty, rich takes a character from the first and breaks its words. So drop it.
     if not any(str(cell) for row in rows for cell in row[len(alignments) - 1 :]):
         alignments = alignments[:-1]
     columns = (Column(justify="right" if side == ">" else "left", overflow="fold") for side in alignments)
