@@ -1,1 +1,1 @@
-"""What the adapters for Trainer, TRL and Lightning and the helpers for plain PyTorch share."""
+"""Code shared by the adapters for Trainer, TRL and Lightning, and by the helpers for plain PyTorch."""

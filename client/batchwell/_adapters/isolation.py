@@ -31,7 +31,7 @@ def check_isolation(model: torch.nn.Module, batch: Batch) -> None:
         for changed, watched in ((places[::2], places[1::2]), (places[1::2], places[::2])):
             outputs = _outputs(model, _with_other_tokens(batch, row, changed), row)
             change = max(_difference(outputs[place], packed[place]) for place in watched)
-            # The shapes are the same, so only the routing to experts can move a rounding error.
+            # The shapes are unchanged, so rounding errors can differ only through the routing to experts.
             if change > max(4 * precision, 1e-5):
                 raise SpecError(
                     f"{type(model).__name__} lets packed examples see each other: its outputs for one "
@@ -46,7 +46,7 @@ def check_isolation(model: torch.nn.Module, batch: Batch) -> None:
 
 
 def _fullest_row(batch: Batch) -> tuple[int, list[slice]]:
-    """The row with the most examples, and where they lie."""
+    """Return the row with the most examples, and the slice that each of them takes up."""
     if not isinstance(batch, Batch) or not hasattr(batch, "info"):
         raise SpecError("This batch has no info. Pass one as the dataset gave it: next(iter(dataset)).")
     if "input_ids" not in batch:
@@ -90,7 +90,7 @@ def _outputs(model: torch.nn.Module, batch: Batch, row: int) -> torch.Tensor:
 
 
 def _precision(model: torch.nn.Module, outputs: torch.Tensor) -> float:
-    """The rounding step of the coarsest type in use."""
+    """Return the machine epsilon of the least precise float type in use."""
     types = {one.dtype for one in (outputs, *model.parameters()) if one.is_floating_point()}
     return max(torch.finfo(dtype).eps for dtype in types)
 
@@ -106,7 +106,7 @@ def _alone(batch: Batch, row: int, place: slice) -> Batch:
     alone = Batch(
         {key: batch[key][[row]][..., place] for key in ("input_ids", "position_ids") if key in batch}
     )
-    if "mm_token_type_ids" in batch:  # Qwen's positions have their planes before their rows.
+    if "mm_token_type_ids" in batch:  # Qwen's position_ids are [planes, rows, columns].
         alone["position_ids"] = batch["position_ids"][:, [row], place]
     if "attention_mask" in batch:
         alone["attention_mask"] = batch["attention_mask"][[row]][..., place, place]
@@ -114,6 +114,6 @@ def _alone(batch: Batch, row: int, place: slice) -> Batch:
 
 
 def _difference(outputs: torch.Tensor, expected: torch.Tensor) -> float:
-    """For the token that moved most, relative to the spread of its outputs."""
+    """Return the largest change in any token's outputs, relative to the spread of those outputs."""
     outputs, expected = (one.float() - one.float().mean(-1, keepdim=True) for one in (outputs, expected))
     return float(((outputs - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-12)).max())

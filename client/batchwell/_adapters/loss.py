@@ -1,7 +1,7 @@
-"""What part of an update's loss is one batch's.
+"""Compute each batch's share of the loss of an update, which is one optimizer step.
 
-The loss of an update is a mean over all its labels (or preference pairs), on all ranks. A mean of the
-batches' own means is something else wherever their counts differ, so each is weighed by its count.
+The loss of an update is a mean over all its labels (or preference pairs), on all ranks. The mean of the
+batches' own means differs from that if their counts differ, so each batch is weighted by its count.
 """
 
 from collections.abc import Iterable
@@ -18,43 +18,43 @@ def holds_pairs(batch: Batch) -> bool:
 
 
 def real_rows(batch: Batch) -> int:
-    """A pair counts as one row."""
+    """Count the rows that are not filler. A preference pair counts as one row."""
     return int((~batch.info.filler).sum())
 
 
 def own_count(batch: Batch) -> torch.Tensor:
-    """What the batch's own mean loss is taken over: its labels or rows, or the sum of their loss weights."""
+    """The denominator of the batch's mean loss: its labels or rows, or the sum of their loss weights."""
     if (weights := batch.info._loss_weights()) is not None:
         return weights.sum()
     return own_items(batch)
 
 
 def own_items(batch: Batch) -> torch.Tensor:
-    """The labels or rows that enter the batch's loss."""
+    """Count the labels or rows that enter the batch's loss."""
     if "loss_mask" in batch:  # Megatron's keys.
         mask: torch.Tensor = batch["loss_mask"]
         return (mask != 0).sum()
     if "labels" in batch and not batch["labels"].is_floating_point():
         labels: torch.Tensor = batch["labels"]
-        # Where the model shifts them, the first of a row enters no loss.
+        # If the model shifts the labels, the first label of each row is not part of the loss.
         return (labels[..., int(batch.info._contents.model_shifts) :] != NO_LABEL).sum()
     return torch.tensor(real_rows(batch))
 
 
 def total_count(update: Iterable[Batch]) -> float:
-    """The sum of `own_count` over these batches and all ranks, or 1 for none. The server knows it."""
+    """Sum `own_count` over these batches and all ranks, from the server's counts. A sum of 0 becomes 1."""
     counts = (batch.info.loss_weight_sum if "labels" in batch else step_rows(batch) for batch in update)
     return sum(counts) or 1
 
 
 def step_rows(batch: Batch) -> int:
-    """The real rows or pairs of its step, on all ranks."""
+    """Count the rows or pairs in the batch's step that are not filler, over all ranks."""
     step = batch.info._contents.step(batch.info._index)
     return step.real_rows or step.records
 
 
 def weigh(mean: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-    """The mean over no label is NaN, and counts as nothing. Any other NaN stays.
+    """Multiply a mean loss by its weight. A mean over no labels is NaN and becomes 0. Other NaNs stay.
 
     >>> weigh(torch.tensor([3.0, torch.nan, torch.nan]), torch.tensor([0.5, 0, 0.5]))
     tensor([1.5000, 0.0000,    nan])

@@ -1,4 +1,4 @@
-"""Whether a trainer's model, tokenizer and seed go with a dataset."""
+"""Check that a trainer's model, tokenizer and seed match a dataset."""
 
 import logging
 from typing import Any
@@ -14,13 +14,19 @@ _log = logging.getLogger("batchwell")
 
 
 def describe(dataset: BatchDataset) -> DecodeResponse:
-    """How a model must read the batches, and their tokenizer. The first release's server leaves that out."""
+    """Ask the server how a model must read the batches, and for facts about their tokenizer.
+
+    A server of the first release leaves out the tokenizer.
+    """
     spec = with_order(dataset._spec, legacy_state=dataset._cursor.start.is_legacy)
     return dataset._connection.decode(DecodeRequest(spec=spec, with_tokenizer=True))
 
 
 def check_embedding(model: torch.nn.Module, dataset: BatchDataset, description: DecodeResponse) -> None:
-    """Some tokenizers end in special tokens that their own model lacks, so those need no row."""
+    """Refuse a model whose embedding has no row for some of the dataset's tokens.
+
+    Some tokenizers end in special tokens that their own model lacks, so those tokens need no row.
+    """
     spec, tokenizer, rows = dataset._spec, description.tokenizer, _embedding_rows(model)
     beyond = set(tokenizer.tokens[rows:]) - {""} if rows else set()
     if added := [token for token in spec.added_tokens if token in beyond]:
@@ -37,7 +43,7 @@ def check_embedding(model: torch.nn.Module, dataset: BatchDataset, description: 
 
 
 def warn_of_unused_seed(dataset: BatchDataset, setting: str, seed: int) -> None:
-    """Taking the trainer's seed would change the order of runs that have already started."""
+    """Only warn, since adopting the trainer's seed would reorder runs that have already started."""
     if seed != dataset._spec.seed and dataset._coordinates.rank == 0:
         _log.warning(
             "%s is %d, which does not change the order of the batches. The BatchDataset has a seed of its "
@@ -47,7 +53,10 @@ def warn_of_unused_seed(dataset: BatchDataset, setting: str, seed: int) -> None:
 
 
 def _embedding_rows(model: Any) -> int:
-    """Of the largest transformers model in it, or 0. A sharded weight's shape would not tell."""
+    """Return the embedding rows of the largest transformers model in `model`, or 0 if it has none.
+
+    The weight's shape is not used, because the weight may be sharded.
+    """
     if not hasattr(model, "get_input_embeddings"):
         return max(map(_embedding_rows, model.children()), default=0)
     try:

@@ -1,4 +1,4 @@
-"""How far a trainer has come, in updates: the batches that share one optimizer step."""
+"""Track a trainer's progress in updates. An update is the batches that share one optimizer step."""
 
 from collections import deque
 from collections.abc import Iterator, Mapping
@@ -12,10 +12,10 @@ from batchwell.errors import SpecError
 
 
 class Progress:
-    """A dataset as a trainer's loader. Trainers read ahead, so the place moves only at `commit`.
+    """Wraps a dataset as a trainer's loader. Trainers read ahead, so `place` advances only at `commit`.
 
-    An epoch ends when its batches do, never at a count: their number differs from epoch to epoch, and with
-    the batch shape of a resumed run.
+    An epoch ends when its batches run out, never after a fixed count. The number of batches differs from
+    epoch to epoch, and changes if a run is resumed with another batch shape.
     """
 
     def __init__(self, dataset: BatchDataset) -> None:
@@ -24,10 +24,10 @@ class Progress:
         self.place = start if start.position else start.at_start_of(0)
         self._stream: Iterator[Batch] = iter(())
         self._ahead: deque[Batch] = deque()  # Fetched, and not yet committed.
-        self._handed_out = 0  # Of those.
+        self._handed_out = 0  # How many of those the trainer has received.
 
     def __iter__(self) -> Iterator[Batch]:
-        """The rest of the epoch, from the last commit."""
+        """Yield the rest of the epoch, starting at the last commit."""
         self._open()
         if self.place.position and not self._fetch(1):
             self.start_epoch(self.place.epoch + 1)
@@ -42,7 +42,7 @@ class Progress:
         self.place = State.from_dict(self.dataset.state_dict())
 
     def follow_seek(self) -> None:
-        """For a `seek` that came after this was made."""
+        """Move to the position of a `seek` that was called after this object was created."""
         self.place = self.dataset._unused_seek or self.place
 
     def start_epoch(self, epoch: int) -> None:
@@ -56,12 +56,12 @@ class Progress:
         return bool(self.dataset._spec.repeat and self.dataset._spec.max_tokens) and not self._fetch(1)
 
     def upcoming(self, count: int) -> list[Batch]:
-        """The batches after the last commit. There are fewer at the end of an epoch."""
+        """Return the next `count` batches after the last commit, or fewer at the end of an epoch."""
         self._fetch(count)
         return list(islice(self._ahead, count))
 
     def commit(self, count: int) -> bool:
-        """The optimizer has taken in that many batches. Gives whether they end the epoch."""
+        """Record that the optimizer has stepped on `count` batches. Returns whether they end the epoch."""
         *_, last = (self._ahead.popleft() for _ in range(count))
         self._handed_out -= count
         self.place = State.from_dict(last.info.state)

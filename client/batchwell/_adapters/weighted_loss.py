@@ -53,7 +53,7 @@ def _token_losses(logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
 
 
 class LossWeigher:
-    """Makes a transformers model's own mean loss the weighted mean, for one batch at a time.
+    """Turns a transformers model's own mean loss into the weighted mean, for one batch at a time.
 
     No such model takes weights, so a forward hook puts the weighted loss into its output. Whatever can't be
     weighed this way is refused: a loss that silently lacked its weights would train the wrong thing.
@@ -67,14 +67,15 @@ class LossWeigher:
         self._weighted: list[torch.Tensor] = []
 
     def start(self, module: torch.nn.Module, batch: Batch) -> None:
-        """It does nothing for a batch with no loss weights."""
+        """Hook the models in `module` to weight this batch's loss. Does nothing if it has no loss weights."""
         self.stop()
         weights = batch.info._loss_weights()
         if weights is None or "loss_mask" in batch:
             return
         self._batch, batch.info._weights_were_read = batch, False
         self._labels, weights = _targets(batch, weights)
-        # With a mean of 1, whoever divides their sum by the number of labels gets the weighted mean.
+        # Scale the weights to a mean of 1. Dividing the weighted sum by the number of labels then gives the
+        # weighted mean.
         self._count = (self._labels != NO_LABEL).sum().clamp(min=1)
         self._weights = weights.to(self._count.device) * (self._count / (weights.sum().item() or 1))
         self._hooks = [
@@ -83,7 +84,7 @@ class LossWeigher:
         ]
 
     def check(self, loss: torch.Tensor) -> None:
-        """Refuse a loss that the weights have not reached, unless its author has asked for them."""
+        """Refuse a loss that lacks the weights, unless the user's code has read `info.loss_weights`."""
         if not self._batch or self._batch.info._weights_were_read:
             return
         if not (_depends_on(loss, self._weighted) if loss.requires_grad else self._weighted):
@@ -124,7 +125,7 @@ class LossWeigher:
             self._weighted.append(output["log_probs"])
 
     def _check_model(self, model: Any, own: torch.Tensor, expected: torch.Tensor) -> None:
-        """Only once, since it waits for the device."""
+        """Check that the model's loss is plain cross-entropy. It runs once, since it waits for the device."""
         if self._has_checked_model or not (self._labels != NO_LABEL).any():
             return
         if abs(own.item() - expected.item()) > _TOLERANCE * max(expected.item(), 1):
@@ -136,7 +137,7 @@ class LossWeigher:
 
 
 def _balancing_factor(model: Any, keywords: dict[str, Any]) -> float:
-    """Of the loss that keeps the experts of a mixture of experts in balance."""
+    """Return the coefficient of the load-balancing loss of a mixture of experts."""
     owners = (model, model.config.get_text_config())
     factors = (
         keywords.get("router_aux_loss_coef"),
@@ -153,7 +154,7 @@ def _language_models(module: torch.nn.Module) -> list[torch.nn.Module]:
 
 
 def _depends_on(loss: torch.Tensor, tensors: list[torch.Tensor]) -> bool:
-    """Breadth first, since they are mostly a few operations away."""
+    """Whether `loss` was computed from any of `tensors`. Searches breadth first, as they are usually near."""
     wanted, seen = {tensor.grad_fn for tensor in tensors} - {None}, {loss.grad_fn}
     nodes = [loss.grad_fn]
     for node in nodes:

@@ -21,9 +21,9 @@ _REFUSALS = {
 
 
 def refuse_harmful_wrapper() -> None:
-    """Call it from `__iter__`: a wrapper shows only in the stack."""
+    """Refuse a wrapper that is iterating the dataset. Call it from `__iter__`, as it inspects the stack."""
     frame = inspect.currentframe()
-    # batchwell's own adapters iterate through `_progress`, which keeps the epoch and the position.
+    # batchwell's own adapters iterate through `Progress`, which keeps the epoch and the position.
     while frame and frame.f_globals.get("__name__") != "batchwell._adapters.progress":
         if refusal := _REFUSALS.get(frame.f_code.co_qualname):
             raise SpecError(refusal)

@@ -16,7 +16,7 @@ from batchwell._dataset import BatchDataset
 
 
 class Evaluation(DataLoaderStateMixin):
-    """The loader. It also sums the loss, since Trainer would take the mean of the batches' means."""
+    """The loader for an evaluation. It also sums the loss, since Trainer would average the batch means."""
 
     def __init__(self, dataset: BatchDataset, trainer: Any, *, by_source: bool = False) -> None:
         """With `by_source`, a mixture's sources come one after the other, and each gets a loss of its own."""
@@ -32,7 +32,7 @@ class Evaluation(DataLoaderStateMixin):
         self._rows = 0
         self._parts = (by_source and dataset._by_source()) or {"": dataset}
         self._part = 0
-        # For each part: the sum of the loss, and of what it is a mean over.
+        # For each part: the sum of the loss, and the count to divide it by.
         self._sums = torch.zeros(len(self._parts), 2, device=accelerator.device)
 
     def __iter__(self) -> Iterator[Batch]:
@@ -56,7 +56,7 @@ class Evaluation(DataLoaderStateMixin):
             self._sums[self._part] += torch.stack([weigh(mean, count), count.to(mean.device)])
 
     def correct(self, output: Any, prefix: str) -> Any:
-        """Trainer's output, with the loss and the number of rows of all ranks."""
+        """Return Trainer's output, with the loss and the number of rows computed over all ranks."""
         own = torch.cat([self._sums.flatten(), self._sums.new_tensor([self._rows])])
         *sums, rows = self._accelerator.reduce(own, "sum").tolist()
         losses, counts = sums[::2], sums[1::2]

@@ -13,7 +13,10 @@ _IMAGE_KEYS = ("pixel_values", "pixel_attention_mask", "image_grid_thw")
 
 
 def without_filler_pairs(batch: Batch) -> Batch:
-    """A filler pair has no label, and still adds to a mean over pairs. A rank with nothing else keeps one."""
+    """Remove the filler pairs, which have no labels but would still count in a mean over pairs.
+
+    A rank that has only filler keeps one pair.
+    """
     pairs, kept = len(batch.info.filler), max(real_rows(batch), 1)
     if not holds_pairs(batch) or kept == pairs:
         return batch
@@ -26,10 +29,11 @@ def without_filler_pairs(batch: Batch) -> Batch:
 
 
 def _hide_blank_image(shorter: Batch, batch: Batch) -> None:
-    """The last filler pair has a pad, and then a blank image that keeps this rank's vision tower running.
+    """Move the blank image of the last filler pair into the pairs that are kept.
 
-    Its placeholders become padding on the left of the last pair that is kept. On the right, a reward model
-    would take them for the row's end.
+    That filler pair holds a pad token and then a blank image, which keeps this rank's vision tower running.
+    The image's placeholders become left padding of the last pair that is kept. On the right, a reward model
+    would mistake them for the row's end.
     """
     columns, count = batch["attention_mask"][-1].nonzero()[:, 0], len(shorter["input_ids"])
     shorter["completion_mask"][:, 0] = 0  # It would be predicted from a pad.
@@ -41,9 +45,9 @@ def _hide_blank_image(shorter: Batch, batch: Batch) -> None:
 
 
 def gather_real_rows(tensors: Any, batch: Batch, full_rows: int = -1, *, is_first_peer: bool = True) -> Any:
-    """As accelerate's `gather`, but of a value for each row only the real ones, however many a rank has.
+    """Like accelerate's `gather`, but drop filler rows from per-row values. Ranks may differ in rows.
 
-    Of the processes that share a batch, only the first gives its rows.
+    If several processes share a batch, only the first contributes its rows.
     """
     real = real_rows(batch)
     kept = {full_rows: real, len(batch.info.filler): real}  # By a tensor's length.

@@ -17,7 +17,7 @@ _DEFAULT_SEED = 42
 
 
 class TrainerInput:
-    """Making one gives the dataset the trainer's ranks. It refuses a trainer that doesn't go with it."""
+    """Creating one assigns the trainer's ranks to the dataset, and refuses an incompatible trainer."""
 
     def __init__(self, trainer: Any, dataset: BatchDataset, *, trains: bool) -> None:
         self.dataset = dataset
@@ -31,7 +31,10 @@ class TrainerInput:
         refuse_lost_masks(dataset._spec)
 
     def check_model(self) -> None:
-        """It asks the server, so it comes after a saved state has chosen the order."""
+        """Check the trainer's tokenizer, embedding and seed against the dataset.
+
+        This asks the server, so call it after loading any saved state, which decides the order.
+        """
         trainer, dataset, trains = self._trainer, self.dataset, self._trains
         self._description = describe(dataset)
         warns = trains and trainer.is_world_process_zero()
@@ -44,7 +47,7 @@ class TrainerInput:
             warn_of_unused_seed(dataset, "The trainer's seed", args.seed)
 
     def prepare(self, batch: Batch) -> Batch:
-        """The batch as the trainer's own step gets it."""
+        """Check the batch, and return it in the form that the trainer's own step receives."""
         if not self._has_checked_batch:
             task = self.dataset._spec.task.name
             check_task(self._trainer, batch, task, self._description, trains=self._trains)

@@ -9,11 +9,11 @@ from batchwell.errors import SpecError
 
 
 class WeighedLoss:
-    """Takes the place of the trainer's `compute_loss` for one batch, even where a subclass has its own.
+    """Replaces the trainer's `compute_loss` for one batch, even if a subclass defines its own.
 
-    Some models divide by `num_items_in_batch`, and some (T5, BERT) accept and ignore it. Given the batch's
-    own count, all of them take its mean. In training, that is multiplied by the count and by `scale`.
-    With loss weights it is the weighted mean, and the count is the sum of the weights.
+    Some models divide by `num_items_in_batch`, and some (T5, BERT) accept and ignore it. Passing the batch's
+    own count makes all of them return the batch's mean. In training, that mean is multiplied by the count and
+    by `scale`. With loss weights, the mean is weighted and the count is the sum of the weights.
     """
 
     def __init__(
@@ -26,7 +26,7 @@ class WeighedLoss:
         self._device = trainer.args.device
         self._scale = scale
         self._is_cut = is_cut
-        # What the mean is taken over.
+        # The denominator of the mean, and the number of labels or rows. They differ only with loss weights.
         self.count, self._items = own_count(batch), own_items(batch)
 
     def __call__(self, model: Any, inputs: Any, *positional: Any, **keywords: Any) -> Any:

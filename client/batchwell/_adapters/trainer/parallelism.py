@@ -1,4 +1,4 @@
-"""How a Trainer has divided its processes, and what that asks of the batches."""
+"""How a Trainer has divided its processes, and what that requires of the batches."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -15,7 +15,7 @@ from batchwell.v1.service_pb2 import DecodeResponse
 
 # What Trainer cuts into pieces under context parallelism, with the value that pads each.
 _CUT_KEYS = {"input_ids": 0, "labels": NO_LABEL, "shift_labels": NO_LABEL, "position_ids": 0}
-# A causal mask hides right padding anyway, and the rest describe a whole row.
+# These can be dropped: a causal mask hides right padding anyway, and the other keys describe a whole row.
 _DROPPED_KEYS = (
     "attention_mask",
     "seq_idx",
@@ -37,7 +37,11 @@ class Parallelism:
 
     @classmethod
     def of(cls, trainer: Any) -> "Parallelism":
-        """accelerate, transformers and DeepSpeed number processes by pipeline, data, context and tensor."""
+        """Read the layout of the trainer's processes.
+
+        accelerate, transformers and DeepSpeed all number processes by pipeline, data, context and tensor
+        rank, from the outermost to the innermost.
+        """
         config = getattr(trainer.accelerator, "parallelism_config", None)
         loaded = getattr(getattr(trainer.model, "config", None), "distributed_config", None)
         inner = max(trainer.get_tp_size(), config.tp_size if config else 1) * trainer.get_cp_size()
@@ -52,7 +56,7 @@ class Parallelism:
         return self.coordinates.world_size * self.context_size
 
     def assign(self, dataset: BatchDataset) -> None:
-        """Coordinates that the user has passed must be as good as the trainer's."""
+        """Give the dataset the trainer's coordinates, and refuse conflicting ones that the user passed."""
         dataset._ranks.adopt(self.coordinates)
         given, own = dataset._coordinates, self.coordinates
         remedy = "Leave out rank, world_size, group and mesh: the trainer knows them."
@@ -92,7 +96,7 @@ class Parallelism:
             )
 
     def ready_to_cut(self, batch: Batch) -> Batch:
-        """With shifted labels, and padded so that each process gets two equal pieces of every row."""
+        """Add shifted labels, and pad so that each process gets two equal pieces of every row."""
         if self.context_size == 1:
             return batch
         ready = batch.copy()

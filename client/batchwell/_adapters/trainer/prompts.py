@@ -16,13 +16,16 @@ from batchwell._dataset import BatchDataset
 from batchwell._ranks.ranks import ALONE
 from batchwell.errors import SpecError
 
-# Each makes the trainer render prompts by itself.
+# Each of these arguments makes the trainer render prompts by itself.
 _OWN_RENDERING = ("tools", "environment_factory", "rollout_func")
 _RESERVED_COLUMNS = {"completion", "completion_ids", "prompt_ids", "reference"}
 
 
 class PromptsMixin:
-    """Every process reads all prompts of a generation and takes its share, as a group may span several."""
+    """Every process reads all prompts of a generation and takes its share of them.
+
+    The group of completions for one prompt may span several processes.
+    """
 
     args: Any
     callback_handler: Any
@@ -47,7 +50,8 @@ class PromptsMixin:
                     "GRPOTrainer takes only the ids of a BatchDataset's prompts, so the model would not see "
                     "their images. Pass a datasets.Dataset, or leave out processor."
                 )
-            # For a chat, the constructor makes the end of a turn stop a completion.
+            # The constructor needs a sample prompt. If that is a chat, it makes the end of a turn stop a
+            # completion.
             is_chat = dict(train._spec.task.options.items()).get("chat_template") is not False
             prompt = [{"role": "user", "content": ""}] if is_chat else ""
             keywords["train_dataset"] = datasets.Dataset.from_list([{"prompt": prompt}])
@@ -71,7 +75,7 @@ class PromptsMixin:
         return self._batchwell_groups or self._base.get_train_dataloader()
 
     def _init_training_state(self, *positional: Any, **keywords: Any) -> Any:
-        """The epoch to start in, and the batches to skip: none, as the stream goes on from its position."""
+        """Return the epoch to start in and the batches to skip. A stream resumes, so it skips none."""
         skip = self._base._init_training_state(*positional, **keywords)
         is_done = self.state.global_step >= self.args.max_steps
         return (sys.maxsize * is_done, 0) if self._batchwell_groups else skip
@@ -98,13 +102,13 @@ class PromptsMixin:
 
 
 class Groups(TrainerCallback):
-    """The loader. As TRL's own, it repeats a generation's records for each step that uses them."""
+    """The loader for GRPO. Like TRL's own, it repeats a generation's records for each step that uses them."""
 
     def __init__(self, dataset: BatchDataset, trainer: Any, checkpoint: str | None) -> None:
         args = trainer.args
         self._dataset, self._args, self._tokenizer = dataset, args, trainer.processing_class
         self._uses = args.num_iterations * args.steps_per_generation
-        # How often the records that follow `_place` have been given.
+        # How many times the records that follow `_place` have been yielded.
         self._used = 0
         dataset._ranks.adopt(ALONE)
         if checkpoint and not args.ignore_data_skip:

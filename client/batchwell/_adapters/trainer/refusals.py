@@ -1,4 +1,4 @@
-"""Set-ups in which a trainer would silently do something else than what was asked."""
+"""Refuse set-ups in which a trainer would silently do something other than what was asked."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -33,7 +33,7 @@ def check_bases(trainer: type, mixin: type) -> None:
 
 
 def check_arguments(positional: Sequence[Any], keywords: Mapping[str, Any], allowed: Sequence[str]) -> None:
-    """Those of the trainer's constructor."""
+    """Check the arguments of the trainer's constructor."""
     if not all(hasattr(transformers.Trainer, hook) for hook in _HOOKS):
         raise SpecError(
             f"batchwell can't steer the Trainer of transformers {transformers.__version__}. "
@@ -52,14 +52,14 @@ def check_arguments(positional: Sequence[Any], keywords: Mapping[str, Any], allo
     evaluated = keywords.get("eval_dataset")
     others = evaluated.values() if isinstance(evaluated, dict) else [evaluated]
     if any(one is not None and not isinstance(one, BatchDataset) for one in others):
-        keywords = {}  # A collator or a formatter may be meant for those.
+        keywords = {}  # A collator or a formatter may be meant for those other datasets.
     for name, remedy in _SETTINGS.items():
         if (keywords.get(name) or args.get(name)) and name not in allowed:
             raise SpecError(f"{name} can't act on ready batches. Leave it out: {remedy}.")
 
 
 def check_settings(trainer: Any, dataset: BatchDataset, *, trains: bool) -> None:
-    """That the trainer leaves the rows of a batch as the dataset makes them."""
+    """Refuse settings under which the trainer would not use a batch's rows as the dataset makes them."""
     args, rows = trainer.args, dataset._spec.batch_size
     setting = "per_device_train_batch_size" if trains else "per_device_eval_batch_size"
     if getattr(args, setting) not in (rows, _DEFAULT_BATCH_SIZE):

@@ -1,4 +1,4 @@
-"""Whether a trainer and its model can read a batch. It goes by the batch's keys, and not the task's name."""
+"""Check that a trainer and its model can read a batch, judging by its keys and not by the task's name."""
 
 import reprlib
 from typing import Any, NamedTuple
@@ -13,9 +13,9 @@ from batchwell.v1.service_pb2 import DecodeResponse
 
 
 class Needs(NamedTuple):
-    task: str  # One that gives such batches, for the remedy.
+    task: str  # A task that makes such batches. The error suggests it.
     keys: tuple[str, ...]
-    # Keys that show a batch to be of another kind, although it has the needed ones.
+    # Keys that show that a batch is for another task, although it has the required keys.
     foreign_keys: tuple[str, ...] = ()
 
 
@@ -26,7 +26,7 @@ NEEDS = {
     "KTOTrainer": Needs("kto", ("input_ids", "completion_mask", "label")),
     "SentenceTransformerTrainer": Needs("embedding", ("anchor_input_ids",)),
 }
-# These take the model's own loss, unless a subclass has a `compute_loss`.
+# These trainers use the model's own loss, unless a subclass overrides `compute_loss`.
 _PLAIN_TRAINERS = ("Trainer", "SFTTrainer")
 
 
@@ -71,9 +71,10 @@ def bare_model(trainer: Any) -> Any:
 
 
 def check_pad_id(model: Any, batch: Batch) -> bool:
-    """A decoder that classifies reads a row's last token that is not its own pad id.
+    """Check that a decoder that classifies has the same pad id as the batches.
 
-    Returns whether that is settled, which takes a batch with padding on the right.
+    Such a model reads the last token of a row that is not its own pad id. Returns False if the check has to
+    be repeated, because this batch has no right padding to compare.
     """
     classifiers = modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES
     if _is_subclassed(model) or not _is_among(model, classifiers):
@@ -94,7 +95,7 @@ def check_pad_id(model: Any, batch: Batch) -> bool:
 
 
 def _check_same_labels(trained: list[str], names: list[str]) -> None:
-    """A model that was loaded with only `num_labels` has no names to compare."""
+    """Compare with the training labels. A model loaded with only `num_labels` has no names to check."""
     if trained != names and not set(trained).isdisjoint(names):
         raise SpecError(
             f"train_dataset has the labels {reprlib.repr(trained)}, and this dataset {reprlib.repr(names)}, "
@@ -114,7 +115,7 @@ def _check_labels(config: Any, names: list[str]) -> None:
 
 
 def _other_objective(model: Any, batch: Batch, description: DecodeResponse) -> str:
-    """The tasks that the model is made for, if the batch is plainly of none of them."""
+    """Name the tasks that the model is made for if the batch clearly fits none of them, or return ""."""
     if _is_subclassed(model):
         return ""
     if _is_among(model, modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES):
@@ -130,7 +131,10 @@ def _other_objective(model: Any, batch: Batch, description: DecodeResponse) -> s
 
 
 def _is_subclassed(model: Any) -> bool:
-    """A subclass may be made for another task, as a decoder that attends both ways is. FSDP makes one too."""
+    """Whether the model is a subclass from outside the libraries, and so may be made for another task.
+
+    A decoder that attends in both directions is an example. FSDP also makes a subclass, which doesn't count.
+    """
     bases = [base for base in type(model).__mro__ if issubclass(base, transformers.PreTrainedModel)]
     return not all(_is_library(base) or base.__module__.startswith("torch.") for base in bases)
 

@@ -11,7 +11,7 @@ _log = logging.getLogger("batchwell")
 
 
 def match_tokenizer(trainer: Any, spec: Spec, facts: TokenizerFacts, *, trains: bool) -> None:
-    """Refuses another tokenizer. The same one gets the added tokens and the template that are trained on."""
+    """Refuse a different tokenizer. Give a matching one the dataset's added tokens and chat template."""
     processing_class = trainer.processing_class
     tokenizer = getattr(processing_class, "tokenizer", processing_class)  # A processor holds one.
     options = dict(spec.task.options.items())
@@ -51,9 +51,9 @@ def match_tokenizer(trainer: Any, spec: Spec, facts: TokenizerFacts, *, trains: 
 
 
 def _check_vocabulary(tokenizer: Any, spec: Spec, facts: TokenizerFacts) -> None:
-    """The trainer's may have more tokens, such as a new pad token."""
+    """Check that every token has the same id. The trainer's tokenizer may have more, such as a pad token."""
     vocabulary = tokenizer.get_vocab() | {str(one): at for at, one in tokenizer.added_tokens_decoder.items()}
-    if any(isinstance(token, bytes) for token in vocabulary):  # The server spells such tokens otherwise.
+    if any(isinstance(token, bytes) for token in vocabulary):  # The server names such tokens differently.
         return
     for index, token in enumerate(facts.tokens):
         if token and (other := vocabulary.get(token)) != index:

@@ -15,13 +15,13 @@ from batchwell._batch import Batch
 from batchwell._dataset import BatchDataset
 from batchwell.errors import SpecError
 
-# In trainer_state.json, under "stateful_callbacks": {"state": the dataset's, "rows": done in its epoch}.
-# Users keep those files, so neither may be spelled differently.
+# In trainer_state.json, under "stateful_callbacks", this key holds {"state": the dataset's state, "rows": the
+# rows done in the current epoch}. Users keep those files, so these names must not change.
 STATE_KEY = "batchwell"
 
 
 class Training(TrainerCallback):
-    """Takes the place of Trainer's own reckoning, for which all epochs are equally long."""
+    """Replaces Trainer's own tracking of progress, which assumes that all epochs are equally long."""
 
     def __init__(self, dataset: BatchDataset, trainer: Any, checkpoint: str | None) -> None:
         args = trainer.args
@@ -39,14 +39,14 @@ class Training(TrainerCallback):
         self._earlier_updates = 0
         self._counts: dict[int, int] = {}
         self._taken = 0
-        # Since Trainer began its loop over the epoch.
+        # The batches taken since Trainer began its loop over this epoch.
         self.batches_taken = 0
         if checkpoint:
             self._resume(checkpoint)
         self.input.check_model()
 
     def count_updates(self) -> int:
-        """Of the whole run. Without `max_steps`, the server counts the steps of each epoch."""
+        """Count the updates of the whole run. Without `max_steps`, the server counts each epoch's steps."""
         if self._args.max_steps > 0:
             return int(self._args.max_steps)
         dataset, accumulation = self.progress.dataset, int(self._args.gradient_accumulation_steps)
@@ -116,8 +116,9 @@ class Training(TrainerCallback):
 class EpochLength(int):
     """Trainer's `steps_in_epoch`, for epochs whose length is not known ahead.
 
-    Before transformers 5.27, Trainer steps the optimizer on a short update only where the number of its last
-    batch equals `steps_in_epoch`. So this also equals the number of the last batch that was taken.
+    Before transformers 5.27, Trainer steps the optimizer on a short update only if the number of its last
+    batch equals `steps_in_epoch`. So this int also compares equal to the number of the last batch that was
+    taken.
     """
 
     _training: Training
