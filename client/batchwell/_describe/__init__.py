@@ -1,1 +1,1 @@
-"""What to ask for: keywords to a spec."""
+"""Turn the keywords of `BatchDataset` into a spec."""

@@ -10,12 +10,12 @@ from typing import Any
 
 from batchwell.errors import SpecError
 
-# A row group is what shuffles, and what a worker holds in memory.
+# A Parquet row group is the unit that is shuffled, and that a worker holds in memory.
 _GROUP_BYTES = 1 << 20
 
 
 def with_datasets_saved(spec: Mapping[str, Any], is_private: bool) -> dict[str, Any]:
-    """The keywords, with the path of a file in the place of each `Dataset`."""
+    """Save each `Dataset` to a file, and return the keywords with those paths in their place."""
     saved = dict(spec)
     if "datasets" not in sys.modules:
         return saved
@@ -60,12 +60,12 @@ def _as_path(data: Any, is_private: bool) -> Any:
 
 
 def _save(dataset: Any, folder: Path) -> Path:
-    """The file is named by its content, so all ranks and a resumed run name the same one."""
+    """Save the dataset under a hash of its content, so that all ranks and a resumed run get the same path."""
     import pyarrow.parquet as pq
 
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     tables = dataset.with_format("arrow")
-    # From the values and not from Arrow's buffers, whose sizes depend on how the Dataset came about.
+    # Estimate from the values, since the sizes of Arrow's buffers depend on how the Dataset was built.
     row_bytes = len(repr(tables[:64].to_pylist())) // max(min(len(dataset), 64), 1)
     with tempfile.TemporaryDirectory(dir=folder, prefix=".") as scratch:
         written = Path(scratch, "copy", "data.parquet")
@@ -76,7 +76,8 @@ def _save(dataset: Any, folder: Path) -> Path:
         with written.open("rb") as file:
             path = folder / hashlib.file_digest(file, "sha256").hexdigest()[:24] / written.name
         try:
-            # Unlike a file, a folder never replaces another rank's copy, which a server may be reading.
+            # Rename the folder and not the file. That never replaces another rank's copy, which a server may
+            # be reading.
             written.parent.rename(path.parent)
         except OSError:
             if not path.exists():

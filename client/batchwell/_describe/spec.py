@@ -1,4 +1,4 @@
-"""Keywords to a `Spec` message. The proto says which names and types exist; the server judges the values."""
+"""Convert keywords to a `Spec`. The proto defines the names and types, and the server checks the values."""
 
 import math
 import numbers
@@ -29,7 +29,7 @@ _TEMPLATE_FILE = re.compile(r"[^{\n\0]+\.(jinja2?|j2)", re.IGNORECASE)
 
 
 def to_spec(keywords: Mapping[str, Any], *, other_keywords: Iterable[str] = ()) -> Spec:
-    """A keyword that is None is unset. `other_keywords` are the caller's own, to suggest for a typo.
+    """A keyword that is None stays unset. `other_keywords` are the caller's, and are suggested for typos.
 
     >>> to_spec({"data": "a.jsonl", "task": {"sft": {"train_on": "last"}}}).task.options["train_on"]
     'last'
@@ -117,7 +117,7 @@ def _set_transform(transform: Transform, value: Any, where: str) -> None:
 
 
 def _name_of_function(function: Any, where: str) -> str:
-    """Its file and its name, from which a private server imports it."""
+    """Return "file:name", from which a private server imports the function."""
     module, name = sys.modules.get(getattr(function, "__module__", "")), getattr(function, "__name__", "")
     file = getattr(module, "__file__", None) or ""
     if not (module and module.__name__ != "__main__" and file.endswith(".py")) or (

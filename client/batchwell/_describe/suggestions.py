@@ -1,4 +1,4 @@
-"""What a name that batchwell doesn't know may stand for: another tool's word, or a slip of the keys."""
+"""Suggest what an unknown name may mean: it may be another tool's term, or a typo."""
 
 import difflib
 from collections.abc import Collection
@@ -52,7 +52,7 @@ _SETTINGS = _table(
     ("generate add_generation_prompt", _option("sft", '"generate": True')),
     ("mlm_probability mask_prob", _option("mlm", '"mask_prob": ...')),
 )
-# By what is being chosen: other words for one of its choices.
+# For each setting, other tools' words for its values.
 _CHOICES = {
     "task": _table(
         ("dpo orpo simpo cpo ipo rm reward reward_modeling", "preference"),
@@ -75,12 +75,12 @@ _CHOICES = {
         ("chat_template_kwargs", "template_args"),
     ),
 }
-# What looks less alike than this is no slip: "filter" is not "isolate".
+# A name that is less similar than this is not a typo: "filter" is not "isolate".
 _LIKENESS = 0.7
 
 
 def hint_for(kind: str, name: str, choices: Collection[str]) -> str:
-    """A sentence with a space before it, or nothing. `kind` is "keyword", "sft option", "task" or the like.
+    """Return a hint with a leading space, or "". `kind` is "keyword", "sft option", "task" or the like.
 
     >>> hint_for("task", "DPO", ["sft", "preference"]), hint_for("keyword", "packing", ["layout"])
     (' Did you mean "preference"?', ' Pass layout="pack".')
