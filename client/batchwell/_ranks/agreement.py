@@ -1,8 +1,9 @@
 """Check that the processes of a job read one stream, and each its own share of it.
 
-The check is no collective. A script may look at a batch on one rank alone, and Megatron reads only on some
-ranks, so waiting for the others could hang. Each process compares itself with the first that came, through
-the process group's key-value store. The one that differs raises, and the launcher then ends the job.
+The check is not a collective operation. A script may look at a batch on one rank alone, and Megatron reads
+only on some ranks, so waiting for the others could hang. Each process compares itself with the first one to
+arrive, through the process group's key-value store. A process that differs raises, and the launcher then ends
+the job.
 """
 
 import hashlib
@@ -52,7 +53,7 @@ class Agreement:
         self._checked: set[str] = set()
 
     def check(self, coordinates: Coordinates, start: State, fingerprint: Mapping[str, str]) -> None:
-        """Call it when the first batch has come, in the thread that asked for it."""
+        """Call this when the first batch has arrived, in the thread that asked for that batch."""
         if self._ranks.reads_alone or not _can_check():
             return
         if (place := "a worker" if get_worker_info() else _place_in_program()) in self._checked:
@@ -61,7 +62,8 @@ class Agreement:
         # Without torchrun the store lives in process 0, which may have finished its work.
         with suppress(dist.DistNetworkError, dist.DistStoreError):
             store = _store_for(f"{self._name}/{place}")
-            # torchrun's store outlives a restart, which only the machine that caused it counts.
+            # torchrun's store outlives a restart, and only the machine that caused the restart counts it. So
+            # ignore entries that were written before this process started.
             if float(store.compare_set("time", "", str(time.time()))) >= _started:
                 self._compare(store, coordinates, start, fingerprint)
 
@@ -75,7 +77,8 @@ class Agreement:
                 raise _disagreement(difference)
             return
         stream = {
-            # The entries "data" stand for the listings, which also hold the times of each host's copies.
+            # Leave out the listings, which hold the modification times of each host's copies. The "data"
+            # entries cover the same files.
             **{name: value for name, value in sorted(fingerprint.items()) if not name.startswith("listing")},
             "batch_size": self._batch_size,
             "world_size": coordinates.world_size,
@@ -97,14 +100,14 @@ class Agreement:
 def _can_check() -> bool:
     if os.environ.get(_SWITCH) == "0" or not has_process_group():
         return False
-    # A store has had that method since torch 2.8.
+    # A store has had `clone` since torch 2.8.
     if get_worker_info() and not hasattr(dist.distributed_c10d._get_default_store(), "clone"):
         return False
     return dist.get_world_size() > 1 and dist.get_backend() != "fake"
 
 
 def _place_in_program() -> str:
-    """The calls that led here, but for those of loaders and progress bars, which a rank may do without."""
+    """Identify the call stack, ignoring loaders and progress bars, which some ranks may not use."""
     calls: list[object] = []
     frame = inspect.currentframe()
     while frame:
@@ -119,7 +122,7 @@ def _place_in_program() -> str:
 
 
 def _store_for(place: str) -> Any:
-    """Keys of their own for this visit to the place."""
+    """Return a view of the store whose keys are unique to this visit to the place."""
     store = dist.distributed_c10d._get_default_store()
     if get_worker_info():  # It must not use the connection that it shares with its parent.
         store = store.clone()  # type: ignore[attr-defined]
@@ -129,7 +132,7 @@ def _store_for(place: str) -> Any:
 
 
 def _compare_with_first(store: Any, key: str, facts: Mapping[str, object]) -> str:
-    """How this process differs, in a sentence, or ""."""
+    """Return a sentence on how this process differs from the first to arrive, or "" if it doesn't."""
     first, theirs = json.loads(store.compare_set(key, "", json.dumps([dist.get_rank(), facts])))
     differences = [
         f"{name} is {facts.get(name, 'not set')!s:.200} here and {theirs.get(name, 'not set')!s:.200} there"
@@ -148,7 +151,11 @@ def _disagreement(difference: str) -> SpecError:
 
 
 def _check_share(store: Any, job: str, coordinates: Coordinates, difference: str) -> None:
-    """Each reader of a rank is in a set with one of every other rank. All sets must have room."""
+    """Refuse a job in which so many processes read one rank that another rank has no reader.
+
+    The n-th reader of each rank belongs to set n. A full set has `world_size` readers, so the number of
+    processes limits how many sets there can be.
+    """
     (rank, world_size), processes = coordinates, dist.get_world_size()
     readers = store.add(f"{job}/readers of {rank}", 1)
     starts_set = store.add(f"{job}/set {readers}", 1) == 1

@@ -1,6 +1,7 @@
-"""What torch's context parallelism, as accelerate and Trainer set it up, would get wrong.
+"""Refuse specs that torch's context parallelism, as accelerate and Trainer set it up, would get wrong.
 
-It cuts each row into pieces and replaces every attention mask with a causal one over the whole row.
+Context parallelism cuts each row into pieces, and replaces every attention mask with a causal one over the
+whole row.
 """
 
 from batchwell._ranks.ranks import accelerate_state

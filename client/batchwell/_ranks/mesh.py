@@ -7,12 +7,12 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from batchwell.errors import SpecError
 
-# Along these, each process reads other rows.
+# Along these dimensions, each process reads different rows.
 _DATA = frozenset(
     {"dp", "ddp", "fsdp", "hsdp", "dp_replicate", "dp_shard", "replicate", "shard"}
     | {"data", "data_parallel", "batch"}
 )
-# Along these, all read the same rows.
+# Along these dimensions, all processes read the same rows.
 _SHARED = frozenset(
     {"tp", "tensor", "tensor_parallel", "mp", "model", "model_parallel"}
     | {"cp", "context", "context_parallel", "pp", "pipeline", "pipeline_parallel"}

@@ -69,7 +69,7 @@ class Ranks:
         return self.given() or self._adopted or self._of_process_group() or _of_environment()
 
     def so_far(self) -> Coordinates:
-        """The rank as far as it is known, only for choosing a replica. The mesh may not exist yet."""
+        """The coordinates known so far, used only to choose a replica. The mesh may not exist yet."""
         return self._given or self._adopted or self._of_process_group() or ALONE
 
     def for_counting(self) -> Coordinates:
@@ -78,7 +78,7 @@ class Ranks:
         return coordinates
 
     def for_streaming(self) -> Coordinates:
-        """Also warns of whatever was guessed."""
+        """Return the coordinates, and warn if they were guessed, or if `count()` used another world size."""
         coordinates = self.current()
         if self._counted_for not in (None, coordinates.world_size) and coordinates.rank == 0:
             _log.warning(
@@ -105,7 +105,7 @@ class Ranks:
         return vars(self)
 
     def _of_process_group(self) -> Coordinates | None:
-        """They are kept for after the group has ended."""
+        """Return the process group's coordinates. They are remembered after the group is destroyed."""
         if has_process_group():
             self._of_last_group = _of_framework() or Coordinates(dist.get_rank(), dist.get_world_size())
         return self._of_last_group
