@@ -1,1 +1,1 @@
-"""Arrays to batches on their device, and the counts that a trainer sees."""
+"""Turn arrays into batches on their device, and keep the counts that a trainer sees."""

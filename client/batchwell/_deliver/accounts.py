@@ -1,4 +1,4 @@
-"""What each source has given since the run began."""
+"""How much data each source has supplied since the training run began."""
 
 import json
 from collections.abc import Iterable, Mapping
@@ -16,22 +16,22 @@ class Account(NamedTuple):
 
 @dataclass(frozen=True)
 class Ledger:
-    """By the name of the source. A server knows only the present epoch, so the client adds up the others."""
+    """An account per source name. A server knows only the current epoch, so the client sums earlier ones."""
 
     earlier: Mapping[str, Account] = field(default_factory=dict)
     present: Mapping[str, Account] = field(default_factory=dict)
 
     def opened(self, sources: Iterable[str]) -> Self:
-        """At the start of the present epoch, with the job's sources in the server's order."""
+        """Start the current epoch, with an empty account for each source in the server's order."""
         return replace(self, present=dict.fromkeys(sources, Account()))
 
     def at(self, accounts: run_pb2.Accounts) -> Self:
-        """For a ledger that was opened. A server sends no accounts under the legacy order."""
+        """Take the server's accounts for this epoch. Call `opened` first. The legacy order sends none."""
         numbers = map(Account, accounts.tokens, accounts.examples, accounts.passes)
         return replace(self, present=dict(zip(self.present, numbers, strict=False)))
 
     def closed(self) -> "Ledger":
-        """For a later epoch."""
+        """Return the ledger for a later epoch, in which all accounts so far count as earlier."""
         return Ledger({name: account for name, account in self.totals().items() if account.examples})
 
     def totals(self) -> dict[str, Account]:
@@ -56,7 +56,7 @@ class Ledger:
 
     @classmethod
     def load(cls, data: bytes) -> Self:
-        """A ValueError for anything that `dump` does not give."""
+        """Parse the output of `dump`. Raises ValueError for anything else."""
         try:
             earlier, present = (
                 {name: Account(int(one[0]), int(one[1]), float(one[2])) for name, one in part.items()}

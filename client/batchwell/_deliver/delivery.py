@@ -1,7 +1,7 @@
 """Packets to batches of tensors on their device.
 
-`prepare` runs in the prefetch thread, and makes the tensors unless the trainer takes batches as fast as they
-come. `hand_out` does the rest in the trainer's thread, a batch at a time. That includes the L x L masks,
+`prepare` runs in the prefetch thread. It makes the tensors, unless the trainer takes batches as fast as they
+come. `hand_out` does the rest in the trainer's thread, one batch at a time. That includes the L x L masks,
 which are too large to build ahead or to copy.
 """
 
@@ -28,13 +28,13 @@ _log = logging.getLogger("batchwell")
 
 @dataclass
 class Arrival:
-    """When and where batches are to be ready."""
+    """How far ahead batches are prepared, and on which device."""
 
     prefetch: int
     device: torch.device | None  # None: the CPU.
     pin_memory: bool
-    # Whether the trainer takes batches as fast as they come.
-    # Making each when it is asked for is then quicker, since it never leaves the processor's cache.
+    # Whether the trainer takes batches as fast as they come. It is then faster to make each batch on demand,
+    # since its data stays in the CPU's cache.
     hurried: bool = False
 
 
@@ -42,7 +42,7 @@ class Arrival:
 class Portion:
     """Some batches of a packet."""
 
-    # Where the stream began, resolved.
+    # The state at which the stream began, with what the server resolved about the job.
     start: State
     batches: Iterable[Batch] = ()
     # Per batch: the records that its step delivers, and the step's counters with the first record of each.
@@ -50,14 +50,14 @@ class Portion:
     # The keys whose masks are still to be built.
     masks: Sequence[str] = ()
     copied: torch.cuda.Event | None = None
-    # About the memory that it holds while it waits, on the device too.
+    # The approximate memory that the portion holds while it waits, including on the device.
     nbytes: int = 0
-    # What is counted after these batches.
+    # Counters that are added after these batches.
     counters: Mapping[str, int] | None = None
 
 
 class Delivery:
-    """Make it in the trainer's thread, since "cuda" means that thread's current device."""
+    """Create it in the trainer's thread, since "cuda" means that thread's current device."""
 
     def __init__(self, arrival: Arrival) -> None:
         device, pin_memory = arrival.device, arrival.pin_memory
@@ -110,13 +110,13 @@ class Delivery:
     def _finish(self, batch: Batch, masks: Sequence[str], copied: torch.cuda.Event | None) -> Batch:
         if copied is not None:
             self._await_copy(batch, copied)
-        finished = batch.copy()  # Nothing but the trainer may hold a mask.
+        finished = batch.copy()  # Copy it, so that only the trainer keeps the large mask alive.
         for name in masks:
             finished[name] = build_mask(batch[name], pinned=self._pins and self._device is None)
         return finished
 
     def _batches(self, packet: Run, pixel_data: Array, start: State) -> Iterator[Batch]:
-        """A packet is expanded when its first batch is asked for, and each batch's tensors in turn."""
+        """Yield the batches lazily: the packet is expanded at the first, and tensors are made per batch."""
         columns, contents = expand_packet(packet, self._to_tensors, pixel_data), Contents(packet)
         absent = absent_keys(packet)
         for index, values in enumerate(zip(*columns.values(), strict=True)):
@@ -145,7 +145,7 @@ class Delivery:
         return tensor.to(self._device, non_blocking=self._pins) if self._device else tensor
 
     def _await_copy(self, batch: Batch, copied: torch.cuda.Event) -> None:
-        """Queue the trainer's stream behind the copy, and keep the memory from reuse until it is done."""
+        """Make the trainer's stream wait for the copy, and keep the memory from reuse until it is done."""
         stream = torch.cuda.current_stream(self._device)
         stream.wait_event(copied)
         for value in batch.values():

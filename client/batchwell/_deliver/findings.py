@@ -1,4 +1,4 @@
-"""The counters that deserve a sentence with a remedy, in a trainer's log and in the command's output."""
+"""Describe the counters that deserve a warning, with remedies, for a trainer's log and the command line."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -8,16 +8,16 @@ MUCH = 0.05
 
 
 class Finding(NamedTuple):
-    # Its counter.
+    # The key of its counter.
     key: str
     problem: str
     remedy: str
 
 
 class _Note(NamedTuple):
-    # Above what share of the records it is worth a warning.
+    # It is worth a warning if it applies to more than this share of the records.
     share: float
-    # What holds "in N records".
+    # The words that follow "in N records".
     problem: str
     remedy: str
 
@@ -120,7 +120,7 @@ NOTES = {
     ),
 }
 
-# By what an unused field looks like.
+# For each kind of suspect unused field: what it looks like, and the remedy.
 _SUSPECTS = {
     "weight": (
         "as if it says what to train",
@@ -185,11 +185,11 @@ def find_no_images(counters: Mapping[str, int]) -> Iterator[Finding]:
 
 
 def find_notes(counters: Mapping[str, int], wanted: int | None = None) -> Iterator[Finding]:
-    """With `wanted`, the number of records, only the notes that hold for many enough of them."""
+    """Yield the notes that apply. Given `wanted`, the number of records, each must exceed its `share`."""
     for key, note in NOTES.items():
         number = counters.get(key, 0)
         if key == "noted.reply_shortened" and number <= counters.get("noted.reasoning_unprinted", 0):
-            continue  # That one says more.
+            continue  # The note on unprinted reasoning is more specific.
         if number > note.share * (wanted or 0):
             lines = f" ({counters.get('merged_lines', 0):,} lines in all)" * (key == "noted.merged_lines")
             yield Finding(key, f"in {count(number, 'record')} {note.problem}{lines}", note.remedy)

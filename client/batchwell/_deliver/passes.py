@@ -6,14 +6,14 @@ import math
 from batchwell._deliver.accounts import Ledger
 from batchwell.v1.service_pb2 import StreamBatchesRequest
 
-# From here on, a source is named only when its passes have doubled.
+# After this many passes, a source is logged only when its number of passes has doubled.
 _EVERY_PASS_UP_TO = 10
 
 _log = logging.getLogger("batchwell")
 
 
 class PassLog:
-    """On rank 0. It is a warning, unless the source's `epochs` have asked for that pass."""
+    """Logs on rank 0 only. It warns under `repeat`. Otherwise `epochs` asked for the pass, so it is info."""
 
     def __init__(self, request: StreamBatchesRequest, start: Ledger) -> None:
         self._is_on = request.rank == 0

@@ -1,4 +1,4 @@
-"""What became of the records of one iteration, and warnings when much is lost or something is not used."""
+"""Count what became of an iteration's records, and warn if much is lost or a field is unused."""
 
 import logging
 from collections import Counter
@@ -18,11 +18,11 @@ from batchwell._deliver.findings import (
 from batchwell._deliver.waiting import Waiting
 
 _GROUPS = ("dropped", "skipped", "cut", "noted", "unused")
-# They decide a warning, and are in no report.
+# These counters only trigger warnings, and appear in no report.
 _HIDDEN_GROUPS = ("suspect", "corrected", "restarted")
-# The records that a spec or the data itself asks to leave out.
+# Reasons that don't count as lost data, because the spec or the data itself asks to leave the record out.
 NO_LOSS = ("filtered", "other_split", "not_sampled", "zero_weight", "undesirable", "repeated_header")
-# Data whose keys never repeat must not fill the trainer's memory.
+# Limits the counters for fields, so that data whose keys never repeat can't fill the trainer's memory.
 _MAX_COUNTERS = 2000
 _ADVICE = "Run `batchwell stats` on this spec for advice."
 
@@ -47,7 +47,7 @@ class Tally:
     warns: bool = False
     warned: set[str] = field(default_factory=set)  # The kinds of loss that the log already has.
     counters: Counter[str] = field(default_factory=Counter)
-    # By counter: where its first record is.
+    # For each counter, the location of the first record that it counted.
     firsts: dict[str, str] = field(default_factory=dict)
     delivered: int = 0
     batches: int = 0
@@ -77,16 +77,17 @@ class Tally:
         }
 
     def _own_findings(self) -> Iterator[Finding]:
-        """Only the rank that an image goes to learns that it can't be decoded."""
+        """The warnings of ranks other than 0. Only the rank that gets an image sees it fail to decode."""
         own = {key: self.counters[key] for key in self.counters.keys() & {"noted.undecodable_image"}}
         return find_notes(own, self.counters["read"])
 
     def _findings(self) -> Iterator[Finding]:
-        # The plain counters "read" and "tokens" cover the same windows as the losses, delivered or not.
+        # The counters "read" and "tokens" cover the same windows as the counters of lost data, including
+        # records that are not delivered yet.
         report, tokens = self.report(), self.counters["tokens"]
         wanted = self.counters["read"] - sum(report["skipped"].pop(reason, 0) for reason in NO_LOSS)
         for group in ("dropped", "skipped"):
-            # A sample is drawn from the records that could be read.
+            # A sample is drawn from the readable records, so skipped ones are compared with the whole.
             among = wanted + self.counters["skipped.not_sampled"] * (group == "skipped")
             if (lost := sum(report[group].values())) > MUCH * among > 0:
                 reasons = ", ".join(f"{reason}: {number:,}" for reason, number in report[group].items())

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 Item = TypeVar("Item")
 
-# The next warning comes when the same wait has doubled.
+# The first warning comes after this long, and another each time the same wait has doubled.
 LATE_SECONDS = 30.0
 
 _log = logging.getLogger("batchwell")
@@ -16,9 +16,10 @@ _log = logging.getLogger("batchwell")
 
 @dataclass
 class Waiting:
-    """The trainer's thread waits. Any thread may ask for how long, or say what the cause is."""
+    """Times the waits of the trainer's thread. Any thread may read the total, or report the cause."""
 
-    # The waits that are over, and the start of the one under way. One value, so that threads see both change.
+    # The total of the finished waits, and the start of the current one. They are one value so that other
+    # threads see both change at once.
     _times: tuple[float, float | None] = (0.0, None)
     _warn_at: float = 0.0
 
@@ -28,7 +29,7 @@ class Waiting:
         return past if since is None else past + time.perf_counter() - since
 
     def timed(self, items: Iterator[Item]) -> Iterator[Item]:
-        """The same items. The time until each comes is a wait."""
+        """Yield the same items, and count the time until each arrives as waiting."""
         while True:
             self._warn_at, self._times = LATE_SECONDS, (self.seconds, time.perf_counter())
             try:
