@@ -1,4 +1,7 @@
-"""Records to examples, and rows to tensors. A task is one file and one line of this table."""
+"""Tasks turn records into examples, and rows into tensors.
+
+To add a task, write one file and add one line to this table.
+"""
 
 from typing import Any
 

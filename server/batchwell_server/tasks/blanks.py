@@ -73,7 +73,7 @@ def sum_before(values: Ints, counts: Ints) -> Ints:
 
 
 def _within_share(lengths: Ints, counts: Ints, budgets: Array) -> Bools:
-    """Each text's first span, and the next ones while they bring the total nearer to its budget."""
+    """Keep each text's first span, and later ones while they bring the total nearer to the text's budget."""
     before = sum_before(lengths, counts)
     kept: Bools = (before == 0) | (before + lengths / 2 < np.repeat(budgets, counts))
     return kept

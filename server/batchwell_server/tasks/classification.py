@@ -45,7 +45,7 @@ class ClassificationOptions(Options, frozen=True):
     # Each option that is left out is inferred from the data.
     labels: Annotated[tuple[str | int, ...], Meta(max_length=MAX_LABELS)] = ()
     problem_type: str = ""
-    # Whether a record's list has a 0 or a 1 for every label, and not the names or ids of those that apply.
+    # Whether a record's list has a 0 or 1 for every label, instead of the names or ids of those that apply.
     multi_hot: bool | None = None
 
 
@@ -180,7 +180,7 @@ class Classification(EncoderInputs[ClassificationOptions]):
         return self.inputs(frame) | {"labels": labels}
 
     def _target(self, label: str | list[str]) -> Any:
-        """A number, an id, or a list of ids."""
+        """Return a number for a regression, a class id for a single label, or a list of ids for several."""
         if self.problem_type == MULTI and self.options.multi_hot:
             flags = [] if isinstance(label, str) else [_FLAGS.get(canonical(one)) for one in label]
             if len(flags) != len(self.label_names) or None in flags:
@@ -228,7 +228,7 @@ def _check_distinct(names: list[str], may_be_lists: bool) -> None:
 
 
 def _check_not_quantities(names: list[str], occurring: int) -> None:
-    """Refuse whole numbers such as prices or years, which would make a class of every number up to them."""
+    """Refuse whole numbers such as prices or years. Every number up to the largest would become a class."""
     if len(names) > max(_MAX_SPARSE_CLASSES, 2 * occurring):
         raise DataError(
             f"The labels are whole numbers up to {names[-1]}, of which only {occurring:,} occur. Pass the "

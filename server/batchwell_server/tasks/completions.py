@@ -61,7 +61,7 @@ class Completions(Task[CompletionOptionsT]):
     def encode_answers(
         self, chunk: Chunk, tokenizer: Tokenizer, roles: Sequence[str]
     ) -> tuple[list[int], Tokens, list[Tokens]]:
-        """The usable records' indices, their prompts, and for each role the prompts with that answer."""
+        """Return the usable records' indices, their prompts, and per role each prompt with that answer."""
         prompts = chunk.columns.get("prompt", [None] * len(chunk))
         answered = zip(*(chunk.columns[role] for role in roles), strict=True)
         kept, plain = [], []
@@ -108,7 +108,7 @@ class Completions(Task[CompletionOptionsT]):
         return kept, bare, others
 
     def _join(self, prompt: str | None, answers: Sequence[str], has_context: bool) -> list[str]:
-        """The prompt alone and with each answer, which ends in eos."""
+        """Return the prompt alone, and then the prompt followed by each answer and an eos."""
         if has_context and self.options.chat_template is None:
             raise Rejected(
                 "needs_template",
@@ -138,7 +138,7 @@ class Completions(Task[CompletionOptionsT]):
         tools: Tools,
         arguments: Arguments,
     ) -> list[Rendered]:
-        """The prompt with the generation prompt, and with each answer."""
+        """Render the prompt with the template's generation prompt, and then once with each answer."""
         if not self.chat:
             raise Rejected("needs_template", "it holds messages, which need the option chat_template")
         if [] in answers:
@@ -163,13 +163,13 @@ class Completions(Task[CompletionOptionsT]):
 def _split_off_prompt(
     prompt: Turns | None, chosen: Turns, rejected: Turns
 ) -> tuple[Turns | None, list[Turns], list[str]]:
-    """The prompt, the two answers without it, and what to note."""
+    """Return the prompt, the two answers without the prompt, and the notes to count for the record."""
     is_reply = isinstance(rejected, str) or rejected[0]["role"] == "assistant"
     if is_reply and _is_conversation(chosen) and not isinstance(prompt, list):
-        # As ms-swift has it: the rejected answer stands in for the conversation's last reply.
+        # In ms-swift's format, the rejected answer replaces the conversation's last reply.
         return chosen[:-1], [chosen[-1:], rejected], ["corrected.pairs"]
     if isinstance(chosen, list) and isinstance(rejected, list):
-        # Many datasets repeat the prompt's words beside two whole conversations.
+        # Many datasets have two whole conversations, and repeat the prompt's text in its own column.
         repeated = isinstance(prompt, str) and chosen[0]["role"] != "assistant"
         if prompt is None or repeated:
             shared = _shared_length(chosen, rejected)
@@ -183,7 +183,7 @@ def _is_conversation(turns: Turns) -> bool:
 
 
 def _shared_length(chosen: Turns, rejected: Turns) -> int:
-    """How many characters or messages both start with, leaving each at least one."""
+    """Return how many leading characters or messages the two share. At least one of each is left over."""
     limit = max(min(len(chosen), len(rejected)) - 1, 0)
     return next((index for index in range(limit) if chosen[index] != rejected[index]), limit)
 

@@ -52,7 +52,10 @@ class RecordNotes:
         self._of_tools: dict[bytes, list[Omission]] = {}
 
     def add(self, rendered: dict[int, Rendered], tokenizer: Tokenizer) -> None:
-        """`rendered` is by the index of the record. If a record has several texts, pass them joined."""
+        """Count the findings of these records.
+
+        `rendered` maps a record's index to its text. If a record has several texts, pass them joined.
+        """
         if rendered and self._chat.has_corrected_spans:
             self._chunk.counts["corrected.spans"] += 1
         if rendered and self._chat.stops_in_pieces(tokenizer):
@@ -154,7 +157,11 @@ class RecordNotes:
                 findings.add_note(f"noted.{note}", records[sorted(indices)].tolist())
 
     def _omitted_of_tool(self, template: ChatTemplate, text: str, tool: dict[str, Any]) -> list[Omission]:
-        """Cached, since a chunk's records mostly share their tools, which always render the same way."""
+        """Return what the template omits of a tool.
+
+        The result is cached, since a chunk's records mostly share their tools, which always render the same
+        way.
+        """
         key = msgspec.json.encode(tool, enc_hook=str)
         if key not in self._of_tools:
             self._of_tools[key] = omissions.omitted_of_tool(template, text, tool)

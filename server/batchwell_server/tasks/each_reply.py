@@ -53,7 +53,10 @@ def _joined(pairs: list[AnsweredPrompt]) -> Rendered:
 
 
 def encode_pairs(pairs: list[AnsweredPrompt], chat: Chat, tokenizer: Tokenizer) -> Tokens:
-    """If a token would span the end of a prompt, tokenize the two sides apart, as at inference."""
+    """Tokenize each prompt with its reply.
+
+    If a token would span the end of the prompt, the two are tokenized separately, as they are at inference.
+    """
     tokens = chat.encode([one.whole for one in pairs], tokenizer)
     prompts = chat.encode([one.prompt for one in pairs], tokenizer, prompts=True)
     straddling = np.flatnonzero(shared_start(prompts, tokens) < prompts.lengths)

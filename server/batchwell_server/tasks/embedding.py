@@ -64,7 +64,7 @@ class Embedding(EncoderInputs[EmbeddingOptions]):
         self.names = ["anchor", "positive", *(["negative"] if most == 1 else [])]
         self.names += [f"negative_{number}" for number in range(1, most + 1) if most > 1]
         if options.anchor_prefix or options.document_prefix:
-            # Cutting on the left would take the prefix first.
+            # Truncating on the left would remove the prefix first.
             self.overlong_choices = ("truncate", "drop")
 
     def observe(self, chunk: Chunk) -> set[Observation]:
@@ -160,7 +160,7 @@ def _negatives_of(chunk: Chunk) -> list[list[tuple[str, str]]]:
 
 
 def _read_score(score: str | list[str] | None) -> tuple[float, bool]:
-    """The score, and whether there is one. `read_numbers` uses the same form."""
+    """Return the score, and whether the record has one. `read_numbers` uses the same form."""
     if score is None:
         return 0, False
     try:

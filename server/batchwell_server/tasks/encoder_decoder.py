@@ -13,9 +13,9 @@ from batchwell_server.tensors.frame import Frame
 
 
 class EncoderDecoder(Task[OptionsT]):
-    """`input_ids` and `attention_mask` are `[B,S]` and `labels` `[B,T]`, each padded to its own longest.
+    """`input_ids` and `attention_mask` are `[B,S]`, and `labels` is `[B,T]`. The two are padded separately.
 
-    `max_length` bounds S and T alike. The model makes the decoder's input from the labels.
+    `max_length` limits both S and T. The model makes the decoder's input from the labels.
     """
 
     why_not_packed = "an encoder-decoder has no way to keep the examples of a row apart"
@@ -42,7 +42,7 @@ class EncoderDecoder(Task[OptionsT]):
         return enclose(self.prefix, tokens, self.suffix)
 
     def as_target(self, tokens: Tokens) -> Tokens:
-        """Add the special tokens and a `trained` column. Without it, filler rows would have a label."""
+        """Add the special tokens, and a `trained` column, without which filler rows would have a label."""
         target = self.enclose(tokens)
         return target.with_columns(trained=np.ones(target.lengths.sum(), bool))
 

@@ -57,7 +57,7 @@ class EncoderInputs(Task[OptionsT]):
         return Tokens.of(lengths, **columns)
 
     def inputs(self, frame: Frame, part: int = 0) -> dict[str, Tensor]:
-        """What the tokenizer itself would give for padded rows."""
+        """Return the tensors that the tokenizer itself would return for padded rows."""
         grid = frame.grid(part)
         tensors = {"input_ids": grid.ids()}
         if self.vocabulary.has_token_types:

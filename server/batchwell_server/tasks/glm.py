@@ -1,4 +1,4 @@
-"""`glm`: a prompt and its response as ChatGLM-6B is tuned on them."""
+"""`glm`: a prompt and its response, in the format that ChatGLM-6B is fine-tuned on."""
 
 from dataclasses import replace
 from typing import Annotated
@@ -82,7 +82,7 @@ class Glm(GlmBase[GlmOptions]):
         return super().tensors(frame)
 
     def _as_prompts(self, sources: Tokens) -> Tokens:
-        """The sources, gMASK and sop: all that comes before the model writes."""
+        """Append gMASK and sop to each source. The result is everything before the model's first output."""
         return join(
             sources.with_columns(trained=np.zeros(sources.lengths.sum(), bool)),
             constant([self.gmask], len(sources), trained=False),

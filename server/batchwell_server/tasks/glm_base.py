@@ -51,7 +51,7 @@ class GlmBase(Task[OptionsT]):
         return self.vocabulary.ids[token]
 
     def sops(self, blanks: Ints, **flags: bool) -> Tokens:
-        """A sop for each blank, which is given as the index of its mask token."""
+        """Return one sop token per blank. `blanks` holds the index of each blank's mask token."""
         marks = (blanks + 1).astype(id_type(self.spec.max_length + 1))
         return constant([self.sop], len(blanks), **flags).with_columns(blanks=marks)
 

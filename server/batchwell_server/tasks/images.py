@@ -1,4 +1,4 @@
-"""What a processor adds to a task: examples that carry their images, and are never cut inside one."""
+"""Attaches images to a task's examples, and makes sure that no example is cut inside an image."""
 
 from dataclasses import replace
 
@@ -62,7 +62,10 @@ class ImageExamples:
             )
 
     def attach(self, examples: Examples, chunk: Chunk) -> Examples:
-        """The task's examples with their images. Each part must have a placeholder for each feature."""
+        """Return the examples with their images attached.
+
+        A record is rejected unless each of its parts has exactly one placeholder per image feature.
+        """
         indices = chunk.records.searchsorted(examples.records).tolist()
         planned = [[(one, plan_of(one, self.family)) for one in chunk.images[index]] for index in indices]
         tokens = np.array([sum(plan.tokens for _, plan in images) for images in planned])
@@ -89,7 +92,7 @@ class ImageExamples:
         return replace(examples, parts=tuple(parts)).with_values(**values).take(sound)
 
     def _with_prefix(self, tokens: Tokens) -> Tokens:
-        """A processor adds the tokenizer's bos token where the template has not printed it."""
+        """Add the tokenizer's bos token where the template has not written it, as a processor does."""
         flags = {"trained": False} if "trained" in tokens.columns else {}
         prefix = constant(self._prefix, len(tokens), **flags)
         lacks = shared_start(prefix, tokens) < prefix.lengths

@@ -13,7 +13,10 @@ _WHOLE = re.compile(r"(0|-?[1-9][0-9]{0,17})(\.0*)?")
 
 
 class TooFewLabelsError(DataError):
-    """No single record is at fault. The scan adds the first record, or why it can't be read."""
+    """An error for which no single record is at fault.
+
+    The scan adds the location of the first record, or reports why that record can't be read.
+    """
 
 
 def canonical(label: str | int) -> str:

@@ -1,4 +1,4 @@
-"""Messages with a weight other than 0 and 1.
+"""Finds the tokens of messages that have a weight other than 0 and 1.
 
 A weight applies to exactly the spans that would no longer be trained if the message had the weight 0. They
 are found by rendering the conversation that way, so they are right whenever the template's trained spans are.
@@ -18,7 +18,7 @@ from batchwell_server.sources.weights import UNTRAINED, factor_of
 from batchwell_server.tasks.conversations import has_other_keys
 from batchwell_server.tokenizer.tokenizer import Tokenizer
 
-# The spans of each (record index, weight).
+# The character spans for each (record index, weight).
 WeightedSpans = dict[tuple[int, float], list[Span]]
 
 

@@ -37,11 +37,11 @@ class MlmOptions(Options, frozen=True):
     # A pattern's name, {name: weight} from which each example draws one, or "auto" for
     # {"token": 0.9, "upper": 0.025, "lower": 0.025, "span": 0.05}. "auto" changes no other option.
     patterns: str | dict[str, Annotated[float, Meta(ge=0, le=1e9)]] = "token"
-    # Like special tokens and the pad, these are never masked and never used as a random replacement. The rest
-    # of their word can be masked.
+    # Like special tokens and the pad token, these ids are never masked and never used as a random
+    # replacement. The other tokens of their word can still be masked.
     ignore_token_ids: tuple[int, ...] = ()
-    # "full", or as an additive [B,1,L,L] mask (float32 unless `dense_mask` names a type) "causal", where a
-    # token sees itself and those before it, or "reverse", where it sees itself and those after it.
+    # "full", "causal" (a token sees itself and those before it) or "reverse" (itself and those after it). The
+    # last two use an additive [B,1,L,L] mask, which is float32 unless `dense_mask` names a type.
     attention: str = "full"
 
 

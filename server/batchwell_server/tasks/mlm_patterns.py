@@ -15,7 +15,7 @@ from batchwell_server.core.arrays import Bools, Ints, indices_of, starts_of, wea
 from batchwell_server.core.randomness import derive
 from batchwell_server.tasks.sampling import below, choose, place_spans, stochastic_round, weighted
 
-# Takes a key, the number of units (tokens or words) per example, and `mask_prob`. Gives the chosen units.
+# Takes a key, the number of units (tokens or words) per example, and `mask_prob`. Marks the chosen units.
 Choice = Callable[[int, Ints, float], Bools]
 
 # The weights of span lengths from 1 to 10 words. Each length is 4/5 as likely as the one before.
@@ -53,7 +53,7 @@ def _lower(key: int, sizes: Ints, share: float) -> Bools:
 
 
 def _one_side_of_cut(key: int, sizes: Ints) -> Ints:
-    """How many tokens lie on one side of a cut between two tokens. A lone token is chosen."""
+    """Return how many tokens lie on one side of a random cut. For a single token, the result is 1."""
     return 1 + below(key, sizes - 1)
 
 

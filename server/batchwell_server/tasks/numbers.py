@@ -12,7 +12,7 @@ from batchwell_server.tensors.per_row import numbers, only_in
 
 
 def read_numbers(chunk: Chunk, role: str, kept: Sequence[int]) -> dict[str, Array]:
-    """For `Examples.values`: (number, 1) for each record that has the number, and (0, 0) for the others."""
+    """Read a role for `Examples.values`, as (number, 1) per record that has it, and (0, 0) for the others."""
     if role not in chunk.columns:
         return {}
     given = np.array([chunk.columns[role][index] for index in kept], np.float32)
@@ -20,7 +20,10 @@ def read_numbers(chunk: Chunk, role: str, kept: Sequence[int]) -> dict[str, Arra
 
 
 def number_tensor(frame: Frame, name: str, *, zero_is_none: bool = False) -> dict[str, Tensor]:
-    """The tensor, in the batches whose examples all have the number. With `zero_is_none`, one is enough."""
+    """Return the tensor for the batches in which every example has the number.
+
+    With `zero_is_none`, a missing number counts as 0, so one example that has it is enough.
+    """
     if name not in frame.examples.values:
         return {}
     values, given = frame.examples.values[name].T

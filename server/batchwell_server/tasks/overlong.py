@@ -42,7 +42,7 @@ def truncate(tokens: Tokens, limit: Ints | int, overlong: str = "truncate") -> T
 
 
 def split(examples: Examples, limit: int) -> Examples:
-    """Pieces of `limit` tokens, and the rest, each an example of its own."""
+    """Split each example into pieces of `limit` tokens and a remainder. Each piece becomes an example."""
     pieces = np.maximum(-(-examples.tokens.lengths // limit), 1)
     repeated = examples.take(np.repeat(np.arange(len(examples)), pieces))
     skip = restart_positions(pieces) * limit
@@ -60,7 +60,7 @@ def count_lost_stops(whole: Examples, cut: Examples, counts: Counts) -> None:
         before, after = (
             sum(part.count_labels() for part in one.take(shortened).parts) for one in (whole, cut)
         )
-        # One with no label left is dropped.
+        # An example with no label left is dropped later, so it isn't counted here.
         counts.add("noted.stop_cut", cut, shortened[(after > 0) & (after < before)])
 
 

@@ -22,7 +22,10 @@ _NUMBERS = ("margin", "ref_chosen_logps", "ref_rejected_logps")
 
 
 class Preference(Completions[CompletionOptions]):
-    """An example has two parts. In both, the completion starts where either first differs from the prompt."""
+    """An example has two parts: the prompt with the chosen answer, and the prompt with the rejected one.
+
+    In both, the completion starts at the first token where either part differs from the prompt's own tokens.
+    """
 
     overlong_choices = ("truncate", "truncate_left", "drop")
     why_not_packed = "trainers find a pair's two answers by their rows"
@@ -49,7 +52,7 @@ class Preference(Completions[CompletionOptions]):
             return fitted
         if self.overlong == "truncate":
             overlong.count_lost_stops(examples, fitted, counts)
-        # A pair with no label left is dropped.
+        # A pair with no label left is dropped later, so it isn't counted here.
         alike = np.flatnonzero(_are_alike(fitted) & (self.count_labels(fitted) > 0))
         counts.add("noted.pair_identical", fitted, alike[~_are_alike(examples.take(alike))])
         return fitted

@@ -8,12 +8,15 @@ from batchwell_server.tokenizer.tokenizer import Tokenizer
 
 
 def prompt_shapes(generate: bool) -> tuple[Shape, ...]:
-    """Prompts for evaluation need no response."""
+    """Return the shapes that these tasks can read. With `generate`, the response is optional."""
     return (Shape(("prompt",), ("response",), trained=False) if generate else Shape(("prompt", "response")),)
 
 
 def encode_prompts(chunk: Chunk, tokenizer: Tokenizer, generate: bool) -> Examples:
-    """Two parts with no special tokens. With `generate`, the second is empty, and becomes a reference."""
+    """Return examples of two parts, the prompt and the response, without special tokens.
+
+    With `generate`, the second part is empty, and the response's text becomes the example's reference.
+    """
     prompts = chunk.columns["prompt"]
     responses = [response or "" for response in chunk.columns.get("response", [""] * len(chunk))]
     kept = []

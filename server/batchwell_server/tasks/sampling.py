@@ -1,4 +1,4 @@
-"""Random choices inside many sequences at once. Only exact arithmetic, so every platform draws the same."""
+"""Random choices inside many sequences at once. All arithmetic is exact, so every platform draws the same."""
 
 from collections.abc import Sequence
 
@@ -14,13 +14,13 @@ def below(key: int, limits: Ints) -> Ints:
 
 
 def weighted(key: int, weights: Sequence[float], count: int) -> Ints:
-    """`count` indices into `weights`, each as likely as its weight."""
+    """Draw `count` indices into `weights`, each with a probability proportional to its weight."""
     totals = np.cumsum(weights)
     return np.searchsorted(totals[:-1] / totals[-1], uniform(key, count), "right")
 
 
 def stochastic_round(key: int, values: Array) -> Ints:
-    """Up or down at random, so that the mean stays as it is, but never to less than 1."""
+    """Round up or down at random, so that the mean is preserved, but never to less than 1."""
     floors = values.astype(np.int64)
     return np.maximum(floors + (uniform(key, len(values)) < values - floors), 1)
 

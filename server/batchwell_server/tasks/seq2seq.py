@@ -15,9 +15,9 @@ from batchwell_server.tokenizer.tokenizer import Tokenizer
 
 
 class Seq2SeqOptions(Options, frozen=True):
-    # Put before every prompt as it is, so end it with a space: "summarize: ".
+    # Put unchanged before every prompt, so it should end with a space, as in "summarize: ".
     prefix: str = ""
-    # Inputs only, still padded on the right, with the responses in `info.references`.
+    # If True, batches have only inputs, still padded on the right. The responses are in `info.references`.
     generate: bool = False
 
 
@@ -40,7 +40,7 @@ class Seq2Seq(EncoderDecoder[Seq2SeqOptions]):
             )
         self.shapes = prompt_shapes(self.generate)
         self.room = room_inside(self.spec.max_length, self.prefix, self.suffix)
-        # Cutting on the left would take the prefix first.
+        # Truncating on the left would remove the prefix first.
         self.overlong_choices = ("truncate", *(() if self.options.prefix else ("truncate_left",)), "drop")
 
     def encode(self, chunk: Chunk, tokenizer: Tokenizer) -> Examples:

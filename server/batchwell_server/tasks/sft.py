@@ -33,7 +33,7 @@ class SftOptions(Options, frozen=True, kw_only=True):
     train_on: str = "assistant"
     # Under "each", at most this many of a chat's replies get an example. That bounds the cost of a chat.
     max_replies: Annotated[int, Meta(ge=1, le=1024)] = 32
-    # For conversations that have no system message.
+    # The system message for conversations that have none.
     system: str = ""
     # Jinja text, or the name of a template of the tokenizer. False joins prompt and response as they are.
     chat_template: str | bool = True
@@ -107,7 +107,8 @@ class Sft(Task[SftOptions]):
         for index in (
             index for index in kept if len(responses[index] or "") > 1 and type(responses[index]) is list
         ):
-            chunk.leave_unused(index, chunk.names["response"], "")  # A reference is its first message.
+            # The reference holds only the response's first message.
+            chunk.leave_unused(index, chunk.names["response"], "")
         return Examples(
             (tokens,), chunk.records[kept], references=np.array(list(references.values()), object)
         )
@@ -133,7 +134,7 @@ def _without_answer(messages: list[Message]) -> tuple[list[Message], list[Messag
 
 
 def _reference(response: Turns | None) -> str:
-    """The words of the answer or, where it only calls tools, the calls as JSON."""
+    """Return the text of the answer. If the answer only calls tools, return the calls as JSON."""
     if not response:
         return ""
     if isinstance(response, str):

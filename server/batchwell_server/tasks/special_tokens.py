@@ -16,7 +16,7 @@ TEXT_OR_IDS = (Shape(("text",)), Shape(("input_ids",)))
 
 
 def encode_without_special(chunk: Chunk, tokenizer: Tokenizer) -> Examples:
-    """A text's ids, or the given `input_ids` without the tokenizer's prefix and suffix, if they have them."""
+    """Return each text's ids, or the record's `input_ids` without the tokenizer's prefix and suffix."""
     if "input_ids" not in chunk.columns:
         return Examples((tokenizer.encode(chunk.columns["text"]),), chunk.records)
     examples = pass_through(chunk, tokenizer.vocabulary)

@@ -34,14 +34,14 @@ Observation = tuple[str, str]
 class Task(ABC, Generic[OptionsT]):
     """A subclass names its options as `Task[MyOptions]`. The defaults here are those of a decoder.
 
-    The methods are listed in the order in which data passes through them, and all are pure. `check` and
-    `encode` run in a worker. The others run in the front end on whole windows, so they must not loop over
-    tokens or examples.
+    The methods are listed in the order in which data passes through them, and all are pure. `observe`,
+    `check` and `encode` run in a worker. The methods after `encode` run in the main process on whole windows
+    or packets, so they must not loop over tokens or examples.
     """
 
-    # What it can read, in order of preference. A subclass may set it in `configure`.
+    # The record shapes that the task can read, in order of preference. A subclass may set it in `configure`.
     shapes: tuple[Shape, ...]
-    # What `overlong` may be, the default first. A subclass may set it in `configure`.
+    # The allowed values of `overlong`, with the default first. A subclass may set it in `configure`.
     overlong_choices: tuple[str, ...] = ("truncate", "truncate_left", "split", "drop")
     # Why its examples can't share a row, and why they can't be cut across rows. Each is "" if they can.
     why_not_packed: str = ""
@@ -68,7 +68,8 @@ class Task(ABC, Generic[OptionsT]):
         self.spec = spec
         self.vocabulary = vocabulary
         self.options: OptionsT = _read_options(type(self), spec)
-        # Prompts for evaluation: no labels, and the answers in `Examples.references`.
+        # Whether batches are prompts for evaluation. They have no labels, and the answers are in
+        # `Examples.references`.
         self.generate: bool = getattr(self.options, "generate", False)
         self.pad_id = self._find_pad_id()
         self.position_offset = (
@@ -105,7 +106,7 @@ class Task(ABC, Generic[OptionsT]):
         return set()
 
     def settle(self, seen: Mapping[str, Set[Observation]], complete: bool) -> dict[str, Any] | None:
-        """The options that follow from what was seen in each source, or None to see more of the data."""
+        """Return the options that follow from each source's observations, or None to scan more data."""
         return {}
 
     def source_settings(self, source: str) -> Any:
@@ -116,9 +117,10 @@ class Task(ABC, Generic[OptionsT]):
         """Before the first batch, run the checks that are too slow for `configure`."""
 
     def token_settings(self) -> Any:
-        """All that affects the result of `encode`, except the tokenizer and the task's name, as plain values.
+        """Return all that affects `encode`, except the tokenizer and the task's name, as plain values.
 
-        It is part of the cache key. Leave out what `encode` doesn't read, so that jobs can share examples.
+        The result is part of the cache key. Leave out what `encode` doesn't read, so that jobs can share
+        examples.
         """
         return self.options
 
@@ -128,9 +130,10 @@ class Task(ABC, Generic[OptionsT]):
 
     @abstractmethod
     def encode(self, chunk: Chunk, tokenizer: Tokenizer) -> Examples:
-        """One example per record, in order, except for records passed to `chunk.reject`.
+        """Return the records' examples in order, except for records passed to `chunk.reject`.
 
-        The result is cached, so it can't depend on `max_length`, the layout or the seed.
+        Most tasks make one example per record. The result is cached, so it can't depend on `max_length`, the
+        layout or the seed.
         """
 
     def fit(self, examples: Examples, counts: Counts) -> Examples:
@@ -145,7 +148,7 @@ class Task(ABC, Generic[OptionsT]):
         return examples
 
     def count_labels(self, examples: Examples, leading: Bools | bool = True) -> Ints:
-        """The labels of each example that enter the loss. `leading`: whether it starts a segment."""
+        """Count each example's labels that enter the loss. `leading` says whether it starts a segment."""
         return examples.tokens.count_labels(skip=(leading & self.shifts) * 1)
 
     def slot_lengths(self, examples: Examples) -> list[Ints]:

@@ -1,4 +1,4 @@
-"""`token_classification`: words with a tag each, which is the label of the word's first token."""
+"""`token_classification`: each word has a tag, which becomes the label of the word's first token."""
 
 from collections.abc import Mapping, Set
 from itertools import chain
@@ -22,7 +22,7 @@ from batchwell_server.tokenizer.tokenizer import Tokenizer
 
 
 class TokenClassificationOptions(Options, frozen=True):
-    # The names of the tags. Left out: all that the data has.
+    # The names of the tags. If this is left out, all tags in the data are used.
     labels: Annotated[tuple[str | int, ...], Meta(max_length=MAX_LABELS)] = ()
 
 
