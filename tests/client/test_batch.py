@@ -29,6 +29,7 @@ RUN = Run(
 
 
 def batches_of(packet):
+    packet = Run.FromString(packet.SerializeToString())
     return list(
         next(Delivery(Arrival(0, None, False)).prepare(packet, State(fingerprint={"seed": "0"}))).batches
     )

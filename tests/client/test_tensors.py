@@ -22,6 +22,7 @@ def packet_of(shapes, dtype="int64", **tensors):
 
 
 def deliver(packet, device=None, pin_memory=False):
+    packet = Run.FromString(packet.SerializeToString())
     delivery = Delivery(Arrival(0, device and torch.device(device), pin_memory))
     return [batch for portion in delivery.prepare(packet, {}) for batch in delivery.hand_out(portion)]
 

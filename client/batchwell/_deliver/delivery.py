@@ -76,6 +76,7 @@ class Delivery:
     def prepare(
         self, packet: Run, start: State, pixel_data: Array = NO_PIXELS, message_bytes: int = 0
     ) -> Iterator[Portion]:
+        """This uses up the packet: its tensors are taken out of it."""
         batches = self._batches(packet, pixel_data, start)
         steps = [
             (step.records, (dict(step.counters), dict(step.firsts)) if step.counters else None)
@@ -117,8 +118,9 @@ class Delivery:
 
     def _batches(self, packet: Run, pixel_data: Array, start: State) -> Iterator[Batch]:
         """Yield the batches lazily: the packet is expanded at the first, and tensors are made per batch."""
-        columns, contents = expand_packet(packet, self._to_tensors, pixel_data), Contents(packet)
-        absent = absent_keys(packet)
+        columns, absent = expand_packet(packet, self._to_tensors, pixel_data), absent_keys(packet)
+        packet.ClearField("tensors")  # A trainer may keep a batch's info long after its tensors.
+        contents = Contents(packet)
         for index, values in enumerate(zip(*columns.values(), strict=True)):
             batch = Batch(zip(columns, values))  # noqa: B905
             for key in absent.get(index, ()):

@@ -36,13 +36,9 @@ class Contents:
     """All that a packet says about its batches, bar their tensors. It is decoded on demand."""
 
     def __init__(self, packet: run_pb2.Run) -> None:
-        # A copy, so that holding it does not hold the packet's tensors.
-        self._packet = run_pb2.Run(
-            steps=packet.steps,
-            origins=packet.origins,
-            references=packet.references,
-            model_shifts=packet.model_shifts,
-        )
+        # A message holds all the memory that it was parsed into, even that of cleared fields. A copy doesn't.
+        self._packet = run_pb2.Run()
+        self._packet.CopyFrom(packet)
         self._steps = self._packet.steps
 
     @property
