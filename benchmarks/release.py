@@ -17,7 +17,7 @@ from pathlib import Path
 _ROOT = Path(__file__).parents[1]
 # A name in `release_side.WORKS`, and the copies of its corpus.
 _WORKS = (("text", 1), ("chats", 1), ("mlm", 1), ("text", 6))
-_TURNS = 8
+_TURNS = 16
 
 Side = subprocess.Popen[str]
 

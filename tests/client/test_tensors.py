@@ -76,6 +76,23 @@ def test_every_encoding_expands_to_its_definition(width, seed):
         assert [value for batch in batches for value in batch[name].flatten().tolist()] == flat, name
 
 
+@pytest.mark.parametrize("longest", [3, 200])
+@pytest.mark.parametrize("count", [1, 2, 40, 41])
+def test_a_scatter_of_short_or_long_stretches_may_end_in_either_kind(longest, count):
+    rng = random.Random(count)
+    lengths = [1, *(rng.randint(0, longest) for _ in range(count - 1))]
+    expected = [rng.randrange(999) if at % 2 else -100 for at, n in enumerate(lengths) for _ in range(n)]
+    values = integers([value for value in expected if value >= 0])
+    scatter = Scatter(lengths=integers(lengths), values=values, fill=-100)
+    [batch] = deliver(packet_of([[len(expected)]], labels={"scatter": scatter}))
+    assert batch["labels"].tolist() == expected
+
+
+def test_a_batchs_info_holds_none_of_its_packets_tensors():
+    [batch] = deliver(packet_of([[10_000]], ids={"integers": integers(range(10_000))}))
+    assert batch.info._contents._packet.ByteSize() < 100
+
+
 @pytest.mark.parametrize("shapes", [[[2, 50]] * 3, [[1, 100], [3, 33], [1, 101]]])
 def test_a_selection_of_nearly_everything_has_its_few_holes_across_batches(shapes):
     nearly_all = Selection(lengths=integers([1, 97, 4, 0, 1, 196, 1]), tensor="ids", fill=-100)

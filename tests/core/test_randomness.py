@@ -18,6 +18,13 @@ def test_permute_is_a_permutation(count):
     assert sorted(permute(derive(0, count), count, np.arange(count))) == list(range(count))
 
 
+@pytest.mark.parametrize("count", [1, 2, 17, 300, 1024])
+def test_permute_gives_the_same_with_and_without_a_table(count, monkeypatch):
+    with_table = permute(7, count, np.arange(count))
+    monkeypatch.setattr("batchwell_server.core.randomness._LARGEST_TABLE", 0)
+    assert permute(7, count, np.arange(count)).tolist() == with_table.tolist()
+
+
 @pytest.mark.parametrize("shuffle", [permutation, lambda key, count: permute(key, count, np.arange(count))])
 def test_every_number_is_as_likely_in_every_place(shuffle):
     places = np.zeros((6, 6))

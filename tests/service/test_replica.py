@@ -1,21 +1,26 @@
 import gc
+import logging
 import subprocess
 import sys
+import time
 
 import grpc
 import psutil
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
 
 from batchwell.v1 import service_pb2, service_pb2_grpc, spec_pb2
 from batchwell_server.core.spec import Spec
 from batchwell_server.jobs.tokenizers import Tokenizers
+from batchwell_server.service.calls import is_worth_logging
 from batchwell_server.service.programs import LOADER
 from batchwell_server.sources.roots import DataRoots
 from batchwell_server.workers.pool import WorkerPool
 from tests.support.data import BERT, GPT2, write_jsonl
 from tests.support.servers import Server
+from tests.support.streams import narrow_channel
 from tests.support.waiting import asynchronous
 
 
@@ -70,3 +75,23 @@ def test_sigterm_stops_a_replica_and_its_workers_cleanly(tmp_path):
         assert len(workers) == 3
         assert not any(worker.is_running() for worker in workers)
         assert health(server.address) == 1
+
+
+def test_a_client_that_leaves_during_a_send_causes_no_traceback(server):
+    """gRPC sends reflection's answers itself, as it does the status of our streams. Here they are stuck."""
+    request = reflection_pb2.ServerReflectionRequest(file_containing_symbol="batchwell.v1.BatchService")
+    for _ in range(10):
+        with narrow_channel(server.address) as channel:
+            call = reflection_pb2_grpc.ServerReflectionStub(channel).ServerReflectionInfo(
+                iter([request] * 50)
+            )
+            next(call)
+            time.sleep(0.05)
+            call.cancel()
+            time.sleep(0.05)
+    server.check_log()
+
+
+@pytest.mark.parametrize("error", [KeyError("a bug"), grpc.aio.InternalError("Failed grpc_call_start_batch")])
+def test_grpcs_other_errors_are_still_logged(error):
+    assert is_worth_logging(logging.makeLogRecord({"exc_info": (type(error), error, None)}))

@@ -179,7 +179,7 @@ def _origins(
     rows: Rows, filler: Bools, row_sources: Ints, sources: Sequence[Source], listings: Sequence[Listing]
 ) -> Origins:
     names = [source.name for source in sources]
-    examples = rows.examples.take(~np.repeat(filler, rows.sizes))
+    examples = rows.examples.take(~np.repeat(filler, rows.sizes)) if filler.any() else rows.examples
     sizes = np.where(filler, 0, rows.sizes)
     assert examples.files is not None
     files, indices = np.unique(

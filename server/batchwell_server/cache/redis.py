@@ -53,6 +53,7 @@ class RedisCache:
         )
 
     async def has(self, key: str) -> bool:
+        """Also True while Redis is away, since a value that is computed then can't be shared anyway."""
         return await self._connection.call(lambda client, name: client.pttl(name), _value_name(key)) != -2
 
     async def get_each(self, keys: Sequence[str]) -> list[memoryview | None]:

@@ -32,7 +32,7 @@ def stratified_shuffle(key: int, count: int, strata: int, places: Ints) -> Ints:
     stratum = np.where(places < rounds * strata, turns[places % strata], last_turns[places % strata])
     shifts = (bits(derive(key, "shifts"), stratum) >> np.uint64(2)).astype(np.int64)
     within = (places // strata + shifts) % sizes[stratum]
-    for size in {rounds, rounds + 1} - {1}:
+    for size in {rounds, rounds + 1} - {1}:  # A range of one number has nothing to shuffle.
         chosen = sizes[stratum] == size
         within[chosen] = permute(derive(key, "within"), size, within[chosen])
     # Rotate by a random offset, which makes each number equally likely at each place.

@@ -14,7 +14,6 @@ from batchwell_server.jobs import metrics
 from batchwell_server.service.access import has_token
 
 log = logging.getLogger(__name__)
-GRPC_LOG = logging.getLogger("grpc._cython.cygrpc")
 
 Context = grpc.aio.ServicerContext[Any, Any]
 

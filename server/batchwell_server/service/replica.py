@@ -28,7 +28,7 @@ from batchwell_server.jobs.survey import Surveys
 from batchwell_server.jobs.tokenizers import Tokenizers
 from batchwell_server.jobs.windows import Windows
 from batchwell_server.service.access import bind
-from batchwell_server.service.calls import GRPC_LOG, Calls, is_worth_logging
+from batchwell_server.service.calls import Calls, is_worth_logging
 from batchwell_server.service.collector import ReplicaCollector
 from batchwell_server.service.condition import Condition
 from batchwell_server.service.monitoring import monitoring
@@ -72,7 +72,7 @@ async def replica(settings: Settings, started_loader: Child | None) -> AsyncIter
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_THREADS))
-    GRPC_LOG.addFilter(is_worth_logging)
+    logging.getLogger("grpc._cython.cygrpc").addFilter(is_worth_logging)
     server = grpc.aio.server(options=_GRPC_OPTIONS)
     address = bind(server, settings)
     calls = Calls(settings.auth_token, settings.max_streams)

@@ -65,7 +65,7 @@ class FolderBackend:
             raise
 
     def write(self, key: str, data: bytes) -> None:
-        # An entry that is nearly as large as the store would evict all others.
+        # An entry of more than a quarter of the store would evict too many others.
         if self._evictor and len(data) > self._evictor.size_bytes // 4:
             return
         if time.monotonic() >= self._next_cleanup:
