@@ -83,6 +83,9 @@ class Delivery:
             for step in packet.steps
         ]
         masks = [tensor.name for tensor in packet.tensors if tensor.HasField("intervals")]
+        # Read all this before the first portion, since the trainer's thread may then be using the packet.
+        # Protobuf's pure-Python messages change when they are read, so two threads must not share one.
+        counters = dict(packet.counters) if packet.last or packet.counters else None
         packet_bytes = message_bytes + pixel_data.nbytes
         if self._pins or (self._arrival.prefetch and not self._arrival.hurried):
             for first in range(0, len(steps), _PORTION_BATCHES):
@@ -91,8 +94,8 @@ class Delivery:
                 yield Portion(start, made, steps[first : first + _PORTION_BATCHES], masks, copied, nbytes)
         else:
             yield Portion(start, batches, steps, masks, nbytes=packet_bytes)
-        if packet.last or packet.counters:
-            yield Portion(start, counters=dict(packet.counters))
+        if counters is not None:
+            yield Portion(start, counters=counters)
 
     def hand_out(self, portion: Portion) -> Iterable[Batch]:
         if not portion.masks and portion.copied is None:

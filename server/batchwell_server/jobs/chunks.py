@@ -61,8 +61,8 @@ class Chunks:
         self._workers = workers
         # Enough calls to keep the workers busy. More would lease chunks that other replicas could tokenize.
         self._at_once = 2 * workers.size + 2
-        # For each long extent whose end is known: the index after its last chunk. Without this, a worker
-        # would read the whole extent to find that a chunk doesn't exist.
+        # For each long extent whose end is known: an index from which it has no chunks. Without this, a
+        # worker would read the whole extent to find that a chunk doesn't exist.
         self._ends: Lru[int] = Lru(_KEPT_ENDS)
 
     async def load(self, job: Job, source: JobSource, picks: Sequence[Pick]) -> Content:

@@ -25,10 +25,10 @@ from batchwell_server.steps.plan import Plan
 
 # A packet is of use again only to a job that repeats or resumes, and is quick to build from cached chunks.
 _TIME_TO_LIVE = 3600
-# A packet is sent while it is stored, unless this many are on their way to the cache.
+# With several streams, a packet is sent while it is stored, unless this many are on their way to the cache.
 _STORING = 64
-# A lone stream waits up to this long for a packet to be stored. Building the next meanwhile is slower, as the
-# two threads would pass the interpreter back and forth at every array operation.
+# A lone stream waits up to this long for a packet to be stored, and then sends it. Building the next one
+# meanwhile is slower, as the two threads would pass the interpreter back and forth at every array operation.
 _STORE_WAIT_SECONDS = 0.002
 _CALLS_PER_HAND_OVER = 16
 # With more streams, the others keep the replica busy, and a packet ahead for each would only take memory.
