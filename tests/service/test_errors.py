@@ -63,6 +63,22 @@ def test_a_wrong_spec_is_refused(server, spec, change, message):
         ('{"text": "a b"}\n\n{"text": \n', {}, r'bad\.jsonl, line 3: .*on_error="skip"'),
         ('{"text": "a b"}\n', {"columns": {"text": "body"}}, r'bad\.jsonl.*"body".*"text"'),
         ('{"text": "a b c"}\n', {"max_length": 2, "overlong": "drop"}, r"dropped.overlong. Check"),
+        ('{"text": "a b"}\n', {"where": "text == 'c'"}, r"skipped.filtered. Check where and transform"),
+        (
+            '{"text": "a b"}\n',
+            {"split": "validation", "validation_share": 0.001},
+            r"as skipped.other_split. Raise validation_share, to put more records into the validation split",
+        ),
+        (
+            '{"text": "a b"}\n',
+            {"split": "train", "validation_share": 0.999},
+            r"as skipped.other_split. Lower validation_share, to put more records into the train split",
+        ),
+        (
+            '{"text": "a b"}\n{"text": "c"}\n',
+            {"where": "text != 'c'", "split": "validation", "validation_share": 0.001},
+            r"Check where and transform against the data. Or raise validation_share",
+        ),
     ],
 )
 def test_data_that_gives_no_batch_is_named(server, spec, folder, lines, change, message):

@@ -161,7 +161,7 @@ class Walk:
         reasons = sorted(name for name in counted if name.startswith(("dropped.", "skipped.")))
         if not reasons:
             return DataError(f"The dataset is empty: {names} holds no record. Point data at other files.")
-        remedy = "Check columns, max_length, overlong and split against the data."
+        remedy = "Check columns, max_length and overlong against the data."
         if "noted.no_reply" in counted:
             remedy = (
                 "Its conversations have no assistant turn to train on. For prompts to generate from, pass "
@@ -173,6 +173,11 @@ class Walk:
             remedy = "If their label or weight means something else, name its column in ignore."
         elif "skipped.not_sampled" in counted:
             remedy = "Raise its epochs."
+        if "skipped.other_split" in counted:
+            split = self._spec.sources[self.source].split
+            change = "raise" if split == "validation" else "lower"
+            share = f"{change} validation_share, to put more records into the {split} split."
+            remedy = share.capitalize() if len(reasons) == 1 else f"{remedy} Or {share}"
         return DataError(
             f"No record of {names} gives an example: all were left out, as {', '.join(reasons)}. {remedy}"
         )
