@@ -51,18 +51,24 @@ def test_nginx_passes_on_the_death_of_its_replicas_as_a_reset_which_is_retried(c
     before = count("RST_STREAM", cluster.ranks[1::2])
     with faults.all_replicas_down(cluster, random.Random(0)):
         cluster.train(200)
-    assert count("RST_STREAM", cluster.ranks[1::2]) > before
+        # The reset comes after the batches that the sockets to nginx still hold, which can be hundreds.
+        train_until(cluster, lambda: count("RST_STREAM", cluster.ranks[1::2]) > before)
 
 
 def test_ranks_behind_nginx_leave_a_frozen_replica(cluster):
     before = count(LOST, cluster.ranks[1::2])
-    for replica in cluster.replicas:  # Since nginx may have chosen either.
-        replica.process.send_signal(signal.SIGSTOP)
-        try:
-            cluster.train(300)
-        finally:
-            replica.process.send_signal(signal.SIGCONT)
-    assert count(LOST, cluster.ranks[1::2]) > before
+
+    def has_left():
+        for replica in cluster.replicas:  # Since nginx may have chosen either.
+            replica.process.send_signal(signal.SIGSTOP)
+            try:
+                cluster.train(1000)
+            finally:
+                replica.process.send_signal(signal.SIGCONT)
+        return count(LOST, cluster.ranks[1::2]) > before
+
+    # A rank notices nothing while the sockets to nginx still hold batches for it.
+    wait_until(has_left, 120)
 
 
 def test_ranks_outlast_their_proxy(cluster):
