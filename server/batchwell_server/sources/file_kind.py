@@ -1,9 +1,10 @@
 """How a file was saved (format, compression, encoding and line ends), as detected from its first bytes."""
 
+import io
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from batchwell_server.sources.content import Compression, Feed, decompress, stored_pieces, transcode
+from batchwell_server.sources.content import Compression, Feed, decompress, joined, stored_pieces, transcode
 from batchwell_server.sources.extents import File
 from batchwell_server.sources.progress_meter import Meter
 
@@ -22,6 +23,9 @@ class FileKind:
     def plain(self) -> bool:
         """Whether the stored bytes need no decompression or conversion."""
         return self == FileKind(format=self.format)
+
+    def open(self, file: File, meter: Meter) -> io.BufferedReader:
+        return joined(self.pieces(file, meter))
 
     def pieces(self, file: File, meter: Meter) -> Iterator[bytes]:
         pieces = stored_pieces(file)

@@ -4,19 +4,9 @@ import re
 from codecs import BOM_UTF8
 from dataclasses import replace
 from functools import lru_cache
-from itertools import chain
 
 from batchwell.errors import DataError
-from batchwell_server.sources.content import (
-    COMPRESSIONS,
-    Feed,
-    compression_of,
-    decompress,
-    encoding_of,
-    joined,
-    stored_pieces,
-    transcode,
-)
+from batchwell_server.sources.content import COMPRESSIONS, compression_of, encoding_of, first_piece, transcode
 from batchwell_server.sources.extents import File
 from batchwell_server.sources.file_kind import FileKind
 from batchwell_server.sources.formats import FORMATS, json
@@ -26,6 +16,7 @@ _HEAD_BYTES = 64 << 10
 
 _BY_SUFFIX = {suffix: name for name, format in FORMATS.items() for suffix in format.suffixes}
 _COMPRESSED = tuple(suffix for compression in COMPRESSIONS for suffix in compression.suffixes)
+# A library of signatures, such as filetype, would refuse a table whose header starts with "BMI" or "ID3".
 _NOT_DATA = (
     (
         rb"version https://git-lfs\.github\.com/spec/",
@@ -60,10 +51,9 @@ def sniff(file: File, format: str, encoding: str) -> FileKind:
     """`format` and `encoding` are as in the spec."""
     if file.index:
         return FileKind(format="megatron")
-    pieces = stored_pieces(file)
-    head = next(pieces, b"")
+    head = first_piece(file)
     if compression := compression_of(head):
-        head = joined(decompress(Feed(chain([head], pieces)), compression, file.name)).read(_HEAD_BYTES)
+        head = FileKind(format="", compression=compression).open(file, Meter()).read(_HEAD_BYTES)
     for name, candidate in FORMATS.items():
         if candidate.magic and re.match(candidate.magic, head):
             return FileKind(format=name, compression=compression)
@@ -107,6 +97,6 @@ def sniff(file: File, format: str, encoding: str) -> FileKind:
         return form
     refined = replace(form, format=refine(head))
     # The start of a long first line may look like a JSON document, so read on to that line's end.
-    if name == "jsonl" and json.may_be_long_line(head) and json.has_lines(joined(form.pieces(file, Meter()))):
+    if name == "jsonl" and json.may_be_long_line(head) and json.has_lines(form.open(file, Meter())):
         return replace(form, corrected="format")
     return refined

@@ -7,7 +7,6 @@ from functools import lru_cache, partial
 from typing import Any, TypeVar
 
 from batchwell_server.core.arrays import Bools, Ints
-from batchwell_server.sources.content import joined
 from batchwell_server.sources.extents import ChunkSizes, Extent
 from batchwell_server.sources.faults import Fault
 from batchwell_server.sources.file_kind import FileKind
@@ -46,7 +45,7 @@ class Scan:
         return self.extras is None
 
     def open(self) -> io.BufferedReader:
-        return joined(self.form.pieces(self.extent.file, self.meter))
+        return self.form.open(self.extent.file, self.meter)
 
     def progress(self, offset: int) -> float:
         """The share of the file that lies before this offset in what `open` gave."""
