@@ -43,24 +43,21 @@ def find_files(url: str, roots: DataRoots) -> Iterator[File]:
 
 
 def fetch(file: File, start: int, stop: int) -> bytes:
-    def read() -> bytes:
-        with _translate_errors(file.url):
-            link = _find_link(file)
-            headers = build_hf_headers(token=None if _is_on_hub(link) else False)
-            headers |= {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
-            response = get_session().get(link, headers=headers, timeout=_TIMEOUT_SECONDS)
-            if response.status_code in (401, 403, 404, 410):
-                # A link expires. If access has ended, the hub says so when it is asked for a new one.
-                _find_link.cache_clear()
-                raise Transient(f"HTTP {response.status_code} from the hub's download link")
-            hf_raise_for_status(response)
-        if len(response.content) != stop - start:
-            raise Transient("the answer is not the range that was asked for")
-        return bytes(response.content)
+    return stores.fetch_with(_read, file, start, stop)
 
-    if (data := stores.call(file.url, file.name, read)) is None:
-        raise changed(file.name)
-    return data
+
+def _read(file: File, start: int, stop: int) -> bytes:
+    with _translate_errors(file.url):
+        link = _find_link(file)
+        headers = build_hf_headers(token=None if _is_on_hub(link) else False)
+        headers |= {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
+        response = get_session().get(link, headers=headers, timeout=_TIMEOUT_SECONDS)
+        if response.status_code in (401, 403, 404, 410):
+            # A link expires. If access has ended, the hub says so when it is asked for a new one.
+            _find_link.cache_clear()
+            raise Transient(f"HTTP {response.status_code} from the hub's download link")
+        hf_raise_for_status(response)
+    return bytes(response.content)
 
 
 @lru_cache(maxsize=4096)

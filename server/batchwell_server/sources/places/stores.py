@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 import fsspec
 from fsspec.asyn import sync
@@ -11,11 +11,10 @@ from batchwell.errors import AccessError, BatchwellError, DataError, SpecError
 from batchwell_server.sources import urls
 from batchwell_server.sources.extents import File
 from batchwell_server.sources.faults import changed
-from batchwell_server.sources.places.retries import Transient, refusal, with_retries
+from batchwell_server.sources.places.retries import Result, Transient, refusal, with_retries
 from batchwell_server.sources.places.walk import split_glob, walk
 from batchwell_server.sources.roots import DataRoots
 
-Result = TypeVar("Result")
 Info = dict[str, Any]
 
 # The keys under which S3, Google Cloud Storage and the hub report a file's version.
@@ -49,13 +48,18 @@ def find_files(url: str, roots: DataRoots) -> Iterator[File]:
 
 
 def fetch(file: File, start: int, stop: int) -> bytes:
-    def read() -> bytes:
-        data = _READERS.get(urls.scheme_of(file.url), _read_then_check)(file, start, stop)
-        if len(data) != stop - start:
-            raise ConnectionError
+    return fetch_with(_READERS.get(urls.scheme_of(file.url), _read_then_check), file, start, stop)
+
+
+def fetch_with(read: Callable[[File, int, int], bytes], file: File, start: int, stop: int) -> bytes:
+    """Call `read` with retries, until it gives the whole range."""
+
+    def attempt() -> bytes:
+        if len(data := read(file, start, stop)) != stop - start:
+            raise Transient("the answer is not the range that was asked for")
         return data
 
-    if (data := call(file.url, file.name, read)) is None:
+    if (data := call(file.url, file.name, attempt)) is None:
         raise changed(file.name)
     return data
 
