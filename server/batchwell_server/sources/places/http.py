@@ -4,8 +4,7 @@ fsspec's client can't be used: it follows any redirect, and mistakes a whole fil
 """
 
 import threading
-from collections.abc import Callable, Iterator
-from typing import TypeVar
+from collections.abc import Callable
 from urllib.parse import urljoin
 
 import requests
@@ -13,13 +12,10 @@ import urllib3
 
 from batchwell.errors import AccessError, DataError
 from batchwell_server.sources import urls
-from batchwell_server.sources.places.retries import Transient, refusal, with_retries
-
-Result = TypeVar("Result")
+from batchwell_server.sources.places.retries import Result, Transient, refusal, with_retries
 
 _TIMEOUT_SECONDS = (5, 20)
 _MAX_REDIRECTS = 10
-_PIECE_BYTES = 256 << 10
 
 _thread = threading.local()
 
@@ -53,11 +49,6 @@ def get(
             raise Transient(type(error).__name__) from None  # Its text would quote the URL.
 
     return with_retries(name, attempt)
-
-
-def body(response: requests.Response) -> Iterator[bytes]:
-    """The body as it was sent. It is not decoded, since sizes and ranges count the stored bytes."""
-    return iter(response.raw.stream(_PIECE_BYTES, decode_content=False))
 
 
 def _follow(

@@ -20,13 +20,14 @@ from batchwell_server.sources import urls
 from batchwell_server.sources.extents import File
 from batchwell_server.sources.faults import changed
 from batchwell_server.sources.limits import MAX_COPY_BYTES, MAX_FILES, MAX_NESTING, MAX_RECORD_BYTES
-from batchwell_server.sources.places.http import body, get
+from batchwell_server.sources.places.http import get
 from batchwell_server.sources.places.retries import Transient
 from batchwell_server.sources.places.walk import split_glob, walk
 from batchwell_server.sources.roots import DataRoots
 
 _LISTING_THREADS = 16
 _MAX_COPIES = 256
+_PIECE_BYTES = 256 << 10
 # Starts the version of a file whose server sends no ETag or date. A hash of its content stands in.
 _HASHED = "hash-"
 
@@ -139,7 +140,8 @@ def _read_page(response: Response) -> str:
 
 def _download(response: Response, name: str, write: Callable[[bytes], object]) -> tuple[int, str]:
     size, digest = 0, xxhash.xxh3_128()
-    for piece in body(response):
+    # The body is not decoded, since sizes and ranges count the stored bytes.
+    for piece in response.raw.stream(_PIECE_BYTES, decode_content=False):
         size += len(piece)
         if size > MAX_COPY_BYTES:
             raise DataError(
