@@ -204,7 +204,8 @@ def _is_really(encoding: str, head: bytes) -> bool:
     """Whether the file really is in the Unicode encoding that its first bytes suggest.
 
     UTF-16 and UTF-32 have a NUL byte in every line break, and text in a legacy encoding has none. One valid
-    character beyond ASCII confirms UTF-8 even if other bytes are damaged.
+    character beyond ASCII confirms UTF-8 even if other bytes are damaged. charset-normalizer can't decide
+    this: it always believes a mark, and rules out an encoding for one damaged byte.
     """
     if encoding != "utf-8":
         return b"\0" in head

@@ -30,6 +30,8 @@ class Reader:
 
 
 class ReaderPool:
+    """An LRU cache can't do this job: when extents are read in turn, it drops the reader that is next."""
+
     def __init__(self) -> None:
         self._by_key: dict[Hashable, list[Reader]] = {}
         # For each reader, the value of `_returns` when it was returned. The least recently used comes first.
