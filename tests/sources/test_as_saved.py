@@ -69,12 +69,18 @@ def test_however_records_are_saved_they_are_the_same(tmp_path, name, chunk_bytes
     assert read(save(tmp_path / name, SAVED[name]), CHAT, chunk_bytes=chunk_bytes) == PAIRS
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-be"])
 @pytest.mark.parametrize("suffix", ["jsonl", "json", "csv", "txt"])
 def test_unicode_encodings_are_detected(tmp_path, suffix, encoding):
     path = save(tmp_path / f"a.{suffix}", documents(20))
     save(path, path.read_bytes().decode().encode(encoding))
     assert read(path, chunk_bytes=128) == read(path) == documents(20)
+
+
+@pytest.mark.parametrize("start", [b"\0\0\0", b"{\0\0\0", bytes(4096)])
+def test_zeros_at_the_start_of_a_utf_8_file_cost_one_record(tmp_path, start):
+    records, counts = read_skipping(save(tmp_path / "a.jsonl", start + as_jsonl(documents(3)).encode()))
+    assert (records, counts["skipped.unreadable"]) == (documents(3)[1:], 1)
 
 
 @pytest.mark.parametrize("suffix", ["jsonl", "json", "csv", "txt"])
