@@ -22,11 +22,12 @@ def restore_pixels(pixels: PixelBytes) -> Array:
     # Two bytes at a time halve the lookups. It takes channels of an even size.
     in_pairs = size % 2 == 0
     tables = _pair_tables(pixels.table.tobytes()) if in_pairs else pixels.table
+    look_up = _look_up_small_units if channels * size <= _VALUES_AT_ONCE else _look_up_large_units
     for source, target, zeros in _stretches(pixels):
         data, values = pixels.data[source], whole[target]
         if in_pairs:
             data, values = data.view("<u2"), values.view("<u8")
-        _look_up(tables, data, values)
+        look_up(tables, data, values)
         whole[zeros] = 0
     return whole.reshape(pixels.shape)
 
@@ -57,15 +58,25 @@ def _pair_tables(table: bytes) -> Array:
     return pairs.reshape(len(singles), -1)
 
 
-def _look_up(tables: Array, data: Array, values: Array) -> None:
-    """`data` is `[units, channels, values]`, and `values` has an axis for the frames before the last."""
-    units, _, size = data.shape
-    step = max(_VALUES_AT_ONCE // size, 1)
-    for channel, table in enumerate(tables):
-        for unit in range(0, units, step):
-            for start in range(0, size, _VALUES_AT_ONCE):
-                part = np.s_[unit : unit + step, channel, ..., start : start + _VALUES_AT_ONCE]
-                if values[part].flags.c_contiguous and values.shape[2] == 1:
-                    table.take(data[part], out=values[part][:, 0], mode="wrap")
-                else:
-                    values[part] = table.take(data[part], mode="wrap")[:, None]
+def _look_up_small_units(tables: Array, data: Array, values: Array) -> None:
+    """Look up all channels of many units at once, so that `values` is written from start to end.
+
+    `data` is `[units, channels, size]`, and `values` is `[units, channels, frames, size]`.
+    """
+    units, channels, size = data.shape
+    step = _VALUES_AT_ONCE // (channels * size)
+    for unit in range(0, units, step):
+        part = data[unit : unit + step]
+        found = np.empty((channels, len(part), size), tables.dtype)
+        for channel, table in enumerate(tables):
+            table.take(part[:, channel], out=found[channel], mode="wrap")
+        values[unit : unit + step] = found.swapaxes(0, 1)[:, :, None]
+
+
+def _look_up_large_units(tables: Array, data: Array, values: Array) -> None:
+    for unit, channel, frame in np.ndindex(values.shape[:3]):
+        for start in range(0, data.shape[2], _VALUES_AT_ONCE):
+            part = slice(start, start + _VALUES_AT_ONCE)
+            tables[channel].take(
+                data[unit, channel, part], out=values[unit, channel, frame, part], mode="wrap"
+            )

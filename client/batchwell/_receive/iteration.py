@@ -118,7 +118,8 @@ def _batches(stream: Stream, start: State, cursor: Cursor, tally: Tally) -> Gene
     delivery, passes = Delivery(stream.arrival), PassLog(stream.request, start.ledger)
     with closing(stream.portions(start, delivery, tally.waiting)) as portions:
         for portion in tally.waiting.timed(portions):
-            arrived = time.perf_counter()
+            # When the first batch was handed out. Making it is no part of the trainer's step.
+            began = 0.0
             if not tally.batches:
                 stream.check_start(start, portion.start.fingerprint)
                 cursor.leave(start, portion.start.fingerprint)
@@ -129,10 +130,11 @@ def _batches(stream: Stream, start: State, cursor: Cursor, tally: Tally) -> Gene
                 tally.batches += 1
                 tally.delivered += records
                 cursor.place = batch.info
+                began = began or time.perf_counter()
                 yield batch
             if portion.counters:
                 tally.add_counters(portion.counters)
             asked = time.perf_counter()
             if portion.steps:
-                stream.arrival.hurried = (asked - arrived) / len(portion.steps) < _HURRIED_STEP_SECONDS
+                stream.arrival.hurried = (asked - began) / len(portion.steps) < _HURRIED_STEP_SECONDS
     cursor.finish()

@@ -10,6 +10,8 @@ from batchwell.v1.service_pb2 import PixelPiece, StreamBatchesResponse
 # bytes, and the numbers of tokens and of pads.
 _TRAILER = struct.Struct("<IQQ")
 _PIECE_BYTES = 1 << 20
+# A wire type of protobuf.
+_LENGTH_DELIMITED = 2
 
 
 class Packet(NamedTuple):
@@ -27,11 +29,33 @@ class Packet(NamedTuple):
         total, offset = sum(map(len, self.pixels)), 0
         for image in self.pixels:
             for start in range(0, len(image), _PIECE_BYTES):
-                data = bytes(image[start : start + _PIECE_BYTES])
-                piece = PixelPiece(total=total, offset=offset + start, data=data)
-                yield StreamBatchesResponse(pixel_piece=piece).SerializeToString()
+                yield _pixel_message(total, offset + start, memoryview(image)[start : start + _PIECE_BYTES])
             offset += len(image)
         yield self.message
+
+
+def _pixel_message(total: int, offset: int, data: memoryview) -> bytes:
+    """Serialize a response with a `PixelPiece`. This copies the pixels once, and protobuf would five times.
+
+    >>> piece = PixelPiece(total=900, offset=300, data=bytes(200))
+    >>> expected = StreamBatchesResponse(pixel_piece=piece).SerializeToString()
+    >>> _pixel_message(900, 300, memoryview(piece.data)) == expected
+    True
+    """
+    head = PixelPiece(total=total, offset=offset).SerializeToString()
+    head += _field_start(PixelPiece.DATA_FIELD_NUMBER, len(data))
+    return _field_start(StreamBatchesResponse.PIXEL_PIECE_FIELD_NUMBER, len(head) + len(data)) + head + data
+
+
+def _field_start(number: int, size: int) -> bytes:
+    """What protobuf writes before a field of `size` bytes: its tag and its size, at 7 bits per byte."""
+    encoded = bytearray()
+    for value in (number << 3 | _LENGTH_DELIMITED, size):
+        while value > 0x7F:
+            encoded.append(value & 0x7F | 0x80)
+            value >>= 7
+        encoded.append(value)
+    return bytes(encoded)
 
 
 def dump_packet(packet: Packet) -> bytes:

@@ -84,10 +84,10 @@ class Cache:
         """Like `put`, but use only room that no other value needs. The key must start with "run:"."""
         await self._fast.put_batches(key, value, ttl)
 
-    async def get_large(self, key: str) -> memoryview | None:
+    async def get_each_large(self, keys: Sequence[str]) -> list[memoryview | None]:
         if self._store:
-            return (await self._store.get_each([key]))[0]
-        return await self._fast.get(f"run:{key}")
+            return await self._store.get_each(keys)
+        return await self._fast.get_each([f"run:{key}" for key in keys])
 
     async def put_large(self, key: str, value: bytes) -> None:
         """Keep a large value without evicting tokens: in the store if there is one, or else in spare room."""

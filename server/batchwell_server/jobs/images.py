@@ -9,7 +9,7 @@ from batchwell_server.batches.images import Decoded
 from batchwell_server.cache.cache import Cache
 from batchwell_server.core.counts import origins_of
 from batchwell_server.core.digests import digest
-from batchwell_server.core.images import IMAGES, ImagePlan, StoredImage, load_images
+from batchwell_server.core.images import IMAGES, ImagePlan, Processor, StoredImage, load_images
 from batchwell_server.jobs import metrics
 from batchwell_server.jobs.concurrency import gather
 from batchwell_server.jobs.job import Job
@@ -17,8 +17,9 @@ from batchwell_server.jobs.keys import PIXELS_VERSION
 from batchwell_server.layouts.layout import Rows
 from batchwell_server.processors.pixels import decode_image
 from batchwell_server.sources.chunk import record_error
+from batchwell_server.sources.extents import File
 from batchwell_server.sources.faults import Fault
-from batchwell_server.sources.images.files import find_image
+from batchwell_server.sources.images.files import ImageRoots, find_image
 from batchwell_server.sources.limits import MAX_BATCH_PIXEL_BYTES
 from batchwell_server.workers.pool import WorkerPool
 
@@ -61,9 +62,7 @@ class ImageDecoder:
 
     async def decode(self, job: Job, wanted: Sequence[WantedImage]) -> Decoded:
         distinct = {one.image.identity: one for one in wanted}
-        results = dict(
-            zip(distinct, await gather(self._get(job, one) for one in distinct.values()), strict=True)
-        )
+        results = dict(zip(distinct, await self._get_each(job, list(distinct.values())), strict=True))
         causes = {
             one.record: cause for one in wanted if isinstance(cause := results[one.image.identity], str)
         }
@@ -71,24 +70,38 @@ class ImageDecoder:
             raise record_error(*next(iter(causes.items())))
         return Decoded({key: one for key, one in results.items() if not isinstance(one, str)}, list(causes))
 
-    async def _get(self, job: Job, wanted: WantedImage) -> bytes | memoryview | str:
-        """Return the image's pixels, or a string that says why it can't be decoded."""
-        processor, roots, image = job.task.vocabulary.processor, job.sources[0].reading.images, wanted.image
+    async def _get_each(self, job: Job, wanted: list[WantedImage]) -> list[bytes | memoryview | str]:
+        """For each image: its pixels, or a string that says why it can't be decoded."""
+        processor, roots = job.task.vocabulary.processor, job.sources[0].reading.images
         assert processor and roots
-        try:
-            # Look the file up again: it may have changed, and another replica may have cached its record.
-            file = await asyncio.to_thread(find_image, image.location, roots) if image.location else None
-        except Fault as fault:
-            return fault.cause
-        identity = (file.url, file.size, file.version) if file else image.name
-        key = (
-            f"pixels:{digest(PIXELS_VERSION, processor.content_digest, identity, image.width, image.height)}"
-        )
-        found = await self._cache.get_large(key)
-        metrics.CACHE_REQUESTS.labels("images", "miss" if found is None else "hit").inc()
-        if found is not None:
-            return found
-        result = await self._workers.run(decode_image, processor, image, wanted.plan, file, job=job.key)
-        if isinstance(result, bytes):
-            await self._cache.put_large(key, result)
-        return result
+        files = await gather(_find_file(one.image, roots) for one in wanted)
+        keys = [_key(processor, one.image, file) for one, file in zip(wanted, files, strict=True)]
+        cached = await self._cache.get_each_large(keys)
+
+        async def get(
+            one: WantedImage, file: File | Fault | None, key: str, found: memoryview | None
+        ) -> bytes | memoryview | str:
+            if isinstance(file, Fault):
+                return file.cause
+            metrics.CACHE_REQUESTS.labels("images", "miss" if found is None else "hit").inc()
+            if found is not None:
+                return found
+            result = await self._workers.run(decode_image, processor, one.image, one.plan, file, job=job.key)
+            if isinstance(result, bytes):
+                await self._cache.put_large(key, result)
+            return result
+
+        return await gather(map(get, wanted, files, keys, cached))
+
+
+async def _find_file(image: StoredImage, roots: ImageRoots) -> File | Fault | None:
+    """Look the file up again: it may have changed, and another replica may have cached its record."""
+    try:
+        return await asyncio.to_thread(find_image, image.location, roots) if image.location else None
+    except Fault as fault:
+        return fault
+
+
+def _key(processor: Processor, image: StoredImage, file: File | Fault | None) -> str:
+    identity = (file.url, file.size, file.version) if isinstance(file, File) else image.name
+    return f"pixels:{digest(PIXELS_VERSION, processor.content_digest, identity, image.width, image.height)}"
