@@ -45,6 +45,9 @@ class _Channels:
         """
         process = os.getpid()
         with self._lock:
+            if not self._open:
+                # This one never connects. It spares gRPC a shutdown and a new start between epochs.
+                self._open.add(open_channel())
             self._open.add(channel := open_channel())
             stub = Stub(channel)  # On a closed channel, this would crash the process.
         try:

@@ -81,7 +81,7 @@ class Planner:
             lacking = self._add_at_hand(sources, walks, needs)
             await gather(self._wait_for(sources[n], walks[n], needs[n], memory_per_byte) for n in lacking)
 
-        packet_steps = steps_per_packet(spec, walks)
+        packet_steps = steps_per_packet(spec, walks, position.step)
         needs = expected_rows(spec, position, walks, packet_steps * step_rows)
         if self._add_at_hand(sources, walks, needs):
             await self._let_windows_catch_up()

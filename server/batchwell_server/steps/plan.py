@@ -19,9 +19,12 @@ from batchwell_server.steps.stepper import Stepper
 from batchwell_server.steps.walk import Slice, Walk
 from batchwell_server.windows.index import ROW_TOTALS, WindowIndex, count_dropped_step
 
-# A rank's packet of full rows has at most this many slots, a message of about 1 MiB, and this many steps.
+# A rank's packet of full rows starts with this many slots, a message of about 1 MiB, or this many steps.
 _PACKET_SLOTS = 1 << 19
 _PACKET_STEPS = 32
+# After this many packets, they get twice as long, which saves the server a sixth of its time. A short stream
+# gains more from getting each packet early.
+_PACKETS_BEFORE_DOUBLING = 8
 # An epoch's first packet is short, since the trainer waits for it. Its steps last until the second is ready.
 _FIRST_PACKET_STEPS = 4
 
@@ -58,14 +61,16 @@ class Plan:
         return found
 
 
-def steps_per_packet(spec: Spec, walks: Sequence[Walk]) -> int:
+def steps_per_packet(spec: Spec, walks: Sequence[Walk], step: int) -> int:
     """A packet of short rows has more steps, but at most four times as many, as padding may still be wide."""
     if spec.processor:  # One batch's pixels are many megabytes.
         return 1
     steps = min(max(_PACKET_SLOTS // (spec.batch_size * spec.max_length), 1), _PACKET_STEPS)
     costs = [window.mean_cost for walk in walks for window in walk.windows if len(window)]
     room = spec.max_length / max(costs, default=spec.max_length)
-    return steps * (4 if room >= 4 else 2 if room >= 2 else 1)
+    steps *= 4 if room >= 4 else 2 if room >= 2 else 1
+    # Programs for the first release ask for the legacy order, and may have gRPC's default limit of 4 MiB.
+    return 2 * steps if step >= _PACKETS_BEFORE_DOUBLING * steps and not spec.is_legacy else steps
 
 
 def first_step_needs(start: Position, walks: Sequence[Walk], spec: Spec, world_size: int) -> list[int]:
