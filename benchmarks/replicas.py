@@ -15,66 +15,64 @@ from benchmarks.shards import Shards
 from tests.support.redis import Redis
 from tests.support.servers import Server
 
-_RANKS, _REPLICAS = 8, 4
+_RANKS, _REPLICAS = 8, (1, 2, 4, 8)
 _SOURCES = 256
+_READS = ("get", "hmget")
 
 
 def replicas(corpora: Corpora, rounds: int) -> Figures:
-    """With tokens cached. One replica and four take turns, each time with a new seed."""
+    """With tokens cached. The numbers of replicas take turns, each time with a new seed."""
     for name, path, spec in (
         ("text", corpora.repeated(corpora.text, 600_000_000), TEXT),
         ("packed chats", corpora.repeated(corpora.chats, 400_000_000), CHATS | {"layout": "pack"}),
     ):
         spec, seeds = spec | {"data": path}, count(1)
         with new_redis("4gb") as redis, ExitStack() as stack:
-            servers = [stack.enter_context(started(corpora, spec, redis)) for _ in range(_REPLICAS)]
+            servers = [stack.enter_context(started(corpora, spec, redis)) for _ in range(max(_REPLICAS))]
             BatchDataset(servers[0].address, **spec).count()
             measured = [
-                [_epoch(some, redis, spec | {"seed": next(seeds)}) for some in (servers[:1], servers)]
+                {many: _epoch(servers[:many], redis, spec | {"seed": next(seeds)}) for many in _REPLICAS}
                 for _ in range(rounds)
             ]
         for what, unit in _UNITS.items():
-            one, four = ([turn[side][what] for turn in measured] for side in (0, 1))
-            ratios = [many / alone for alone, many in zip(one, four, strict=True)]
-            yield (
-                f"{name}, {_RANKS} ranks: {what} for a million tokens on 1 replica, on {_REPLICAS}",
-                f"{median(one):.3g}, {median(four):.3g} {unit} "
-                f"({median(ratios):.2f}x, {min(ratios):.2f} to {max(ratios):.2f})",
-            )
+            cells = []
+            for many in _REPLICAS:
+                ratios = [turn[many][what] / turn[1][what] for turn in measured]
+                spread = f" ({median(ratios):.2f}x, {min(ratios):.2f} to {max(ratios):.2f})" * (many > 1)
+                cells.append(f"{median(turn[many][what] for turn in measured):.3g}{spread} on {many}")
+            yield f"{name}, {_RANKS} ranks: {what} for a million tokens, in {unit}", "; ".join(cells)
 
 
 _UNITS = {
     "CPU of the replicas": "ms",
-    "CPU with Redis's": "ms",
-    "building windows": "ms",
+    "CPU of Redis": "ms",
     "read from Redis": "MB",
     "reads from Redis": "commands",
 }
 
 
 def _epoch(servers: Sequence[Server], redis: Redis, spec: dict[str, Any]) -> dict[str, float]:
-    def totals() -> list[float]:
-        own = sum(map(cpu_seconds, servers))
+    def counted() -> dict[str, float]:
         info, calls = redis.client.info(), redis.client.info("commandstats")
-        return [
-            sum(server.metric("batchwell_served_tokens_total") for server in servers) / 1e6,
-            1e3 * own,
-            1e3 * (own + info["used_cpu_sys"] + info["used_cpu_user"]),
-            1e3 * sum(server.metric("batchwell_stage_seconds_total", stage="window") for server in servers),
-            info["total_net_output_bytes"] / 1e6,
-            sum(calls.get(f"cmdstat_{name}", {"calls": 0})["calls"] for name in ("get", "hmget")),
-        ]
+        return {
+            "tokens": sum(server.metric("batchwell_served_tokens_total") for server in servers) / 1e6,
+            "CPU of Redis": 1e3 * (info["used_cpu_sys"] + info["used_cpu_user"]),
+            "read from Redis": info["total_net_output_bytes"] / 1e6,
+            "reads from Redis": sum(calls.get(f"cmdstat_{one}", {"calls": 0})["calls"] for one in _READS),
+        }
 
     for name in redis.client.scan_iter("batchwell:run:*", 1000):
         redis.client.delete(name)  # So that each epoch has room to store its own.
-    before = totals()
+    # Reading the metrics takes CPU too, so that comes first and last.
+    before, seconds = counted(), sum(map(cpu_seconds, servers))
     channels = [open_channel(servers[rank % len(servers)].address) for rank in range(_RANKS)]
     for _ in zip_longest(
         *(open_messages(channel, spec, rank, _RANKS) for rank, channel in enumerate(channels))
     ):
         pass
-    tokens, *spent = (after - earlier for earlier, after in zip(before, totals(), strict=True))
-    return {what: amount / tokens for what, amount in zip(_UNITS, spent, strict=True)}
+    spent = {"CPU of the replicas": 1e3 * (sum(map(cpu_seconds, servers)) - seconds)}
+    spent |= {what: total - before[what] for what, total in counted().items()}
+    return {what: spent[what] / spent["tokens"] for what in _UNITS}
 
 
 def mixture(corpora: Corpora, rounds: int) -> Figures:

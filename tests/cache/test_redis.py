@@ -257,7 +257,14 @@ async def test_a_table_gives_all_the_values_asked_for_or_none(redis):
         assert client.ttl(name) > 0
         client.hset(name, 7, client.hget(name, 8))
         assert await reader.shared.get_from_table("rows:a", [8, 7]) is None
-        await writer.shared.delete("rows:a")
+        assert await reader.shared.get_from_table("rows:a", [8]) == [values[8]]
+        client.delete(name)
+        client.set(name, "no table")
+        assert not await writer.shared.put_table("rows:a", [values], ttl=60)
+        # No answer to the refused write is left for a later command.
+        await writer.put("b", b"value")
+        assert await writer.get("b") == b"value"
+        await writer.shared.delete("b")
         assert stored(redis) == []
 
 

@@ -35,7 +35,7 @@ from tests.support.store import entry_files
 from tests.support.stored import STORED
 
 TOKENS = {8: "452a6ac412582e1d"}
-BATCHES = {9: "aeb9a7f83f0ed37d"}
+BATCHES = {9: "aeb9a7f83f0ed37d", 10: "2c562ea8090c4b4a"}
 
 CHATS = [
     {
@@ -102,7 +102,7 @@ def test_a_change_to_windows_or_packets_as_they_are_cached_raises_their_version(
     window = build_window(content, make_task(spec, vocabulary), LAYOUTS["pack"], order, WindowId(0))
     values = [
         dump_index(window.index),
-        *next(dump_rows(window.rows)),
+        *map(bytes, next(dump_rows(window.rows))),
         dump_packet(Packet(b"run", b"end", 7, 1)),
     ]
     assert digest_of(values) == BATCHES.get(BATCHES_VERSION), "raise BATCHES_VERSION"

@@ -10,14 +10,14 @@ import logging
 import math
 import time
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
 
 from redis import RedisCluster
 from redis.exceptions import ReadOnlyError, ResponseError
 
 from batchwell_server.cache.connection import Client, RedisConnection
 from batchwell_server.cache.room import Room
-from batchwell_server.store.framing import header, unwrap, wrap
+from batchwell_server.cache.tables import get_fields, set_fields
+from batchwell_server.store.framing import unwrap, unwrap_numbered, wrap
 from batchwell_server.store.health import Health
 
 log = logging.getLogger(__name__)
@@ -112,7 +112,7 @@ class RedisCache:
         refused = time.monotonic() < self._no_tables_until
         return self._connection.is_up and not refused and self._room.fits_window(size)
 
-    async def put_table(self, key: str, parts: Iterable[Sequence[bytes]], ttl: float) -> bool:
+    async def put_table(self, key: str, parts: Iterable[Sequence[bytes | memoryview]], ttl: float) -> bool:
         """Store the values of all parts as one table, numbered consecutively. Return whether that worked."""
 
         def put(client: Client, name: str) -> bool | ResponseError:
@@ -121,8 +121,7 @@ class RedisCache:
                 for values in parts:
                     self._room.update(client)
                     self._room.count(sum(map(len, values)))
-                    _set_fields(client, name, first, values)
-                    client.pexpire(name, math.ceil(ttl * 1000))
+                    set_fields(client, name, first, values, math.ceil(ttl * 1000))
                     first += len(values)
             except ReadOnlyError:
                 raise
@@ -144,10 +143,12 @@ class RedisCache:
         """Return the values with these numbers, or None if any of them is missing."""
 
         def get(client: Client, name: str) -> list[memoryview] | None:
-            stored: Any = client.hmget(name, numbers)
-            values = (self._unwrap(f"{name}:{at}", one) for at, one in zip(numbers, stored, strict=True))
-            found = [value for value in values if value is not None]
-            return found if len(found) == len(numbers) else None
+            stored = get_fields(client, name, numbers)
+            if None in stored:
+                return None
+            values = unwrap_numbered(name, numbers, stored)
+            self._damaged_values += values is None
+            return values
 
         return await self._connection.call(get, _value_name(key))
 
@@ -200,27 +201,6 @@ class RedisCache:
         if (value := unwrap(name, stored)) is None and stored is not None:
             self._damaged_values += 1
         return value
-
-
-def _set_fields(client: Client, name: str, first: int, values: Sequence[bytes]) -> None:
-    """Send an HSET of numbered values. The client's `hset` is slower, as it copies each value four times."""
-
-    def bulk(data: bytes, more: int = 0) -> bytes:
-        return b"$%d\r\n%b" % (len(data) + more, data)
-
-    pieces = [b"*%d\r\n$4\r\nHSET\r\n%b" % (2 + 2 * len(values), bulk(name.encode()))]
-    for number, value in enumerate(values, first):
-        field = b"\r\n%b\r\n%b" % (bulk(b"%d" % number), bulk(header(f"{name}:{number}", value), len(value)))
-        pieces += field, value
-    node: Any = client
-    if isinstance(client, RedisCluster):
-        node = client.get_redis_connection(client.get_node_from_key(name))
-    connection = node.connection_pool.get_connection()
-    try:
-        connection.send_packed_command([b"".join([*pieces, b"\r\n"])])
-        connection.read_response()
-    finally:
-        node.connection_pool.release(connection)
 
 
 def _value_name(key: str) -> str:

@@ -20,7 +20,7 @@ from batchwell_server.tasks.task import Task
 # The version of tokenized chunks. It covers how files are read, what tasks encode, and the stored form.
 TOKENS_VERSION = 8
 # The version of everything that is made from the chunks: orders, windows, packets and surveys.
-BATCHES_VERSION = 9
+BATCHES_VERSION = 10
 # The version of decoded images.
 PIXELS_VERSION = 2
 

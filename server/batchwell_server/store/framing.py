@@ -5,6 +5,8 @@
 (b'tokens', None, None)
 """
 
+from collections.abc import Iterable, Iterator
+
 import xxhash
 
 _FORMAT = b"bwell\0\0\1"
@@ -25,3 +27,17 @@ def unwrap(name: str, stored: object) -> memoryview | None:
         return None
     value = memoryview(stored)[_HEADER_BYTES:]
     return value if stored.startswith(header(name, value)) else None
+
+
+def numbered_headers(
+    name: str, numbers: Iterable[int], values: Iterable[bytes | memoryview]
+) -> Iterator[bytes]:
+    """The headers of many small values that share a name, and are told apart by their numbers."""
+    seeds = map(xxhash.xxh3_64_intdigest(name.encode()).__xor__, numbers)
+    return map(_FORMAT.__add__, map(xxhash.xxh3_64_digest, values, seeds))
+
+
+def unwrap_numbered(name: str, numbers: Iterable[int], stored: list[bytes]) -> list[memoryview] | None:
+    """The contents, or None if any of them doesn't start with its header."""
+    values = [memoryview(one)[_HEADER_BYTES:] for one in stored]
+    return values if all(map(bytes.startswith, stored, numbered_headers(name, numbers, values))) else None
