@@ -151,7 +151,7 @@ def test_memory_is_used_again_only_when_no_tensor_holds_it():
 
 def test_the_lookup_for_a_device_equals_that_for_the_cpu():
     random = torch.Generator().manual_seed(0)
-    for size, frames in ((6, 1), (7, 1), (6, 2), (40_000, 1)):
+    for size, frames in ((6, 1), (7, 1), (6, 2), (9000, 2), (40_000, 1), (70_000, 2), (40_001, 1)):
         data, table = torch.randint(256, (3, 3, size), generator=random), torch.rand(3, 256, generator=random)
         pixels = PixelBytes(
             data.byte().numpy(), table.numpy(), [1, 1, 2, 0], [2, 2, 3, frames * size], frames

@@ -12,7 +12,7 @@ from batchwell_server.core.spec import Source, Spec
 from batchwell_server.layouts import LAYOUTS
 from batchwell_server.orders.order import Order, WindowId
 from batchwell_server.orders.passes import Passes
-from batchwell_server.steps.plan import first_step_needs, plan_packet
+from batchwell_server.steps.plan import first_step_needs, plan_packet, steps_per_packet
 from batchwell_server.steps.position import load_position, start_of
 from batchwell_server.steps.walk import Walk
 from batchwell_server.windows.index import ROW_TOTALS, WindowFacts, WindowIndex
@@ -148,3 +148,12 @@ def test_only_the_first_step_of_a_packet_waits_for_a_window():
     assert any(len(plan.windows) > 2 for plan, _ in found) and any(waited for _, waited in found[1:])
     for plan, waited in found:
         assert {f"noted.window_{at.group + 1}" for at in waited} <= set(plan.steps[0].counters)
+
+
+@pytest.mark.parametrize(
+    ("order", "batch_size", "steps"),
+    [("streaming", 8, [32, 32, 64]), ("legacy", 8, [32, 32, 32]), ("streaming", 1024, [1, 1, 1])],
+)
+def test_packets_get_longer_unless_the_order_is_legacy_or_one_batch_fills_them(order, batch_size, steps):
+    spec = Spec(sources=(), tokenizer="", task="causal", max_length=2048, batch_size=batch_size, order=order)
+    assert [steps_per_packet(spec, [], step) for step in (0, 255, 256)] == steps

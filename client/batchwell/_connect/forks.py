@@ -8,6 +8,7 @@ When its last channel has closed, gRPC shuts down in threads of its own, and not
 The fork waits for that too.
 """
 
+import atexit
 import math
 import os
 import threading
@@ -35,6 +36,8 @@ class _Channels:
         # Held throughout a fork. Reentrant, since the garbage collector may close a stream at any moment.
         self._lock = threading.RLock()
         self._open: set[grpc.Channel] = set()
+        # This one never connects. It spares gRPC a shutdown and a new start between epochs.
+        self._unused: grpc.Channel | None = None
         self._closed_at = self._forked_at = -math.inf
 
     @contextmanager
@@ -45,9 +48,9 @@ class _Channels:
         """
         process = os.getpid()
         with self._lock:
-            if not self._open:
-                # This one never connects. It spares gRPC a shutdown and a new start between epochs.
-                self._open.add(open_channel())
+            if self._unused not in self._open:
+                self._unused = grpc.insecure_channel("unix:unused")
+                self._open.add(self._unused)
             self._open.add(channel := open_channel())
             stub = Stub(channel)  # On a closed channel, this would crash the process.
         try:
@@ -73,6 +76,10 @@ class _Channels:
         self._forked_at = time.monotonic()
         self._lock.release()
 
+    def before_exit(self) -> None:
+        if self._unused:
+            self._close(self._unused)
+
     def _rest_of_burst(self) -> float:
         with self._lock:
             return self._forked_at + _BURST_SECONDS - time.monotonic()
@@ -86,6 +93,7 @@ class _Channels:
 
 
 CHANNELS = _Channels()
+atexit.register(CHANNELS.before_exit)
 os.register_at_fork(
     before=CHANNELS.before_fork, after_in_parent=CHANNELS.after_fork, after_in_child=CHANNELS.reset
 )

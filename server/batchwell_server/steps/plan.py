@@ -65,12 +65,14 @@ def steps_per_packet(spec: Spec, walks: Sequence[Walk], step: int) -> int:
     """A packet of short rows has more steps, but at most four times as many, as padding may still be wide."""
     if spec.processor:  # One batch's pixels are many megabytes.
         return 1
-    steps = min(max(_PACKET_SLOTS // (spec.batch_size * spec.max_length), 1), _PACKET_STEPS)
+    slots = spec.batch_size * spec.max_length
+    steps = min(max(_PACKET_SLOTS // slots, 1), _PACKET_STEPS)
     costs = [window.mean_cost for walk in walks for window in walk.windows if len(window)]
     room = spec.max_length / max(costs, default=spec.max_length)
     steps *= 4 if room >= 4 else 2 if room >= 2 else 1
     # Programs for the first release ask for the legacy order, and may have gRPC's default limit of 4 MiB.
-    return 2 * steps if step >= _PACKETS_BEFORE_DOUBLING * steps and not spec.is_legacy else steps
+    doubles = not spec.is_legacy and slots <= _PACKET_SLOTS and step >= _PACKETS_BEFORE_DOUBLING * steps
+    return 2 * steps if doubles else steps
 
 
 def first_step_needs(start: Position, walks: Sequence[Walk], spec: Spec, world_size: int) -> list[int]:
