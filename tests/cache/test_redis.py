@@ -11,7 +11,7 @@ import pytest
 
 from batchwell_server.cache.cache import open_cache
 from batchwell_server.cache.redis import LEASE_SECONDS
-from tests.support.redis import Redis
+from tests.support.redis import Redis, redis_cluster
 from tests.support.waiting import asynchronous, eventually
 
 KEYS = [f"key-{number}" for number in range(12)]
@@ -269,6 +269,30 @@ async def test_a_table_gives_all_the_values_asked_for_or_none(redis):
 
 
 @asynchronous
+async def test_a_table_follows_its_slot_to_another_node_of_a_cluster(levels):
+    with redis_cluster() as nodes:
+        slot = nodes[0].client.execute_command("CLUSTER", "KEYSLOT", "{a}")
+        old, new = nodes[-1].client, nodes[0].client
+        old_id, new_id = (client.execute_command("CLUSTER", "MYID") for client in (old, new))
+
+        async def round_trip(key):
+            return await cache.shared.put_table(key, [[b"0", b"1"], [b"2"]], ttl=60) and (
+                await cache.shared.get_from_table(key, [2, 0]) == [b"2", b"0"]
+            )
+
+        async with replica(nodes[0].url) as cache:
+            await cache.put("b", b"learns where the slots are")
+            new.execute_command("CLUSTER", "SETSLOT", slot, "IMPORTING", old_id)
+            old.execute_command("CLUSTER", "SETSLOT", slot, "MIGRATING", new_id)
+            assert await round_trip("{a}:while it moves")
+            for node in nodes:
+                node.client.execute_command("CLUSTER", "SETSLOT", slot, "NODE", new_id)
+            assert await round_trip("{a}:when it has moved")
+        assert [new.ttl(name) > 0 for name in new.keys("*{a}*")] == [True, True]
+        assert levels() == []
+
+
+@asynchronous
 async def test_a_user_with_the_first_releases_rights_is_told_why_it_shares_no_window(caplog):
     rights = ["~batchwell:*", "+get", "+set", "+del", "+pttl", "+pexpire", "+info"]
     with Redis("--user", "batchwell", "on", ">s3cret", *rights) as node:
@@ -295,3 +319,15 @@ async def test_batches_never_push_out_tokens(redis):
             assert number != 20 or len(batches()) == 21
         await eventually(lambda: not batches())
         assert all(await cache.get_each(keys))
+
+
+@asynchronous
+async def test_reading_many_large_values_at_once_pushes_out_no_tokens():
+    """Redis counts the answers that it has not sent yet against its memory."""
+    with Redis("--maxmemory", "64mb", "--maxmemory-policy", "allkeys-lru") as redis:
+        async with replica(redis.url) as cache:
+            await cache.put_large("image", image := os.urandom(2 << 20))
+            for number in range(100):
+                await cache.put(f"chunk:{number}", os.urandom(100_000))
+            assert await cache.get_each_large(["image"] * 64) == [image] * 64
+        assert redis.client.info("stats")["evicted_keys"] == 0

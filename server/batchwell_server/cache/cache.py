@@ -87,7 +87,8 @@ class Cache:
     async def get_each_large(self, keys: Sequence[str]) -> list[memoryview | None]:
         if self._store:
             return await self._store.get_each(keys)
-        return await self._fast.get_each([f"run:{key}" for key in keys])
+        # Not in a pipeline, whose waiting answers would take room in Redis and evict tokens.
+        return await asyncio.gather(*(self._fast.get(f"run:{key}") for key in keys))
 
     async def put_large(self, key: str, value: bytes) -> None:
         """Keep a large value without evicting tokens: in the store if there is one, or else in spare room."""
