@@ -72,6 +72,18 @@ def test_the_prefetch_thread_is_done_with_a_packet_once_the_trainer_has_it():
     assert [portion.counters for portion in portions] == [{"too_long": 3}]
 
 
+@pytest.mark.parametrize(
+    ("accumulation", "step_seconds", "hurried"), [(1, 0.02, False), (16, 0.5, False), (1, 0.0001, True)]
+)
+def test_only_a_trainer_that_never_pauses_is_hurried(accumulation, step_seconds, hurried):
+    """With gradient accumulation, a trainer takes a step's batches at once, and then works on all of them."""
+    arrival, verdicts = Arrival(8, None, False), []
+    for batch in range(1, 200):
+        arrival.note_pace(1, 0 if batch % accumulation else step_seconds)
+        verdicts.append(arrival.hurried)
+    assert set(verdicts[32:]) == {hurried}
+
+
 def test_examples_know_their_row_length_and_origin():
     assert Contents(RUN).examples(0) == [
         (0, 5, ("web", "a.jsonl", 10)),

@@ -6,12 +6,15 @@ import multiprocessing
 import os
 import pickle
 import threading
+import time
+from types import SimpleNamespace
 
 import pytest
 from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from batchwell import BatchDataset, BatchwellError, DataError, SpecError
+from batchwell._connect import forks
 from batchwell._receive import shared_memory
 from batchwell._receive.shared_memory import SharedNote
 from tests.faults.forks import Parent
@@ -151,6 +154,24 @@ def test_a_fork_closes_an_open_stream_which_then_goes_on(make, server, prefetch)
     os.waitpid(child, 0)
     assert got + plain(itertools.islice(batches, 98)) == expected
     assert server.log.count("goes on from a position") == before + 1
+
+
+def test_only_the_first_fork_after_an_epoch_waits_for_grpc(make, monkeypatch):
+    waits = []
+
+    def fork_a_while_after_an_epoch():
+        list(make())
+        time.sleep(0.3)
+        with monkeypatch.context() as patch:
+            patch.setattr(forks, "time", SimpleNamespace(monotonic=time.monotonic, sleep=waits.append))
+            if not (child := os.fork()):
+                os._exit(0)
+        os.waitpid(child, 0)
+        time.sleep(waits[-1])
+
+    for _ in range(3):
+        fork_a_while_after_an_epoch()
+    assert waits[1:] == [0, 0]
 
 
 def test_a_write_is_kept_when_another_thread_is_forking(monkeypatch):

@@ -36,7 +36,8 @@ class _Channels:
         # Held throughout a fork. Reentrant, since the garbage collector may close a stream at any moment.
         self._lock = threading.RLock()
         self._open: set[grpc.Channel] = set()
-        # This one never connects. It spares gRPC a shutdown and a new start between epochs.
+        # This one never connects. It spares gRPC a shutdown and a new start between epochs. The first fork
+        # closes it for good, so that later ones need not wait for it.
         self._unused: grpc.Channel | None = None
         self._closed_at = self._forked_at = -math.inf
 
@@ -48,7 +49,7 @@ class _Channels:
         """
         process = os.getpid()
         with self._lock:
-            if self._unused not in self._open:
+            if not self._unused:
                 self._unused = grpc.insecure_channel("unix:unused")
                 self._open.add(self._unused)
             self._open.add(channel := open_channel())
@@ -77,6 +78,7 @@ class _Channels:
         self._lock.release()
 
     def before_exit(self) -> None:
+        """Let gRPC shut down before Python does."""
         if self._unused:
             self._close(self._unused)
 

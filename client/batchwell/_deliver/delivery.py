@@ -22,6 +22,8 @@ from batchwell.v1.run_pb2 import Run, Tensor
 
 # A long packet is prepared in portions, so that its first batch does not wait for its last.
 _PORTION_BATCHES = 16
+_HURRIED_SECONDS = 0.001
+_AVERAGED_BATCHES = 32
 
 _log = logging.getLogger("batchwell")
 
@@ -36,6 +38,14 @@ class Arrival:
     # Whether the trainer takes batches as fast as they come. It is then faster to make each batch on demand,
     # since its data stays in the CPU's cache.
     hurried: bool = False
+    # The trainer's time for a batch, as a running mean. With gradient accumulation, most batches take none.
+    _batch_seconds: float = 2 * _HURRIED_SECONDS
+
+    def note_pace(self, batches: int, seconds: float) -> None:
+        """The trainer has spent `seconds` on its latest `batches`."""
+        weight = min(batches / _AVERAGED_BATCHES, 1)
+        self._batch_seconds += weight * (seconds / batches - self._batch_seconds)
+        self.hurried = self._batch_seconds < _HURRIED_SECONDS
 
 
 @dataclass(frozen=True)

@@ -74,6 +74,7 @@ def _look_up_small_units(tables: Array, data: Array, values: Array) -> None:
 
 
 def _look_up_large_units(tables: Array, data: Array, values: Array) -> None:
+    """Look up one channel of one unit at a time, straight into `values`."""
     for unit, channel, frame in np.ndindex(values.shape[:3]):
         for start in range(0, data.shape[2], _VALUES_AT_ONCE):
             part = slice(start, start + _VALUES_AT_ONCE)

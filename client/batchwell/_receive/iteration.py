@@ -24,7 +24,6 @@ from batchwell._receive.prefetch import prefetch
 from batchwell._state import State
 from batchwell.v1.service_pb2 import StreamBatchesRequest
 
-_HURRIED_STEP_SECONDS = 0.001
 # Fetching ahead pauses at this many bytes, even with fewer batches than `prefetch`.
 _PREFETCH_BYTES = 256 << 20
 
@@ -134,7 +133,6 @@ def _batches(stream: Stream, start: State, cursor: Cursor, tally: Tally) -> Gene
                 yield batch
             if portion.counters:
                 tally.add_counters(portion.counters)
-            asked = time.perf_counter()
             if portion.steps:
-                stream.arrival.hurried = (asked - began) / len(portion.steps) < _HURRIED_STEP_SECONDS
+                stream.arrival.note_pace(len(portion.steps), time.perf_counter() - began)
     cursor.finish()
