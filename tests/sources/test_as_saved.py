@@ -77,6 +77,11 @@ def test_unicode_encodings_are_detected(tmp_path, suffix, encoding):
     assert read(path, chunk_bytes=128) == read(path) == documents(20)
 
 
+@pytest.mark.parametrize("encoding", ["utf-32-le", "utf-32-be"])
+def test_utf_32_without_a_mark_may_have_any_second_character(tmp_path, encoding):
+    assert read(save(tmp_path / "a.txt", "Příliš\n".encode(encoding))) == [{"text": "Příliš"}]
+
+
 @pytest.mark.parametrize("start", [b"\0\0\0", b"{\0\0\0", bytes(4096)])
 def test_zeros_at_the_start_of_a_utf_8_file_cost_one_record(tmp_path, start):
     records, counts = read_skipping(save(tmp_path / "a.jsonl", start + as_jsonl(documents(3)).encode()))

@@ -34,7 +34,7 @@ from tests.support.sources import save
 from tests.support.store import entry_files
 from tests.support.stored import STORED
 
-TOKENS = {8: "452a6ac412582e1d"}
+TOKENS = {8: "452a6ac412582e1d", 9: "452a6ac412582e1d"}
 BATCHES = {9: "aeb9a7f83f0ed37d", 10: "2c562ea8090c4b4a"}
 
 CHATS = [

@@ -18,7 +18,7 @@ from batchwell_server.sources.sniff import guess
 from batchwell_server.tasks.task import Task
 
 # The version of tokenized chunks. It covers how files are read, what tasks encode, and the stored form.
-TOKENS_VERSION = 8
+TOKENS_VERSION = 9
 # The version of everything that is made from the chunks: orders, windows, packets and surveys.
 BATCHES_VERSION = 10
 # The version of decoded images.

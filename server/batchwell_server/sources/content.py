@@ -193,8 +193,8 @@ def encoding_of(head: bytes, given: str) -> tuple[str, bool]:
         from requests.utils import guess_json_utf
 
         marked = "" if (found := guess_json_utf(head)) in (None, "utf-8") else found.removesuffix("-sig")
-        if marked.startswith("utf-32-") and guess_json_utf(head[4:]) != marked:
-            marked = ""  # Three zeros alone are damage.
+        if marked.startswith("utf-32-") and not head[4:8].decode(marked, "ignore"):
+            marked = ""  # Without a second character, three zeros are damage.
     given = codecs.lookup(given).name.removesuffix("-sig") if given else ""
     if marked and (not given or given.startswith("utf") or _is_really(marked, head)):
         return marked, False
