@@ -152,7 +152,7 @@ def test_only_the_first_step_of_a_packet_waits_for_a_window():
 
 @pytest.mark.parametrize(
     ("order", "batch_size", "steps"),
-    [("streaming", 8, [32, 32, 64]), ("legacy", 8, [32, 32, 32]), ("streaming", 1024, [1, 1, 1])],
+    [("streaming", 8, [32, 32, 48]), ("legacy", 8, [32, 32, 32]), ("streaming", 1024, [1, 1, 1])],
 )
 def test_packets_get_longer_unless_the_order_is_legacy_or_one_batch_fills_them(order, batch_size, steps):
     spec = Spec(sources=(), tokenizer="", task="causal", max_length=2048, batch_size=batch_size, order=order)

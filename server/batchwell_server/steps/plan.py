@@ -22,9 +22,9 @@ from batchwell_server.windows.index import ROW_TOTALS, WindowIndex, count_droppe
 # A rank's packet of full rows starts with this many slots, a message of about 1 MiB, or this many steps.
 _PACKET_SLOTS = 1 << 19
 _PACKET_STEPS = 32
-# After this many packets, they get twice as long, which saves the server a sixth of its time. A short stream
-# gains more from getting each packet early.
-_PACKETS_BEFORE_DOUBLING = 8
+# This many packets into an epoch, they get half as long again, which saves the server time. A short epoch
+# gains more from getting each packet early, and a still longer packet is slower for the client to receive.
+_PACKETS_BEFORE_GROWING = 8
 # An epoch's first packet is short, since the trainer waits for it. Its steps last until the second is ready.
 _FIRST_PACKET_STEPS = 4
 
@@ -70,9 +70,9 @@ def steps_per_packet(spec: Spec, walks: Sequence[Walk], step: int) -> int:
     costs = [window.mean_cost for walk in walks for window in walk.windows if len(window)]
     room = spec.max_length / max(costs, default=spec.max_length)
     steps *= 4 if room >= 4 else 2 if room >= 2 else 1
-    # Programs for the first release ask for the legacy order, and may have gRPC's default limit of 4 MiB.
-    doubles = not spec.is_legacy and slots <= _PACKET_SLOTS and step >= _PACKETS_BEFORE_DOUBLING * steps
-    return 2 * steps if doubles else steps
+    # A user's own client for the first release gets the legacy order, and may have gRPC's limit of 4 MiB.
+    grows = not spec.is_legacy and slots <= _PACKET_SLOTS and step >= _PACKETS_BEFORE_GROWING * steps
+    return steps * 3 // 2 if grows else steps
 
 
 def first_step_needs(start: Position, walks: Sequence[Walk], spec: Spec, world_size: int) -> list[int]:

@@ -5,7 +5,7 @@
 (b'tokens', None, None)
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 import xxhash
 
@@ -29,12 +29,13 @@ def unwrap(name: str, stored: object) -> memoryview | None:
     return value if stored.startswith(header(name, value)) else None
 
 
-def numbered_headers(
-    name: str, numbers: Iterable[int], values: Iterable[bytes | memoryview]
-) -> Iterator[bytes]:
+def numbered_headers(name: str, numbers: Iterable[int], values: Iterable[bytes | memoryview]) -> list[bytes]:
     """The headers of many small values that share a name, and are told apart by their numbers."""
-    seeds = map(xxhash.xxh3_64_intdigest(name.encode()).__xor__, numbers)
-    return map(_FORMAT.__add__, map(xxhash.xxh3_64_digest, values, seeds))
+    seed = xxhash.xxh3_64_intdigest(name.encode())
+    return [
+        _FORMAT + xxhash.xxh3_64_digest(value, seed ^ number)
+        for number, value in zip(numbers, values, strict=True)
+    ]
 
 
 def unwrap_numbered(name: str, numbers: Iterable[int], stored: list[bytes]) -> list[memoryview] | None:

@@ -1,6 +1,6 @@
 """Serializes each row of a window separately, so that another replica can fetch only its own ranks' rows.
 
-A row starts with the sizes of its sections, which follow in this order:
+A row starts with the number of its sections and their sizes. The sections follow in this order:
 
 - a table with a line for each example: its file, its record, and its length in each part
 - the tokens in each column of each part. Booleans take a bit each
@@ -52,7 +52,8 @@ class _Section(NamedTuple):
     @classmethod
     def of(cls, values: Array, counts: Ints) -> "_Section":
         """Each row has `counts` entries along the first axis of `values`."""
-        return cls(np.ascontiguousarray(values).reshape(-1).view(np.uint8), counts * values[:1].nbytes)
+        entry_bytes = values[:1].nbytes
+        return cls(np.ascontiguousarray(values).reshape(-1).view(np.uint8), counts * entry_bytes)
 
     def read(self, dtype: np.dtype[Any] | str) -> Array:
         return np.require(self.data.view(dtype), requirements=["ALIGNED"])
@@ -76,15 +77,16 @@ def load_rows(stored: Sequence[bytes | memoryview], schema: Schema) -> Rows:
         row_lengths = sum_each(part_lengths, sizes)
         columns = {name: _load_column(next(sections), dtype, row_lengths) for name, dtype in types.items()}
         parts.append(Tokens.of(part_lengths, **columns))
-    values = {
-        name: np.array(_load_strings(sections), object)
-        if np.dtype(dtype) == object
-        else next(sections).read(dtype).reshape(len(records), *shape)
-        for name, (dtype, shape) in schema.values.items()
-    }
+    values = {}
+    for name, (dtype, shape) in schema.values.items():
+        if np.dtype(dtype) == object:
+            values[name] = np.array(_load_strings(next(sections), next(sections)), object)
+        else:
+            values[name] = next(sections).read(dtype).reshape(len(records), *shape)
     references = None
     if schema.has_references:
-        references = np.array([text.decode() for text in _load_strings(sections)], object)
+        texts = _load_strings(next(sections), next(sections))
+        references = np.array([text.decode() for text in texts], object)
     return Rows(Examples(tuple(parts), records, files, references, values), sizes)
 
 
@@ -128,13 +130,12 @@ def _dump_strings(strings: list[bytes], row_examples: Ints) -> list[_Section]:
     return [_Section.of(sizes, row_examples), _Section(data, sum_each(sizes, row_examples))]
 
 
-def _load_strings(sections: Iterator[_Section]) -> list[bytes]:
-    sizes = next(sections).read(_NUMBER)
-    return list(map(bytes, _slices(next(sections).data, sizes)))
+def _load_strings(sizes: _Section, strings: _Section) -> list[bytes]:
+    return list(map(bytes, _slices(strings.data, sizes.read(_NUMBER))))
 
 
 def _join(sections: list[_Section]) -> list[memoryview]:
-    """Regroup the sections by row. A row's first number is how many sections it has."""
+    """Regroup the sections by row."""
     count = len(sections[0].sizes)
     header = np.stack([np.full(count, len(sections)), *(section.sizes for section in sections)], axis=1)
     sections = [_Section.of(header.astype(_SECTION_SIZE), np.ones(count, np.int64)), *sections]
