@@ -117,7 +117,7 @@ class Mlm(Task[MlmOptions]):
         )
 
     def _choose(self, tokens: Tokens, key: int) -> Bools:
-        eligible = self._ordinary.take(tokens.flat("ids"))
+        eligible = self._ordinary[tokens.flat("ids")]
         excluded = np.flatnonzero(~eligible)
         sizes = tokens.lengths - np.diff(np.searchsorted(excluded, np.cumsum(tokens.lengths)), prepend=0)
         sizes = sizes[sizes > 0]
