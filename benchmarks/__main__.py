@@ -7,6 +7,7 @@ from pathlib import Path
 
 from benchmarks import costs, hard_cases, replicas, shuffle
 from benchmarks.corpora import Corpora
+from benchmarks.cpu_by_process import cpu_by_process
 from benchmarks.filters import filters
 from benchmarks.hub import hub
 from benchmarks.images import images, images_memory
@@ -24,7 +25,7 @@ _FIRST_RUNS = (private_server, *hard_cases.CASES)
 _ON_REQUEST = (scale, scale_shards, global_order, replicas.mixture, shuffle.shuffle, images_memory)
 _FIGURES = {
     measure.__name__: measure
-    for measure in (post_training, images, *_FIRST_RUNS, *_COSTS, *_SHARING, *_ON_REQUEST)
+    for measure in (cpu_by_process, post_training, images, *_FIRST_RUNS, *_COSTS, *_SHARING, *_ON_REQUEST)
 }
 
 
