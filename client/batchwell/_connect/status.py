@@ -44,13 +44,18 @@ def to_error(status: grpc.StatusCode, details: str, trailers: Iterable[Any] = ()
             error = _SourceUnavailableError(details)
             error.seconds = float(seconds)
             return error
-    # A server that is stopping may cancel its calls. A proxy whose backend has died resets the stream.
-    if status == grpc.StatusCode.CANCELLED or (
-        status == grpc.StatusCode.INTERNAL and "RST_STREAM" in details
-    ):
+    # A server that is stopping may cancel its calls.
+    if status == grpc.StatusCode.CANCELLED or _was_cut_off(status, details):
         return UnavailableError(details)
     if status in _ERRORS:
         return _ERRORS[status](details)
     if status == grpc.StatusCode.UNIMPLEMENTED:
         details += " Check that the address is a batchwell server's, and that it is no older than the client."
     return BatchwellError(f"The call failed with {status.name}: {details}")
+
+
+def _was_cut_off(status: grpc.StatusCode, details: str) -> bool:
+    """Whether the stream was reset or ended without a status, as a proxy does when its backend fails."""
+    if status == grpc.StatusCode.UNKNOWN:
+        return details.startswith(("Stream removed", "No status received"))
+    return status == grpc.StatusCode.INTERNAL and "RST_STREAM" in details
