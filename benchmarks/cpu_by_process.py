@@ -24,16 +24,23 @@ def cpu_by_process(corpora: Corpora, rounds: int) -> Figures:
         with started(corpora, TEXT) as server:
             dataset = BatchDataset(server.address, data=path, **TEXT)
             for kind, epochs in _PASSES.items():
-                before, tokens = _seconds_so_far(server), 0
+                before, misses, tokens = _seconds_so_far(server), _misses(server), 0
                 for epoch in epochs:
                     dataset.set_epoch(epoch)
                     tokens += count_tokens(dataset)
                 costs[kind].append((_seconds_so_far(server) - before) * 1e9 / tokens)
+                assert kind != "warm" or _misses(server) == misses, (
+                    "Redis is too small: pass a shorter --text"
+                )
     for kind, milliseconds in costs.items():
         yield (
             f"text, {kind}: ms of CPU for a million tokens in the workers, the front end, Redis, the client",
             ", ".join(f"{abs(one):.1f}" for one in np.median(milliseconds, axis=0)),
         )
+
+
+def _misses(server: Server) -> float:
+    return server.metric("batchwell_cache_requests_total", layer="runs", result="miss")
 
 
 def _seconds_so_far(server: Server) -> np.ndarray:
