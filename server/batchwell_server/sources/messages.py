@@ -65,7 +65,7 @@ def read_messages(value: Any, remarks: Remarks) -> list[Message]:
     messages: list[Message] = []
     for number, given in enumerate(value, 1):
         try:
-            message, is_call = _read_plain(given) or _read_message(given, remarks)
+            message, is_call = _read_message(given, remarks)
         except Fault as fault:
             raise Fault(f"message {number} {fault.cause}", fault.reason) from None
         # A function turn belongs to the assistant's turn just before it.
@@ -74,17 +74,6 @@ def read_messages(value: Any, remarks: Remarks) -> list[Message]:
         else:
             messages.append(message)
     return messages
-
-
-def _read_plain(given: Any) -> tuple[Message, bool] | None:
-    """A quicker `_read_message` for most messages, which have only a role and a text. None for the others."""
-    if type(given) is not dict or len(given) != 2:
-        return None
-    role, content = given.get("role") or given.get("from"), given.get("content") or given.get("value")
-    if type(role) is not str or type(content) is not str or not role.strip():
-        return None
-    role = _read_role(role)
-    return None if role in _CALLERS else ({"role": role, "content": content}, False)
 
 
 def _read_message(given: Any, remarks: Remarks) -> tuple[Message, bool]:
