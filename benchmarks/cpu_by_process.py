@@ -35,7 +35,7 @@ def cpu_by_process(corpora: Corpora, rounds: int) -> Figures:
     for kind, milliseconds in costs.items():
         yield (
             f"text, {kind}: ms of CPU for a million tokens in the workers, the front end, Redis, the client",
-            ", ".join(f"{abs(one):.1f}" for one in np.median(milliseconds, axis=0)),
+            ", ".join(f"{one:z.1f}" for one in np.median(milliseconds, axis=0)),
         )
 
 

@@ -66,7 +66,7 @@ def test_info_describes_its_batch_wherever_that_goes(carry):
 def test_the_prefetch_thread_is_done_with_a_packet_once_the_trainer_has_it():
     packet = Run(last=True, counters={"too_long": 3})
     packet.MergeFrom(RUN)
-    portions = Delivery(Arrival(8, None, False, hurried=True)).prepare(packet, State())
+    portions = Delivery(Arrival(8, None, False, batch_seconds=0)).prepare(packet, State())
     assert len(list(next(portions).batches)) == 2
     packet.Clear()
     assert [portion.counters for portion in portions] == [{"too_long": 3}]

@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 import pytest
 
 from batchwell import BatchDataset, BatchwellError, UnavailableError
+from batchwell._connect.status import CHECKS_FIELDS
 from tests.support.scripted import RESOLUTION, Scripted, counting, numbered_packet, numbers
 
 # HTTP/2's types of frames, and their flags.
@@ -30,7 +31,7 @@ def message(response):
     return struct.pack(">BI", 0, len(body)) + body
 
 
-BEGUN = headers({b":status": b"200", b"content-type": b"application/grpc", b"batchwell-checks-fields": b"1"})
+BEGUN = headers({b":status": b"200", b"content-type": b"application/grpc", CHECKS_FIELDS.encode(): b"1"})
 ONE_BATCH = BEGUN + frame(DATA, 0, message(RESOLUTION) + message(numbered_packet([0])))
 ANSWERS = {
     "no message": BEGUN + frame(DATA, END_STREAM),

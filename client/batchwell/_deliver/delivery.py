@@ -35,17 +35,21 @@ class Arrival:
     prefetch: int
     device: torch.device | None  # None: the CPU.
     pin_memory: bool
-    # Whether the trainer takes batches as fast as they come. It is then faster to make each batch on demand,
-    # since its data stays in the CPU's cache.
-    hurried: bool = False
     # The trainer's time for a batch, as a running mean. With gradient accumulation, most batches take none.
-    _batch_seconds: float = 2 * _HURRIED_SECONDS
+    batch_seconds: float = 2 * _HURRIED_SECONDS
+
+    @property
+    def hurried(self) -> bool:
+        """Whether the trainer takes batches as fast as they come.
+
+        It is then faster to make each batch on demand, since its data stays in the CPU's cache.
+        """
+        return self.batch_seconds < _HURRIED_SECONDS
 
     def note_pace(self, batches: int, seconds: float) -> None:
         """The trainer has spent `seconds` on its latest `batches`."""
         weight = min(batches / _AVERAGED_BATCHES, 1)
-        self._batch_seconds += weight * (seconds / batches - self._batch_seconds)
-        self.hurried = self._batch_seconds < _HURRIED_SECONDS
+        self.batch_seconds += weight * (seconds / batches - self.batch_seconds)
 
 
 @dataclass(frozen=True)
